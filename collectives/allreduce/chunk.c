@@ -1,0 +1,281 @@
+#include "allreduce/chunk.h"
+
+#include "allreduce/walk.h"
+#include "base/clock.h"
+
+enum {
+    /* Theta is hashed in blocks that are still in the first-level cache for the gate. */
+    BLOCK_WORDS = 64
+};
+
+/* A chunk, and the worker's scratch for it. */
+typedef struct job {
+    pl_engine *engine;
+    pl_worker *worker;
+    size_t index;
+    size_t window;
+    pl_range words;
+    pl_range share; /* this rank's, in the chunk's window */
+    pl_outcome *outcome;
+    pl_chunk chunk;
+    pl_sparse scratch;
+    uint64_t *any; /* a second mask */
+} job;
+
+void pl_lap(pl_worker *worker, pl_phase phase) {
+    double now = pl_now();
+    worker->seconds[phase] += now - worker->clock;
+    worker->clock = now;
+}
+
+static void *reserve(const job *work, pl_buffer *buffer, size_t size) {
+    return pl_buffer_reserve(buffer, size, work->engine->workspace, &work->worker->error);
+}
+
+/* Memory that lasts until commit. */
+static void *take(const job *work, size_t size) {
+    return pl_arena_take(&work->engine->arena, size, work->engine->workspace, &work->worker->error);
+}
+
+static size_t values_size(size_t count) {
+    return (count + PL_SLACK) * sizeof(float);
+}
+
+static size_t mask_size(const job *work) {
+    return work->words.count * sizeof(uint64_t);
+}
+
+static pl_buffer *slot(const job *work, size_t which) {
+    size_t place = work->index % work->engine->plan.window_chunks;
+    return (pl_buffer *)work->engine->slots.data + place * PL_CHUNK_SLOTS + which;
+}
+
+static pl_buffer *kept_slot(const job *work) {
+    return slot(work, PL_KEPT_SLOT + work->window % PL_KEPT_WINDOWS);
+}
+
+/* Tells the codec where the chunk's theta lies. Staged words are kept after the runs. */
+static bool find_theta(job *work) {
+    const pl_tensors *tensors = work->engine->tensors;
+    if (tensors->form == PL_FORM_LOSSLESS)
+        return true;
+    size_t ends = 1 + pl_tensor_at(tensors, (work->words.first + work->words.count) * PL_WORD) -
+                  pl_tensor_at(tensors, work->words.first * PL_WORD);
+    size_t most_staged = PL_MIN(ends, work->words.count);
+    size_t most_runs = PL_MIN(2 * ends, work->words.count);
+    pl_theta_run *runs = reserve(work, &work->worker->runs,
+                                 most_runs * sizeof *runs + most_staged * PL_WORD * sizeof(float));
+    if (!runs)
+        return false;
+    work->chunk.runs = runs;
+    float *copies = (float *)(runs + most_runs);
+    pl_walk walk;
+    pl_walk_start(&walk, tensors, work->words, 1U << PL_THETA);
+    while (pl_walk_next(&walk, PL_CHUNK_WORDS)) {
+        const float *theta = walk.arrays.theta;
+        if (walk.staged) {
+            theta = memcpy(copies, theta, PL_WORD * sizeof(float));
+            copies += PL_WORD;
+        }
+        runs[work->chunk.run_count++] = (pl_theta_run){theta, walk.words};
+    }
+    return true;
+}
+
+static bool open_job(pl_engine *engine, pl_worker *worker, size_t index, job *work) {
+    const pl_plan *plan = &engine->plan;
+    size_t window = index / plan->window_chunks;
+    pl_range words = pl_chunk_words(plan, index);
+    *work = (job){.engine = engine,
+                  .worker = worker,
+                  .index = index,
+                  .window = window,
+                  .words = words,
+                  .share = pl_share(plan, window, plan->rank),
+                  .outcome = &engine->outcomes[index],
+                  .chunk = {.words = words.count, .gate_scale = engine->rule.gate_scale}};
+    size_t most = pl_chunk_words(plan, 0).count;
+    work->any =
+        reserve(work, &worker->sparse, 2 * most * sizeof(uint64_t) + values_size(most * PL_WORD));
+    if (!work->any)
+        return false;
+    work->scratch =
+        (pl_sparse){.mask = work->any + most, .values = (float *)(work->any + 2 * most)};
+    return find_theta(work);
+}
+
+static bool encode(job *work, pl_sparse entries, pl_buffer *home, pl_span *packet) {
+    if (work->engine->plan.ranks == 1)
+        return true;
+    if (!pl_encode(&work->worker->codec, work->engine->level, &work->chunk, entries, packet,
+                   &work->worker->error))
+        return false;
+    if (packet->size > 0) {
+        if (!reserve(work, home, packet->size))
+            return false;
+        packet->data = memcpy(home->data, packet->data, packet->size);
+    }
+    pl_lap(work->worker, PL_ENCODE);
+    return true;
+}
+
+static bool decode(job *work, pl_span packet, int sender, pl_sparse *entries) {
+    pl_error cause = {0};
+    if (pl_decode(&work->worker->codec, &work->chunk, packet, entries, &cause))
+        return true;
+    if (cause.status != PULSE_ERROR_CORRUPT)
+        return pl_fail(&work->worker->error, cause.status, "%s", cause.text);
+    return pl_fail(&work->worker->error, cause.status,
+                   "rank %d: a packet from rank %d is malformed: %s", work->engine->plan.rank,
+                   sender, cause.text);
+}
+
+static bool make_room_for_sums(job *work, size_t count) {
+    pl_sparse *sums = &work->outcome->sums;
+    sums->mask = take(work, mask_size(work) + values_size(count));
+    if (!sums->mask)
+        return false;
+    sums->values = (float *)(sums->mask + work->words.count);
+    return true;
+}
+
+static bool adopt_sums(job *work, pl_span packet, int sender) {
+    return make_room_for_sums(work, pl_packet_capacity(&work->chunk, packet)) &&
+           decode(work, packet, sender, &work->outcome->sums);
+}
+
+static bool gate(job *work, pl_sparse *entries) {
+    const pl_engine *engine = work->engine;
+    const pl_kernels *kernels = engine->kernels;
+    bool in_range = true;
+    pl_walk walk;
+    pl_walk_start(&walk, engine->tensors, work->words, ~(1U << PL_OUTPUT));
+    while (pl_walk_next(&walk, BLOCK_WORDS)) {
+        if (walk.arrays.theta && engine->plan.ranks > 1) {
+            uint64_t block = kernels->hash(walk.arrays.theta, walk.words * PL_WORD * sizeof(float));
+            work->worker->fingerprint +=
+                pl_hash_pair(kernels, block, work->words.first + walk.word);
+        }
+        entries->count +=
+            kernels->gate(&engine->rule, walk.arrays, walk.words, entries->mask + walk.word,
+                          entries->values + entries->count, &in_range);
+    }
+    return in_range || pl_blame_range(engine->tensors, work->words.first * PL_WORD,
+                                      engine->plan.rank, &work->worker->error);
+}
+
+bool pl_select_chunk(pl_engine *engine, pl_worker *worker, size_t chunk) {
+    job work;
+    if (!open_job(engine, worker, chunk, &work))
+        return false;
+    work.outcome->own = take(&work, mask_size(&work));
+    pl_sparse entries = {.mask = work.outcome->own, .values = work.scratch.values};
+    if (!entries.mask || !gate(&work, &entries))
+        return false;
+    worker->selected += entries.count;
+
+    bool ours = pl_contains(work.share, chunk);
+    if (ours && !engine->rule.add_own) {
+        if (!reserve(&work, kept_slot(&work), values_size(entries.count)))
+            return false;
+        memcpy(kept_slot(&work)->data, entries.values, entries.count * sizeof(float));
+    }
+    pl_lap(worker, PL_SELECT);
+    if (ours && engine->plan.algorithm->has_owners)
+        return true;
+    return encode(&work, entries, slot(&work, PL_ENTRIES_SLOT),
+                  &engine->packets.entries_out[chunk % engine->plan.window_chunks]);
+}
+
+static void unite(uint64_t *restrict any, const uint64_t *restrict mask, size_t words) {
+    for (size_t word = 0; word < words; word++)
+        any[word] |= mask[word];
+}
+
+static size_t count_union(job *work) {
+    size_t count = work->engine->kernels->popcount(work->any, work->words.count);
+    work->worker->in_union += count;
+    return count;
+}
+
+/* The order of two terms does not matter, so the other rank's entries serve as the sums, and commit
+ * adds this rank's. */
+static bool add_up_pair(job *work, const pl_span *packets) {
+    const pl_plan *plan = &work->engine->plan;
+    int other = 1 - plan->rank;
+    if (!adopt_sums(work, plan->ranks == 2 ? packets[other] : (pl_span){0}, other))
+        return false;
+    unite(work->any, work->outcome->sums.mask, work->words.count);
+    count_union(work);
+    return true;
+}
+
+static bool add_up_in_order(job *work, const pl_span *packets) {
+    const pl_plan *plan = &work->engine->plan;
+    const pl_kernels *kernels = work->engine->kernels;
+    size_t words = work->words.count;
+    size_t most = pl_chunk_words(plan, 0).count;
+    float *dense = reserve(work, &work->worker->dense, most * PL_WORD * sizeof *dense);
+    if (!dense)
+        return false;
+    memset(dense, 0, words * PL_WORD * sizeof *dense);
+    for (int rank = 0; rank < plan->ranks; rank++) {
+        if (rank == plan->rank) {
+            kernels->accumulate(dense, words, work->outcome->own, kept_slot(work)->data);
+            continue;
+        }
+        if (!decode(work, packets[rank], rank, &work->scratch))
+            return false;
+        kernels->accumulate(dense, words, work->scratch.mask, work->scratch.values);
+        unite(work->any, work->scratch.mask, words);
+    }
+    if (!make_room_for_sums(work, count_union(work)))
+        return false;
+    pl_sparse *sums = &work->outcome->sums;
+    sums->count = pl_compact(kernels, dense, words, sums->mask, sums->values);
+    return true;
+}
+
+bool pl_add_up_chunk(pl_engine *engine, pl_worker *worker, size_t chunk) {
+    job work;
+    if (!open_job(engine, worker, chunk, &work))
+        return false;
+    size_t place = chunk - work.share.first;
+    const pl_span *packets = engine->packets.entries_in + place * (size_t)engine->plan.ranks;
+    memcpy(work.any, work.outcome->own, mask_size(&work));
+    if (!(engine->rule.add_own ? add_up_pair : add_up_in_order)(&work, packets))
+        return false;
+    pl_lap(worker, PL_DECODE);
+    return !engine->plan.algorithm->has_owners ||
+           encode(&work, work.outcome->sums, slot(&work, PL_SUMS_SLOT),
+                  &engine->packets.sums_out[place]);
+}
+
+bool pl_collect_chunk(pl_engine *engine, pl_worker *worker, size_t chunk) {
+    job work;
+    if (!open_job(engine, worker, chunk, &work))
+        return false;
+    if (pl_contains(work.share, chunk))
+        return true;
+    size_t place = chunk % engine->plan.window_chunks;
+    bool decoded =
+        adopt_sums(&work, engine->packets.sums_in[place], (int)(place / work.share.count));
+    pl_lap(worker, PL_DECODE);
+    return decoded;
+}
+
+void pl_commit_chunk(pl_engine *engine, size_t chunk) {
+    pl_outcome *outcome = &engine->outcomes[chunk];
+    const float *sums = outcome->sums.values;
+    bool reads_output = engine->rule.form == PL_FORM_STEP;
+    pl_walk walk;
+    pl_walk_start(&walk, engine->tensors, pl_chunk_words(&engine->plan, chunk),
+                  reads_output ? ~0U : ~(1U << PL_OUTPUT));
+    while (pl_walk_next(&walk, PL_CHUNK_WORDS)) {
+        pl_rule rule = engine->rule;
+        rule.stream = rule.stream && !walk.staged;
+        sums += engine->kernels->commit(&rule, walk.arrays, walk.words, outcome->own + walk.word,
+                                        outcome->sums.mask + walk.word, sums, &outcome->squares);
+        pl_walk_write_back(&walk);
+    }
+}

@@ -1,0 +1,104 @@
+#include "allreduce/config.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+enum {
+    MAX_THREADS = 1024,
+    MAX_STRUCT_SIZE = 1024 /* anything larger was never initialised */
+};
+
+const char *const pl_codec_names[] = {"small", "fast", NULL};
+const char *const pl_algorithm_names[] = {"auto", "allgather", "split", NULL};
+
+static bool read_size(const void *theirs, size_t ours, const char *init, size_t *size,
+                      pl_error *error) {
+    memcpy(size, theirs, sizeof *size);
+    return (*size >= ours && *size <= MAX_STRUCT_SIZE) ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT,
+                   "a struct's size field is %zu; initialise it with %s", *size, init);
+}
+
+bool pl_read_sized(void *ours, size_t size, const void *theirs, const char *init, pl_error *error) {
+    size_t their_size;
+    if (!read_size(theirs, size, init, &their_size, error))
+        return false;
+    for (size_t i = size; i < their_size; i++)
+        if (((const char *)theirs)[i] != 0)
+            return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                           "a struct from %s sets a field that pulseloco %s does not have", init,
+                           pulse_version());
+    memcpy(ours, theirs, size);
+    memcpy(ours, &size, sizeof size);
+    return true;
+}
+
+bool pl_write_sized(void *theirs, const void *ours, size_t size, const char *init,
+                    pl_error *error) {
+    size_t their_size;
+    if (!read_size(theirs, size, init, &their_size, error))
+        return false;
+    memset(theirs, 0, their_size);
+    memcpy(theirs, ours, size);
+    memcpy(theirs, &their_size, sizeof their_size);
+    return true;
+}
+
+static bool check_range(const char *name, long long value, long long high, pl_error *error) {
+    return (value >= 0 && value <= high) ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT, "%s is %lld; it must be from 0 to %lld", name,
+                   value, high);
+}
+
+static bool check_config(const pulse_config *config, pl_error *error) {
+    /* By its bits, since the caller may have subnormals count as zero. */
+    uint32_t scale = pl_bits(config->gate_scale);
+    if (scale == 0 || scale >= 0x7F800000)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "gate_scale is %g; it must be finite and above 0", config->gate_scale);
+    if (config->timeout_ms < 0)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "timeout_ms is %lld; use 0 to wait for ever",
+                       (long long)config->timeout_ms);
+    return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
+           check_range("codec", (int)config->codec, PULSE_CODEC_FAST, error) &&
+           check_range("algorithm", (int)config->algorithm, PULSE_ALGORITHM_SPLIT, error) &&
+           check_range("threads", config->threads, MAX_THREADS, error) &&
+           check_range("log_level", (int)config->log_level, PULSE_LOG_INFO, error);
+}
+
+bool pl_read_config(const pulse_config *given, int rank, pulse_config *config, pl_error *error) {
+    pulse_config read = PULSE_CONFIG_INIT;
+    pl_error cause = {0};
+    if (given && !(pl_read_sized(&read, sizeof read, given, "PULSE_CONFIG_INIT", &cause) &&
+                   check_config(&read, &cause)))
+        return pl_fail(error, cause.status, "rank %d: %s", rank, cause.text);
+    *config = read;
+    return true;
+}
+
+static bool read_log_level(int rank, pulse_log_level *level, pl_error *error) {
+    static const char *const names[] = {"none", "warn", "info"};
+    const char *value = getenv("PULSELOCO_LOG");
+    if (!value || !value[0])
+        return true;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (strcasecmp(value, names[i]) == 0) {
+            *level = (pulse_log_level)i;
+            return true;
+        }
+    }
+    return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                   "rank %d: PULSELOCO_LOG is \"%.64s\"; it must be none, warn or info", rank,
+                   value);
+}
+
+bool pl_read_environment(int rank, pl_environment *environment, pl_error *error) {
+    const char *isa = getenv("PULSELOCO_ISA");
+    const char *why;
+    *environment = (pl_environment){.kernels = pl_kernels_find(isa, &why)};
+    if (environment->kernels)
+        return read_log_level(rank, &environment->log_level, error);
+    pl_fail(error, PULSE_ERROR_ARGUMENT, "rank %d: PULSELOCO_ISA is \"%.64s\"; %s", rank, isa, why);
+    environment->kernels = pl_kernels_find(NULL, &why);
+    return false;
+}

@@ -1,0 +1,84 @@
+#include "allreduce/parcel.h"
+
+/* Returns the section's size. With `out` NULL, it only measures. */
+static size_t write_section(uint64_t note, const pl_span *packets, size_t count, uint8_t *out) {
+    if (count == 0)
+        return 0;
+    if (out)
+        pl_store64(out, note);
+    size_t size = sizeof note;
+    for (const pl_span *packet = packets; packet < packets + count; packet++) {
+        uint8_t unused[8];
+        uint8_t *length = out ? out + size : unused;
+        size += (size_t)(pl_put_varint(length, packet->size) - length);
+        if (out && packet->size > 0)
+            memcpy(out + size, packet->data, packet->size);
+        size += packet->size;
+    }
+    return size;
+}
+
+static size_t write_body(const pl_plan *plan, pl_stage stage, const pl_packets *packets, int peer,
+                         uint8_t *out) {
+    pl_range theirs = pl_share(plan, stage.select, peer);
+    size_t sums = plan->algorithm->has_owners ? pl_share(plan, stage.add_up, plan->rank).count : 0;
+    size_t size =
+        write_section(packets->fingerprint,
+                      packets->entries_out + theirs.first % plan->window_chunks, theirs.count, out);
+    return size +
+           write_section(packets->in_union, packets->sums_out, sums, out ? out + size : NULL);
+}
+
+bool pl_pack(pl_channel *channel, const pl_plan *plan, pl_stage stage, const pl_packets *packets,
+             size_t *sizes) {
+    bool shared = !plan->algorithm->has_owners;
+    int bodies = shared ? 1 : plan->ranks;
+    for (int peer = 0; peer < bodies; peer++)
+        sizes[peer] =
+            shared || peer != plan->rank ? write_body(plan, stage, packets, peer, NULL) : 0;
+    if (!pl_channel_draft(channel, sizes, shared))
+        return false;
+    for (int peer = 0; peer < bodies; peer++)
+        if (sizes[peer] > 0)
+            write_body(plan, stage, packets, peer, pl_channel_blank(channel, peer));
+    pl_channel_seal(channel);
+    return true;
+}
+
+static bool read_section(pl_span *body, uint64_t *note, pl_span *packets, size_t count,
+                         size_t stride) {
+    if (count > 0 && !pl_take_into(body, note, sizeof *note))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        size_t size;
+        if (!pl_take_varint(body, &size) || !pl_take(body, size, &packets[i * stride]))
+            return false;
+    }
+    return true;
+}
+
+bool pl_unpack(pl_channel *channel, const pl_plan *plan, pl_stage stage, pl_packets *packets,
+               uint64_t *fingerprints, uint64_t *in_union) {
+    size_t ours = pl_share(plan, stage.add_up, plan->rank).count;
+    if (ours == 0 && stage.collect >= plan->windows)
+        return true;
+    for (int peer = 0; peer < plan->ranks; peer++) {
+        if (peer == plan->rank)
+            continue;
+        pl_span body;
+        if (!pl_channel_body(channel, peer, &body))
+            return false;
+        pl_range theirs = pl_share(plan, stage.collect, peer);
+        uint64_t their_union = 0;
+        if (!read_section(&body, &fingerprints[peer], packets->entries_in + peer, ours,
+                          (size_t)plan->ranks) ||
+            !read_section(&body, &their_union,
+                          packets->sums_in + theirs.first % plan->window_chunks, theirs.count, 1) ||
+            body.size > 0)
+            return pl_fail(&channel->error, PULSE_ERROR_CORRUPT,
+                           "rank %d: a message from rank %d does not hold the packets it should",
+                           plan->rank, peer);
+        *in_union += their_union;
+    }
+    return true;
+}

@@ -1,0 +1,210 @@
+/* The public calls that make a round: who drives the exchange, and then commit or abort. */
+#include <fenv.h>
+
+#include "allreduce/log.h"
+#include "base/clock.h"
+
+/* The results are defined in the default modes, which keep subnormals and round to nearest. */
+static fenv_t enter_default_modes(void) {
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
+    return callers;
+}
+
+static pl_progress run_to_end(pulse_round *round) {
+    pl_progress progress;
+    while ((progress = pl_exchange_advance(&round->comm->exchange)) == PL_PENDING)
+        pl_link_pause(&round->comm->channel.link, !atomic_load(&round->awaited));
+    return progress;
+}
+
+static void *run_in_background(void *argument) {
+    pulse_round *round = argument;
+    atomic_store(&round->progress, run_to_end(round));
+    return NULL;
+}
+
+static pl_progress drive(pulse_round *round, bool wait) {
+    if (wait)
+        atomic_store(&round->awaited, true);
+    if (round->in_background) {
+        if (!wait && atomic_load(&round->progress) == PL_PENDING)
+            return PL_PENDING;
+        pthread_join(round->thread, NULL);
+        round->in_background = false;
+        return atomic_load(&round->progress);
+    }
+    fenv_t modes = enter_default_modes();
+    pl_progress progress = wait ? run_to_end(round) : pl_exchange_advance(&round->comm->exchange);
+    fesetenv(&modes);
+    return progress;
+}
+
+static void advance(pulse_round *round, bool wait) {
+    if (round->state != PL_EXCHANGING)
+        return;
+    pulse_comm *comm = round->comm;
+    pl_progress progress = drive(round, wait);
+    if (progress == PL_ARRIVED) {
+        round->state = PL_READY;
+        comm->stats = comm->exchange.stats;
+    } else if (progress == PL_STOPPED) {
+        round->state = PL_FAILED;
+        /* A smaller round must not be refused for what this one took. */
+        if (comm->channel.error.status == PULSE_ERROR_MEMORY)
+            pl_comm_release(comm);
+        if (!atomic_load(&comm->exchange.abort_asked))
+            pl_log_failure(comm);
+    }
+}
+
+static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
+    pulse_status status = pl_check_idle(comm);
+    if (status != PULSE_OK)
+        return status;
+    if (comm->channel.broken)
+        return pl_refuse(PULSE_ERROR_STATE,
+                         "the communicator cannot be used after a fatal error, which was: %s",
+                         comm->channel.error.text);
+    fenv_t modes = enter_default_modes();
+    pl_exchange_begin(&comm->exchange, call, &comm->config);
+    fesetenv(&modes);
+    comm->round.state = PL_EXCHANGING;
+    atomic_store(&comm->round.awaited, false);
+    atomic_store(&comm->round.progress, PL_PENDING);
+    return PULSE_OK;
+}
+
+static pulse_status run_round(pulse_comm *comm, pl_call call) {
+    pulse_status status = open_round(comm, &call);
+    return status == PULSE_OK ? pulse_round_commit(&comm->round) : status;
+}
+
+static pulse_status begin_round(pulse_comm *comm, pl_call call, pulse_round **handle) {
+    call.lacks_round = !handle;
+    if (!handle)
+        return run_round(comm, call);
+    *handle = NULL;
+    pulse_status status = open_round(comm, &call);
+    if (status != PULSE_OK)
+        return status;
+    pulse_round *round = &comm->round;
+    const pulse_transport *transport = &comm->channel.link.transport;
+    round->in_background = (transport->flags & PULSE_TRANSPORT_ANY_THREAD) &&
+                           pl_thread_start(&round->thread, run_in_background, round);
+    if (!round->in_background && transport->test)
+        advance(round, false);
+    *handle = round;
+    return PULSE_OK;
+}
+
+static pl_call allreduce_call(const pulse_allreduce_tensor *tensors, size_t count, bool is_list,
+                              pulse_op op) {
+    return (pl_call){.is_list = is_list, .list = tensors, .count = count, .op = op};
+}
+
+static pl_call step_call(const pulse_outer_step_tensor *tensors, size_t count, bool is_list,
+                         float lr, float mu) {
+    return (pl_call){.is_step = true,
+                     .is_list = is_list,
+                     .list = tensors,
+                     .count = count,
+                     .op = PULSE_MEAN,
+                     .lr = lr,
+                     .mu = mu};
+}
+
+pulse_status pulse_allreduce(const float *grad, float *out, const float *theta, float *residual,
+                             size_t count, pulse_op op, pulse_comm *comm) {
+    const pulse_allreduce_tensor tensor = {grad, out, theta, residual, count};
+    return run_round(comm, allreduce_call(&tensor, 1, false, op));
+}
+
+pulse_status pulse_outer_step(float *theta, float *local, float *momentum, float *residual,
+                              size_t count, float lr, float mu, pulse_comm *comm) {
+    const pulse_outer_step_tensor tensor = {theta, local, momentum, residual, count};
+    return run_round(comm, step_call(&tensor, 1, false, lr, mu));
+}
+
+pulse_status pulse_allreduce_list(const pulse_allreduce_tensor *tensors, size_t tensor_count,
+                                  pulse_op op, pulse_comm *comm) {
+    return run_round(comm, allreduce_call(tensors, tensor_count, true, op));
+}
+
+pulse_status pulse_outer_step_list(const pulse_outer_step_tensor *tensors, size_t tensor_count,
+                                   float lr, float mu, pulse_comm *comm) {
+    return run_round(comm, step_call(tensors, tensor_count, true, lr, mu));
+}
+
+pulse_status pulse_allreduce_begin(const pulse_allreduce_tensor *tensors, size_t tensor_count,
+                                   pulse_op op, pulse_comm *comm, pulse_round **round) {
+    return begin_round(comm, allreduce_call(tensors, tensor_count, true, op), round);
+}
+
+pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *tensors, size_t tensor_count,
+                                    float lr, float mu, pulse_comm *comm, pulse_round **round) {
+    return begin_round(comm, step_call(tensors, tensor_count, true, lr, mu), round);
+}
+
+static pulse_status check_open(const pulse_round *round) {
+    if (!round)
+        return pl_refuse(PULSE_ERROR_ARGUMENT, "round is NULL");
+    if (round->state == PL_IDLE)
+        return pl_refuse(PULSE_ERROR_STATE, "rank %d: the round was already committed or aborted",
+                         pulse_comm_rank(round->comm));
+    return PULSE_OK;
+}
+
+static pulse_status follow(pulse_round *round, bool wait) {
+    pulse_status status = check_open(round);
+    if (status != PULSE_OK)
+        return status;
+    advance(round, wait);
+    return round->state == PL_FAILED ? pl_report(&round->comm->channel.error) : PULSE_OK;
+}
+
+pulse_status pulse_round_test(pulse_round *round, int *done) {
+    if (!done)
+        return pl_refuse(PULSE_ERROR_ARGUMENT, "done is NULL");
+    pulse_status status = follow(round, false);
+    *done = status != PULSE_OK || round->state == PL_READY;
+    return status;
+}
+
+pulse_status pulse_round_wait(pulse_round *round) {
+    return follow(round, true);
+}
+
+pulse_status pulse_round_commit(pulse_round *round) {
+    pulse_status status = follow(round, true);
+    if (status != PULSE_OK)
+        return status;
+    pulse_comm *comm = round->comm;
+    fenv_t modes = enter_default_modes();
+    double start = pl_now();
+    comm->stats.residual_norm = pl_engine_commit(&comm->engine);
+    comm->stats.commit_seconds = pl_now() - start;
+    comm->exchange.committed++;
+    round->state = PL_IDLE;
+    pl_log_commit(comm);
+    fesetenv(&modes);
+    return PULSE_OK;
+}
+
+pulse_status pulse_round_abort(pulse_round *round) {
+    if (!round)
+        return PULSE_OK;
+    pulse_status status = check_open(round);
+    if (status != PULSE_OK)
+        return status;
+    pulse_comm *comm = round->comm;
+    if (round->state == PL_EXCHANGING) {
+        atomic_store(&comm->exchange.abort_asked, true);
+        advance(round, true);
+        if (comm->channel.broken)
+            status = pl_report(&comm->channel.error);
+    }
+    round->state = PL_IDLE;
+    return status;
+}

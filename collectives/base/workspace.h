@@ -1,0 +1,47 @@
+/* Memory that is reused between rounds, counted against one limit. */
+#ifndef PL_WORKSPACE_H
+#define PL_WORKSPACE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "base/error.h"
+
+/* Any thread may allocate from a workspace. */
+typedef struct pl_workspace {
+    atomic_size_t used;
+    size_t limit; /* 0 for none */
+    int rank;     /* for messages */
+} pl_workspace;
+
+/* Zero-initialise it. `data` is aligned to a cache line. */
+typedef struct pl_buffer {
+    void *data;
+    size_t capacity;
+} pl_buffer;
+
+/* Makes room for `size` bytes, and returns the data. Growing discards the contents. On failure it
+ * returns NULL and leaves the buffer empty. */
+void *pl_buffer_reserve(pl_buffer *buffer, size_t size, pl_workspace *workspace, pl_error *error);
+/* The same whatever the limit, for bytes that are already on their way. */
+void *pl_buffer_force(pl_buffer *buffer, size_t size, pl_workspace *workspace);
+void pl_buffer_release(pl_buffer *buffer, pl_workspace *workspace);
+
+/* Hands out pieces that all end together. Any thread may take one. */
+typedef struct pl_arena {
+    pthread_mutex_t lock;
+    struct pl_slab *first;
+    struct pl_slab *current;
+    size_t taken; /* from the current slab */
+    size_t slab_size;
+} pl_arena;
+
+void pl_arena_init(pl_arena *arena);
+/* Takes all pieces back, and keeps the memory. New slabs will have at least `slab_size` bytes. */
+void pl_arena_reset(pl_arena *arena, size_t slab_size);
+void *pl_arena_take(pl_arena *arena, size_t size, pl_workspace *workspace, pl_error *error);
+/* Frees the memory. The arena stays usable. */
+void pl_arena_release(pl_arena *arena, pl_workspace *workspace);
+void pl_arena_destroy(pl_arena *arena, pl_workspace *workspace);
+
+#endif

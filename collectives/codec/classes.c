@@ -1,0 +1,114 @@
+/* Chooses the class limits that make a chunk's positions cheapest, from samples. Any choice
+ * decodes, so only the size of packets depends on this file. */
+#include <math.h>
+
+#include "codec/modelled.h"
+
+enum {
+    OCTAVES = 10, /* limits are tried this far below the most distant entry */
+    ELEMENT_SAMPLES = 2 * PL_SAMPLES
+};
+
+/* A class must save its own head, and enough for each entry to be worth another pass. */
+static const float CLASS_BITS = 40;
+static const float CLASS_BITS_AN_ENTRY = 0.05F;
+
+/* Estimates of how many lie below each limit that is tried. */
+typedef struct census {
+    int lowest; /* the limit of index 0, below which nothing is counted */
+    float entries[OCTAVES + 1];
+    float elements[OCTAVES + 1];
+} census;
+
+static size_t sample_elements(const pl_chunk *chunk, uint16_t *histogram) {
+    size_t stride = pl_sample_stride(chunk->words * PL_WORD, ELEMENT_SAMPLES);
+    size_t samples = 0;
+    size_t at = 0;
+    for (const pl_theta_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
+        for (; at < run->words * PL_WORD; at += stride, samples++)
+            histogram[pl_distance_exponent(pl_load32(run->theta + at))]++;
+        at -= run->words * PL_WORD;
+    }
+    return samples;
+}
+
+static size_t sample_entries(const float *weights, size_t count, uint16_t *histogram) {
+    size_t stride = pl_sample_stride(count, PL_SAMPLES);
+    for (size_t at = 0; at < count; at += stride)
+        histogram[pl_distance_exponent(pl_bits(weights[at]))]++;
+    return pl_ceil_div(count, stride);
+}
+
+static void add_up(const uint16_t *histogram, int lowest, float scale, float *below) {
+    unsigned sum = 0;
+    for (int exponent = 0; exponent < lowest; exponent++)
+        sum += histogram[exponent];
+    below[0] = 0;
+    for (int i = 1; i <= OCTAVES; i++) {
+        sum += histogram[lowest + i - 1];
+        below[i] = (float)sum * scale;
+    }
+}
+
+static census take_census(const pl_chunk *chunk, const float *weights, size_t count) {
+    uint16_t entries[256] = {0};
+    uint16_t elements[256] = {0};
+    size_t entry_samples = sample_entries(weights, count, entries);
+    size_t element_samples = sample_elements(chunk, elements);
+    int top = 255;
+    while (top > OCTAVES && entries[top - 1] == 0)
+        top--;
+    census found = {.lowest = top - OCTAVES};
+    add_up(entries, found.lowest, (float)count / (float)entry_samples, found.entries);
+    add_up(elements, found.lowest, (float)(chunk->words * PL_WORD) / (float)element_samples,
+           found.elements);
+    return found;
+}
+
+/* The entropy of a subset. Samples can show more entries than elements, or a class as certain
+ * that is only unseen, so the two are kept a little apart. */
+static float subset_bits(float members, float items) {
+    if (members < 1)
+        return 0;
+    float absent = fmaxf(items - members, members / 4);
+    float all = members + absent;
+    return members * log2f(all / members) + absent * log2f(all / absent);
+}
+
+pl_classes pl_choose_classes(const pl_chunk *chunk, const float *weights, size_t count) {
+    pl_classes best = {0};
+    float size = (float)(chunk->words * PL_WORD);
+    /* Positions that are nearly all set cost little as they are. */
+    if (chunk->run_count == 0 || (float)count > 0.8F * size)
+        return best;
+    census below = take_census(chunk, weights, count);
+    float price = CLASS_BITS + CLASS_BITS_AN_ENTRY * (float)count;
+    float best_bits = subset_bits((float)count, size);
+
+    /* cheapest[c][i] covers all below limit i with c classes. */
+    float bits[PL_CLASSES + 1][OCTAVES + 1];
+    pl_classes cheapest[PL_CLASSES + 1][OCTAVES + 1] = {0};
+    for (size_t c = 0; c <= PL_CLASSES; c++)
+        for (int i = 0; i <= OCTAVES; i++)
+            bits[c][i] = c == 0 && i == 0 ? 0 : INFINITY;
+
+    for (int to = 1; to <= OCTAVES; to++) {
+        float outside = subset_bits((float)count - below.entries[to], size);
+        for (int from = 0; from < to; from++) {
+            float step = price + subset_bits(below.entries[to] - below.entries[from],
+                                             below.elements[to] - below.elements[from]);
+            for (size_t c = 1; c <= PL_CLASSES; c++) {
+                if (bits[c - 1][from] + step >= bits[c][to])
+                    continue;
+                bits[c][to] = bits[c - 1][from] + step;
+                cheapest[c][to] = cheapest[c - 1][from];
+                cheapest[c][to].limits[cheapest[c][to].count++] = (uint8_t)(below.lowest + to);
+                if (bits[c][to] + outside < best_bits) {
+                    best_bits = bits[c][to] + outside;
+                    best = cheapest[c][to];
+                }
+            }
+        }
+    }
+    return best;
+}

@@ -1,0 +1,42 @@
+/* The two halves of a modelled packet. Writers return their end, or NULL if out of memory, and
+ * may scribble eight bytes past it. Readers consume their part of the packet. */
+#ifndef PL_MODELLED_H
+#define PL_MODELLED_H
+
+#include "codec/codec.h"
+
+enum {
+    PL_SAMPLES = 256 /* entries that the encoder looks at to fit a model */
+};
+
+/* Odd, so that it does not keep to the same columns of a matrix. */
+static inline size_t pl_sample_stride(size_t count, size_t samples) {
+    return count <= samples ? 1 : pl_ceil_div(count, samples) | 1;
+}
+
+/* Limits on the distance exponent that divide a chunk's elements into classes. */
+typedef struct pl_classes {
+    size_t count;
+    uint8_t limits[PL_CLASSES];
+} pl_classes;
+
+/* In all of these, `weights` is theta at each entry. */
+pl_classes pl_choose_classes(const pl_chunk *chunk, const float *weights, size_t count);
+
+size_t pl_positions_bound(size_t words, size_t count);
+uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes classes,
+                            const uint64_t *mask, uint8_t *out, pl_error *error);
+bool pl_read_positions(pl_codec *codec, const pl_chunk *chunk, pl_span *packet, uint64_t *mask,
+                       pl_error *error);
+
+size_t pl_values_bound(size_t count);
+uint8_t *pl_write_values(pl_codec *codec, pl_sparse entries, const float *weights, float gate_scale,
+                         uint8_t *out, pl_error *error);
+bool pl_read_values(pl_codec *codec, pl_span *packet, const float *weights, pl_sparse entries,
+                    pl_error *error);
+
+static inline bool pl_malformed(pl_error *error, const char *clause) {
+    return pl_fail(error, PULSE_ERROR_CORRUPT, "%s", clause);
+}
+
+#endif

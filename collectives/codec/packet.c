@@ -1,0 +1,195 @@
+/* Chooses a packet's kind, and reads and writes the plain ones. */
+#include <zstd.h>
+
+#include "codec/modelled.h"
+
+typedef enum kind {
+    INDICES,
+    BITMAP,
+    DENSE,
+    MODELLED
+} kind;
+
+enum {
+    HEAD_BOUND = 4, /* the kind and the count */
+    /* Fewer entries than this do not pay for the models' parameters. */
+    FEWEST_MODELLED = 24
+};
+
+void pl_codec_release(pl_codec *codec) {
+    pl_buffer_release(&codec->masks, codec->workspace);
+    pl_buffer_release(&codec->weights, codec->workspace);
+    pl_buffer_release(&codec->symbols, codec->workspace);
+    pl_buffer_release(&codec->packet, codec->workspace);
+    ZSTD_freeCCtx(codec->compressor);
+    ZSTD_freeDCtx(codec->decompressor);
+    codec->compressor = NULL;
+    codec->decompressor = NULL;
+}
+
+/* After the kind and the count. */
+static size_t plain_size(kind plain, size_t words, size_t count) {
+    if (plain == DENSE)
+        return words * PL_WORD * sizeof(float);
+    return count * sizeof(float) +
+           (plain == BITMAP ? words * sizeof(uint64_t) : count * sizeof(uint16_t));
+}
+
+/* A bitmap needs no work at either end, so indices must halve the positions to be chosen. */
+static kind best_plain(size_t words, size_t count) {
+    if (count <= 2 * words)
+        return INDICES;
+    bool shorter = HEAD_BOUND + plain_size(BITMAP, words, count) <= plain_size(DENSE, words, count);
+    return shorter ? BITMAP : DENSE;
+}
+
+/* Theta at each entry, or zeros in a lossless round. */
+static float *gather_weights(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
+                             pl_error *error) {
+    float *weights = pl_buffer_reserve(&codec->weights, (entries.count + PL_SLACK) * sizeof(float),
+                                       codec->workspace, error);
+    if (!weights)
+        return NULL;
+    if (chunk->run_count == 0)
+        return memset(weights, 0, entries.count * sizeof(float));
+    float *next = weights;
+    const uint64_t *mask = entries.mask;
+    for (const pl_theta_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
+        next += codec->kernels->gather(run->theta, run->words, mask, next);
+        mask += run->words;
+    }
+    return weights;
+}
+
+static uint8_t *write_head(uint8_t *out, kind chosen, size_t count) {
+    *out++ = (uint8_t)chosen;
+    return chosen == DENSE ? out : pl_put_varint(out, count);
+}
+
+static uint8_t *write_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
+                               uint8_t *out, pl_error *error) {
+    const float *weights = gather_weights(codec, chunk, entries, error);
+    if (!weights)
+        return NULL;
+    pl_classes classes = pl_choose_classes(chunk, weights, entries.count);
+    out = write_head(out, MODELLED, entries.count);
+    out = pl_write_positions(codec, chunk, classes, entries.mask, out, error);
+    return out ? pl_write_values(codec, entries, weights, chunk->gate_scale, out, error) : NULL;
+}
+
+static uint8_t *write_plain(const pl_kernels *kernels, kind plain, size_t words, pl_sparse entries,
+                            uint8_t *out) {
+    out = write_head(out, plain, entries.count);
+    uint8_t *end = out + plain_size(plain, words, entries.count);
+    if (plain == DENSE && entries.count < words * PL_WORD) {
+        memset(out, 0, (size_t)(end - out));
+        kernels->accumulate((void *)out, words, entries.mask, entries.values);
+        return end;
+    }
+    if (plain == BITMAP)
+        memcpy(out, entries.mask, words * sizeof *entries.mask);
+    for (size_t word = 0; plain == INDICES && word < words; word++) {
+        for (uint64_t bits = entries.mask[word]; bits; bits &= bits - 1) {
+            uint16_t index = (uint16_t)(word * PL_WORD + (size_t)__builtin_ctzll(bits));
+            out = (uint8_t *)memcpy(out, &index, sizeof index) + sizeof index;
+        }
+    }
+    memcpy(end - entries.count * sizeof(float), entries.values, entries.count * sizeof(float));
+    return end;
+}
+
+bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
+               pl_span *packet, pl_error *error) {
+    *packet = (pl_span){0};
+    if (entries.count == 0)
+        return true;
+    kind plain = best_plain(chunk->words, entries.count);
+    size_t plain_bytes = plain_size(plain, chunk->words, entries.count);
+    bool model = level == PULSE_CODEC_SMALL && entries.count >= FEWEST_MODELLED;
+    size_t bound =
+        model ? pl_positions_bound(chunk->words, entries.count) + pl_values_bound(entries.count)
+              : 0;
+    /* Three bytes in, dense floats are aligned. */
+    uint8_t *start = pl_buffer_reserve(&codec->packet, 3 + HEAD_BOUND + PL_MAX(bound, plain_bytes),
+                                       codec->workspace, error);
+    if (!start)
+        return false;
+    start += 3;
+    uint8_t *end = model ? write_modelled(codec, chunk, entries, start, error) : start;
+    if (!end)
+        return false;
+    if (!model || (size_t)(end - start) > plain_bytes)
+        end = write_plain(codec->kernels, plain, chunk->words, entries, start);
+    *packet = (pl_span){start, (size_t)(end - start)};
+    return true;
+}
+
+static bool read_head(const pl_chunk *chunk, pl_span *packet, kind *found, size_t *count) {
+    uint8_t byte;
+    if (!pl_take_into(packet, &byte, 1) || byte > MODELLED)
+        return false;
+    *found = byte;
+    *count = chunk->words * PL_WORD;
+    return byte == DENSE ||
+           (pl_take_varint(packet, count) && *count > 0 && *count <= chunk->words * PL_WORD);
+}
+
+size_t pl_packet_capacity(const pl_chunk *chunk, pl_span packet) {
+    kind found;
+    size_t count;
+    return read_head(chunk, &packet, &found, &count) ? count : 0;
+}
+
+static bool check_count(const pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
+                        pl_error *error) {
+    return codec->kernels->popcount(entries.mask, chunk->words) == entries.count ||
+           pl_malformed(error, "its positions do not add up to its count");
+}
+
+static bool read_modelled(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse entries,
+                          pl_error *error) {
+    if (!pl_read_positions(codec, chunk, &packet, entries.mask, error) ||
+        !check_count(codec, chunk, entries, error))
+        return false;
+    const float *weights = gather_weights(codec, chunk, entries, error);
+    return weights && pl_read_values(codec, &packet, weights, entries, error);
+}
+
+static bool read_indices(const uint8_t *indices, size_t words, pl_sparse entries, pl_error *error) {
+    size_t lowest = 0;
+    for (size_t i = 0; i < entries.count; i++) {
+        uint16_t index;
+        memcpy(&index, indices + i * sizeof index, sizeof index);
+        if (index < lowest || index >= words * PL_WORD)
+            return pl_malformed(error, "an index is out of order or out of range");
+        entries.mask[index / PL_WORD] |= UINT64_C(1) << index % PL_WORD;
+        lowest = (size_t)index + 1;
+    }
+    return true;
+}
+
+bool pl_decode(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse *entries,
+               pl_error *error) {
+    memset(entries->mask, 0, chunk->words * sizeof *entries->mask);
+    entries->count = 0;
+    if (packet.size == 0)
+        return true;
+    kind found;
+    if (!read_head(chunk, &packet, &found, &entries->count))
+        return pl_malformed(error, "its kind or its count is impossible");
+    if (found == MODELLED)
+        return read_modelled(codec, chunk, packet, *entries, error);
+    if (packet.size != plain_size(found, chunk->words, entries->count))
+        return pl_malformed(error, "its size does not fit its count");
+    if (found == DENSE) {
+        entries->count = pl_compact(codec->kernels, (const void *)packet.data, chunk->words,
+                                    entries->mask, entries->values);
+        return true;
+    }
+    size_t value_bytes = entries->count * sizeof(float);
+    memcpy(entries->values, packet.data + packet.size - value_bytes, value_bytes);
+    if (found == INDICES)
+        return read_indices(packet.data, chunk->words, *entries, error);
+    memcpy(entries->mask, packet.data, chunk->words * sizeof *entries->mask);
+    return check_count(codec, chunk, *entries, error);
+}

@@ -1,0 +1,66 @@
+/* AVX2, with FMA and BMI2. */
+#include <immintrin.h>
+
+#define LANES 8
+#include "kernels/vector.h"
+
+/* For each choice of lanes, the lane that each lane takes from. In `spread`, the sign bit marks
+ * the chosen ones. */
+static uints squeeze[1 << LANES];
+static uints spread[1 << LANES];
+
+INLINE lanes differ(floats a, floats b) {
+    return (lanes)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
+}
+
+INLINE lanes below(uints a, uints b) {
+    return (lanes)_mm256_movemask_ps((__m256)(a - b));
+}
+
+INLINE uints maximum(uints a, uints b) {
+    return (uints)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE doubles add_squares(doubles sum, floats x) {
+    doubles low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+    doubles high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+    return sum + _mm256_fmadd_pd(low, low, high * high);
+}
+
+INLINE floats keep(floats x, lanes chosen) {
+    return _mm256_blendv_ps(_mm256_setzero_ps(), x, (__m256)spread[chosen]);
+}
+
+INLINE floats compress(floats x, lanes chosen) {
+    return _mm256_permutevar8x32_ps(x, (__m256i)squeeze[chosen]);
+}
+
+INLINE floats expand(floats x, lanes chosen) {
+    return keep(_mm256_permutevar8x32_ps(x, (__m256i)spread[chosen]), chosen);
+}
+
+INLINE void stream(float *to, floats x) {
+    _mm_stream_ps(to, _mm256_castps256_ps128(x));
+    _mm_stream_ps(to + 4, _mm256_extractf128_ps(x, 1));
+}
+
+INLINE void end_streams(void) {
+    _mm_sfence();
+}
+
+void pl_install_avx2(pl_kernels *kernels) {
+    for (lanes chosen = 0; chosen < 1 << LANES; chosen++) {
+        uint32_t packed = 0;
+        for (uint32_t lane = 0; lane < LANES; lane++) {
+            if (chosen >> lane & 1) {
+                squeeze[chosen][packed] = lane;
+                spread[chosen][lane] = 0x80000000U | packed++;
+            }
+        }
+    }
+    install_vector(kernels);
+}

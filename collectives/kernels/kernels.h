@@ -1,0 +1,174 @@
+/* The loops that touch every element, behind one table that each instruction set fills.
+ *
+ * Kernels work on whole words. A word is 64 consecutive elements, and one uint64_t of a mask,
+ * with element i at bit i. A sparse vector is a mask and the values at its set bits, packed in
+ * order. Kernels may read or write PL_SLACK floats past the end of packed values.
+ *
+ * All versions give the same bits, provided that the floating-point modes are the default ones. */
+#ifndef PL_KERNELS_H
+#define PL_KERNELS_H
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "pulseloco's results are exact, so it cannot be built with fast-math flags"
+#endif
+
+enum {
+    PL_WORD = 64,
+    PL_SLACK = 16,
+    PL_CLASSES = 3, /* of distance to a rounding boundary */
+    PL_LIMIT_BITS = (127 + 100) << 23
+};
+
+/* What a call's tensors hold, which decides how s is formed. */
+typedef enum pl_form {
+    PL_FORM_LOSSLESS, /* s = grad, with no gate */
+    PL_FORM_GATED,    /* s = grad + residual */
+    PL_FORM_STEP      /* s = (theta - local) + residual, and Nesterov at commit */
+} pl_form;
+
+enum {
+    PL_INPUT,
+    PL_OUTPUT,
+    PL_THETA,
+    PL_RESIDUAL,
+    PL_ARRAYS
+};
+
+/* Arrays that a form does not have are NULL. They may have any alignment. */
+typedef union pl_arrays {
+    struct {
+        float *input;  /* grad, or local */
+        float *output; /* out, or momentum */
+        float *theta;
+        float *residual;
+    };
+    float *all[PL_ARRAYS];
+} pl_arrays;
+
+/* The arithmetic of one round. */
+typedef struct pl_rule {
+    pl_form form;
+    int mantissa_bits;
+    float gate_scale;
+    float divisor; /* R for a mean, 1 for a sum */
+    float lr;
+    float mu;
+    bool add_own; /* the sums lack this rank's entries, which commit adds */
+    bool stream;  /* `out` is too large to be worth caching */
+} pl_rule;
+
+/* How a packet's values are predicted from the weights. See docs/wire-format.md. */
+typedef struct pl_value_model {
+    int32_t base;  /* the usual exponent */
+    int32_t shift; /* how far the gate's scale lets exponents lie below the distance's */
+    int32_t grid;  /* mantissa bits of a value that has theta's exponent */
+    int32_t cap;   /* the most mantissa bits expected */
+} pl_value_model;
+
+typedef struct pl_kernels {
+    const char *name;
+
+    /* Selects the entries to send, and returns how many. Clears *in_range if any |s| or |theta|
+     * is not below 2^100. */
+    size_t (*gate)(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
+                   float *values, bool *in_range);
+    /* Writes a round's results, given the gate's mask and the sums over ranks. Returns the number
+     * of sums used, and adds the squares of the new residual to *squares. */
+    size_t (*commit)(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
+                     const uint64_t *mask, const float *sums, double *squares);
+    /* dense += the sparse vector. `dense` holds no negative zero. */
+    void (*accumulate)(float *dense, size_t words, const uint64_t *mask, const float *values);
+    /* Packs the elements at the mask, and returns how many. */
+    size_t (*gather)(const float *dense, size_t words, const uint64_t *mask, float *values);
+    /* XXH3, 64 bits. */
+    uint64_t (*hash)(const void *data, size_t size);
+
+    size_t (*popcount)(const uint64_t *mask, size_t words);
+    /* Sets near[c * stride + word] to the elements whose pl_distance_exponent is below
+     * limits[c], for all PL_CLASSES limits. */
+    void (*classify)(const float *theta, size_t words, const uint8_t *limits, uint64_t *near,
+                     size_t stride);
+    /* Packs the bits of `bits` that lie under `mask` into `stream`, and returns how many. The
+     * stream has words + 2 items; the rest of its last word is cleared. */
+    size_t (*extract)(const uint64_t *bits, const uint64_t *mask, size_t words, uint64_t *stream);
+    /* The reverse: spreads the stream over the mask, and ORs that into `bits`. */
+    void (*deposit)(const uint64_t *stream, const uint64_t *mask, size_t words, uint64_t *bits);
+    /* Splits each value into a symbol and loose bits, and returns the bytes of those, which are
+     * at most 4 * count; 8 more may be written. `theta` has each value's weight. */
+    size_t (*split_values)(pl_value_model model, const float *values, const float *theta,
+                           size_t count, uint8_t *symbols, uint8_t *loose);
+    /* The reverse. Returns the bytes of loose bits that the symbols call for. */
+    size_t (*join_values)(pl_value_model model, const uint8_t *symbols, pl_span loose,
+                          const float *theta, size_t count, float *values);
+} pl_kernels;
+
+/* The table called `name`, or the fastest if that is NULL, empty or "auto". Returns NULL if the
+ * name is unknown or this machine cannot run it, with the reason in *why. */
+const pl_kernels *pl_kernels_find(const char *name, const char **why);
+
+/* Each overwrites the entries that it does better. */
+void pl_install_scalar(pl_kernels *kernels);
+void pl_install_avx2(pl_kernels *kernels);
+void pl_install_pext(pl_kernels *kernels);
+void pl_install_avx512(pl_kernels *kernels);
+void pl_install_neon(pl_kernels *kernels);
+
+/* The arrays that commit writes, a bit each. */
+static inline unsigned pl_written(pl_form form) {
+    return form == PL_FORM_STEP ? (1U << PL_ARRAYS) - 1 : 1U << PL_OUTPUT | 1U << PL_RESIDUAL;
+}
+
+static inline float pl_element(const float *array, size_t i) {
+    return pl_float(pl_load32(array + i));
+}
+
+static inline bool pl_in_range(float x) {
+    return (pl_bits(x) & 0x7FFFFFFF) < PL_LIMIT_BITS;
+}
+
+static inline float pl_form_s(pl_form form, pl_arrays arrays, size_t i) {
+    float input = pl_element(arrays.input, i);
+    if (form == PL_FORM_LOSSLESS)
+        return input;
+    return (form == PL_FORM_STEP ? pl_element(arrays.theta, i) - input : input) +
+           pl_element(arrays.residual, i);
+}
+
+/* theta minus the BF16 rounding boundary next to it, which is exact. Its size says how likely an
+ * entry is to be visible, and its sign is that entry's likely sign. */
+static inline uint32_t pl_distance(uint32_t theta) {
+    return pl_bits(pl_float(theta) - pl_float((theta & 0xFFFF0000U) | 0x8000U));
+}
+
+static inline int32_t pl_exponent(uint32_t bits) {
+    return (int32_t)(bits >> 23 & 0xFF);
+}
+
+static inline int32_t pl_distance_exponent(uint32_t theta) {
+    return pl_exponent(pl_distance(theta));
+}
+
+/* The mantissa bits down to the lowest that is set. Written so that compilers vectorise it. */
+static inline int32_t pl_mantissa_length(uint32_t bits) {
+    uint32_t significand = bits | 0x800000U;
+    return 150 - pl_exponent(pl_bits((float)(int32_t)(significand & -significand)));
+}
+
+static inline uint64_t pl_hash_pair(const pl_kernels *kernels, uint64_t first, uint64_t second) {
+    const uint64_t pair[] = {first, second};
+    return kernels->hash(pair, sizeof pair);
+}
+
+/* Packs the non-zero elements, and returns how many. */
+static inline size_t pl_compact(const pl_kernels *kernels, const float *dense, size_t words,
+                                uint64_t *mask, float *values) {
+    const pl_rule rule = {.form = PL_FORM_LOSSLESS, .mantissa_bits = 23};
+    bool in_range; /* sums may pass the limit */
+    return kernels->gate(&rule, (pl_arrays){.input = (float *)dense}, words, mask, values,
+                         &in_range);
+}
+
+#endif

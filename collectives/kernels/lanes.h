@@ -1,0 +1,57 @@
+/* Vectors of LANES elements, and the operations on them that C has no operator for. An
+ * instruction set's file defines LANES, includes this, and defines the functions declared here.
+ * A `lanes` has bit i for lane i. */
+#ifndef PL_LANES_H
+#define PL_LANES_H
+
+#include "kernels/kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
+typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef unsigned lanes;
+
+/* Where a != b as values, so that the two zeros are equal. */
+INLINE lanes differ(floats a, floats b);
+/* Where a < b. Both are below 2^31. */
+INLINE lanes below(uints a, uints b);
+INLINE uints maximum(uints a, uints b);
+/* a * b + c, rounded once. */
+INLINE floats fused(floats a, floats b, floats c);
+/* sum plus the squares of x, in double precision and in any order. */
+INLINE doubles add_squares(doubles sum, floats x);
+/* x in the chosen lanes, and +0 in the others. */
+INLINE floats keep(floats x, lanes chosen);
+/* The chosen lanes moved to the front; the rest is unspecified. */
+INLINE floats compress(floats x, lanes chosen);
+/* The front lanes moved to the chosen ones, and +0 in the others. */
+INLINE floats expand(floats x, lanes chosen);
+/* A store past the cache, to an address that is a multiple of 16, and the fence after a series. */
+INLINE void stream(float *to, floats x);
+INLINE void end_streams(void);
+
+INLINE floats load(const float *from) {
+    floats x;
+    memcpy(&x, (const char *)from, sizeof x);
+    return x;
+}
+
+INLINE void store(float *to, floats x) {
+    memcpy((char *)to, &x, sizeof x);
+}
+
+INLINE uints splat_bits(uint32_t bits) {
+    return (uints){0} + bits;
+}
+
+INLINE floats splat(float x) {
+    return (floats)splat_bits(pl_bits(x));
+}
+
+INLINE lanes lanes_at(uint64_t word, unsigned first) {
+    return (lanes)(word >> first) & ((1U << LANES) - 1);
+}
+
+#endif

@@ -1,0 +1,71 @@
+/* NEON on AArch64. */
+#include <arm_neon.h>
+
+#define LANES 4
+#include "kernels/vector.h"
+
+/* For each choice of lanes, the byte that each byte takes from. An index of 0xFF gives zero. */
+static uints squeeze[1 << LANES];
+static uints spread[1 << LANES];
+
+static const uint32x4_t lane_bits = {1, 2, 4, 8};
+
+INLINE lanes differ(floats a, floats b) {
+    return vaddvq_u32(vbicq_u32(lane_bits, vceqq_f32((float32x4_t)a, (float32x4_t)b)));
+}
+
+INLINE lanes below(uints a, uints b) {
+    return vaddvq_u32(vandq_u32(lane_bits, vcltq_u32((uint32x4_t)a, (uint32x4_t)b)));
+}
+
+INLINE uints maximum(uints a, uints b) {
+    return (uints)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE doubles add_squares(doubles sum, floats x) {
+    float64x2_t low = vcvt_f64_f32(vget_low_f32((float32x4_t)x));
+    float64x2_t high = vcvt_high_f64_f32((float32x4_t)x);
+    return sum + (doubles)vfmaq_f64(vmulq_f64(low, low), high, high);
+}
+
+INLINE floats keep(floats x, lanes chosen) {
+    return (floats)vandq_u32((uint32x4_t)x, vtstq_u32(vdupq_n_u32(chosen), lane_bits));
+}
+
+INLINE floats compress(floats x, lanes chosen) {
+    return (floats)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)squeeze[chosen]);
+}
+
+INLINE floats expand(floats x, lanes chosen) {
+    return (floats)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)spread[chosen]);
+}
+
+/* Arm cores notice whole-line writes by themselves. */
+INLINE void stream(float *to, floats x) {
+    store(to, x);
+}
+
+INLINE void end_streams(void) {
+}
+
+static uint32_t bytes_of_lane(uint32_t lane) {
+    return 0x03020100U + 0x04040404U * lane;
+}
+
+void pl_install_neon(pl_kernels *kernels) {
+    for (lanes chosen = 0; chosen < 1 << LANES; chosen++) {
+        uint32_t packed = 0;
+        spread[chosen] = splat_bits(UINT32_MAX);
+        for (uint32_t lane = 0; lane < LANES; lane++) {
+            if (chosen >> lane & 1) {
+                squeeze[chosen][packed] = bytes_of_lane(lane);
+                spread[chosen][lane] = bytes_of_lane(packed++);
+            }
+        }
+    }
+    install_vector(kernels);
+}

@@ -1,0 +1,131 @@
+/* The kernels in plain C: the definition that the others must match. */
+#include <math.h>
+
+#include "kernels/portable.h"
+#include "kernels/word_stream.h"
+
+static void store(float *array, size_t i, float value) {
+    pl_store32(array + i, pl_bits(value));
+}
+
+static bool is_set(const uint64_t *mask, size_t i) {
+    return mask[i / PL_WORD] >> i % PL_WORD & 1;
+}
+
+/* To nearest, ties to even, keeping subnormals. */
+static float bf16(float x) {
+    uint32_t bits = pl_bits(x);
+    return pl_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000U);
+}
+
+/* To nearest, ties away from zero. */
+static float shorten(float x, int mantissa_bits) {
+    uint32_t unit = 1U << (23 - mantissa_bits);
+    return pl_float((pl_bits(x) + unit / 2) & -unit);
+}
+
+static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
+                   float *values, bool *in_range) {
+    size_t count = 0;
+    memset(mask, 0, words * sizeof *mask);
+    for (size_t i = 0; i < words * PL_WORD; i++) {
+        float s = pl_form_s(rule->form, arrays, i);
+        float theta = arrays.theta ? pl_element(arrays.theta, i) : 0;
+        if (!pl_in_range(s) || !pl_in_range(theta))
+            *in_range = false;
+        if (arrays.theta && bf16(theta - rule->gate_scale * s) == bf16(theta))
+            continue;
+        float sent = shorten(s, rule->mantissa_bits);
+        if (sent != 0) {
+            mask[i / PL_WORD] |= UINT64_C(1) << i % PL_WORD;
+            values[count++] = sent;
+        }
+    }
+    return count;
+}
+
+static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
+                     const uint64_t *mask, const float *sums, double *squares) {
+    size_t used = 0;
+    for (size_t i = 0; i < words * PL_WORD; i++) {
+        float s = pl_form_s(rule->form, arrays, i);
+        float sent = is_set(own, i) ? shorten(s, rule->mantissa_bits) : 0;
+        if (arrays.residual) {
+            float residual = s - sent;
+            store(arrays.residual, i, residual);
+            *squares += (double)residual * residual;
+        }
+        float total = is_set(mask, i) ? sums[used++] : 0;
+        float g = (rule->add_own ? total + sent : total) / rule->divisor;
+        if (rule->form != PL_FORM_STEP) {
+            store(arrays.output, i, g);
+            continue;
+        }
+        float momentum = rule->mu * pl_element(arrays.output, i) + g;
+        float theta = fmaf(-rule->lr, fmaf(rule->mu, momentum, g), pl_element(arrays.theta, i));
+        store(arrays.output, i, momentum);
+        store(arrays.theta, i, theta);
+        store(arrays.input, i, theta);
+    }
+    return used;
+}
+
+static void accumulate(float *dense, size_t words, const uint64_t *mask, const float *values) {
+    for (size_t word = 0; word < words; word++)
+        for (uint64_t bits = mask[word]; bits; bits &= bits - 1)
+            dense[word * PL_WORD + (size_t)__builtin_ctzll(bits)] += *values++;
+}
+
+static size_t gather(const float *dense, size_t words, const uint64_t *mask, float *values) {
+    size_t count = 0;
+    for (size_t word = 0; word < words; word++)
+        for (uint64_t bits = mask[word]; bits; bits &= bits - 1)
+            values[count++] = pl_element(dense, word * PL_WORD + (size_t)__builtin_ctzll(bits));
+    return count;
+}
+
+static void classify(const float *theta, size_t words, const uint8_t *limits, uint64_t *near,
+                     size_t stride) {
+    for (size_t word = 0; word < words; word++) {
+        uint64_t bits[PL_CLASSES] = {0};
+        for (size_t i = 0; i < PL_WORD; i++) {
+            int32_t exponent = pl_distance_exponent(pl_load32(theta + word * PL_WORD + i));
+            for (size_t c = 0; c < PL_CLASSES; c++)
+                bits[c] |= (uint64_t)(exponent < limits[c]) << i;
+        }
+        for (size_t c = 0; c < PL_CLASSES; c++)
+            near[c * stride + word] = bits[c];
+    }
+}
+
+static size_t extract(const uint64_t *bits, const uint64_t *mask, size_t words, uint64_t *stream) {
+    word_writer writer = {.next = stream};
+    for (size_t word = 0; word < words; word++) {
+        uint64_t packed = 0;
+        unsigned width = 0;
+        for (uint64_t rest = mask[word]; rest; rest &= rest - 1)
+            packed |= (uint64_t)((bits[word] & rest & -rest) != 0) << width++;
+        put_word(&writer, packed, width);
+    }
+    return finish_words(&writer, stream);
+}
+
+static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, uint64_t *bits) {
+    size_t at = 0;
+    for (size_t word = 0; word < words; word++) {
+        uint64_t packed = peek_word(stream, at);
+        for (uint64_t rest = mask[word]; rest; rest &= rest - 1, packed >>= 1, at++)
+            bits[word] |= rest & -rest & -(packed & 1);
+    }
+}
+
+void pl_install_scalar(pl_kernels *kernels) {
+    install_portable(kernels);
+    kernels->gate = gate;
+    kernels->commit = commit;
+    kernels->accumulate = accumulate;
+    kernels->gather = gather;
+    kernels->classify = classify;
+    kernels->extract = extract;
+    kernels->deposit = deposit;
+}

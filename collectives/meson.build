@@ -1,0 +1,107 @@
+private_include = [public_include, include_directories('.')]
+core_dependencies = [math, threads, zstd, xxhash]
+
+# Only these files are built for more than the baseline processor. kernels/dispatch.c decides at
+# run time which may be called.
+instruction_sets = {}
+if cpu == 'x86_64'
+  avx2_flags = ['-mavx2', '-mfma', '-mbmi', '-mbmi2', '-mpopcnt']
+  instruction_sets = {
+    'avx2': avx2_flags,
+    'pext': ['-mbmi2', '-mpopcnt'],
+    'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
+  }
+elif cpu == 'aarch64'
+  instruction_sets = {'neon': []}
+endif
+
+kernel_libraries = []
+foreach name, flags : instruction_sets
+  kernel_libraries += static_library('kernels_' + name, 'kernels' / name + '.c',
+    c_args: flags,
+    include_directories: private_include,
+    dependencies: xxhash,
+    gnu_symbol_visibility: 'hidden',
+    pic: true,
+  )
+endforeach
+
+# The tests link this to reach what the shared library hides.
+core = static_library('pulseloco_core',
+  files(
+    'allreduce/allgather.c',
+    'allreduce/call.c',
+    'allreduce/chunk.c',
+    'allreduce/comm.c',
+    'allreduce/config.c',
+    'allreduce/engine.c',
+    'allreduce/exchange.c',
+    'allreduce/forecast.c',
+    'allreduce/log.c',
+    'allreduce/parcel.c',
+    'allreduce/plan.c',
+    'allreduce/round.c',
+    'allreduce/split.c',
+    'allreduce/terms.c',
+    'allreduce/walk.c',
+    'base/cores.c',
+    'base/error.c',
+    'base/pool.c',
+    'base/private.c',
+    'base/workspace.c',
+    'codec/classes.c',
+    'codec/packet.c',
+    'codec/positions.c',
+    'codec/rice.c',
+    'codec/values.c',
+    'kernels/dispatch.c',
+    'kernels/scalar.c',
+    'transport/channel.c',
+    'transport/link.c',
+  ),
+  include_directories: private_include,
+  dependencies: core_dependencies,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+core_dep = declare_dependency(
+  link_with: [core] + kernel_libraries,
+  include_directories: private_include,
+  dependencies: core_dependencies,
+)
+
+libpulseloco = library('pulseloco',
+  link_whole: [core] + kernel_libraries,
+  dependencies: core_dependencies,
+  version: meson.project_version(),
+  soversion: 0,
+  install: true,
+)
+install_headers('../include/pulseloco.h')
+pkgconfig.generate(libpulseloco, description: 'An exact sparse all-reduce for slow links')
+pulseloco_dep = declare_dependency(link_with: libpulseloco, include_directories: public_include)
+meson.override_dependency('pulseloco', pulseloco_dep)
+
+if mpi.found()
+  libpulseloco_mpi = library('pulseloco_mpi', 'transport/mpi.c',
+    include_directories: private_include,
+    dependencies: [pulseloco_dep, mpi],
+    gnu_symbol_visibility: 'hidden',
+    version: meson.project_version(),
+    soversion: 0,
+    install: true,
+    install_rpath: '$ORIGIN',
+  )
+  install_headers('../include/pulseloco_mpi.h')
+  pkgconfig.generate(libpulseloco_mpi,
+    name: 'pulseloco-mpi',
+    description: 'pulseloco over MPI',
+    requires: libpulseloco,
+    libraries: mpi,
+  )
+  pulseloco_mpi_dep = declare_dependency(
+    link_with: libpulseloco_mpi,
+    dependencies: [pulseloco_dep, mpi],
+  )
+  meson.override_dependency('pulseloco-mpi', pulseloco_mpi_dep)
+endif

@@ -1,0 +1,311 @@
+#include "transport/channel.h"
+
+#include <stdlib.h>
+
+/* A message is two copies of this, and then, unless it is empty, the body's checksum and the body.
+ * Without a good copy a rank could not post its next receive, or even tell the others so. */
+typedef struct header {
+    uint32_t next_size;
+    uint32_t status;
+    uint32_t check;
+} header;
+
+enum {
+    HEADERS = 2 * sizeof(header),
+    FRAMING = HEADERS + sizeof(uint64_t),
+    RESERVE = FRAMING + PL_OPENING_MAX, /* for each rank */
+    OUTBOXES = 3,
+    INBOXES = 2
+};
+
+static int rank_count(const pl_channel *channel) {
+    return channel->link.transport.ranks;
+}
+
+static int own_rank(const pl_channel *channel) {
+    return channel->link.transport.rank;
+}
+
+static pl_mailbox *mailbox(pl_channel *channel, int index) {
+    return index < OUTBOXES ? &channel->outboxes[index] : &channel->inboxes[index - OUTBOXES];
+}
+
+static pl_mailbox *outbox(pl_channel *channel, uint64_t serial) {
+    return &channel->outboxes[serial % OUTBOXES];
+}
+
+bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_workspace *workspace,
+                     const pl_kernels *kernels) {
+    size_t ranks = (size_t)transport->ranks;
+    size_t each = sizeof(size_t) + (OUTBOXES + INBOXES) * (2 * sizeof(size_t) + RESERVE);
+    pulse_exchange *exchange = calloc(1, sizeof *exchange + ranks * each);
+    if (!exchange)
+        return false;
+    *channel = (pl_channel){.link = {.transport = *transport, .exchange = exchange},
+                            .workspace = workspace,
+                            .kernels = kernels,
+                            .announced = (size_t *)(exchange + 1),
+                            .memory = exchange};
+    size_t *next = channel->announced + ranks;
+    for (int i = 0; i < OUTBOXES + INBOXES; i++) {
+        *mailbox(channel, i) = (pl_mailbox){
+            .sizes = next, .offsets = next + ranks, .reserve = (uint8_t *)(next + 2 * ranks)};
+        next += ranks * (2 + RESERVE / sizeof *next);
+    }
+    return true;
+}
+
+void pl_channel_release(pl_channel *channel) {
+    for (int i = 0; i < OUTBOXES + INBOXES && !channel->link.in_flight; i++)
+        pl_buffer_release(&mailbox(channel, i)->grown, channel->workspace);
+}
+
+void pl_channel_destroy(pl_channel *channel) {
+    pl_channel_release(channel);
+    if (!channel->link.in_flight)
+        free(channel->memory);
+}
+
+/* Binding the serial number and the sender catches messages that are repeated or misdelivered. */
+static uint64_t checksum(const pl_channel *channel, uint64_t content, uint64_t serial, int sender) {
+    const uint64_t words[] = {content, serial, (uint64_t)sender};
+    return channel->kernels->hash(words, sizeof words);
+}
+
+static uint32_t header_check(const pl_channel *channel, header head, uint64_t serial, int sender) {
+    return (uint32_t)checksum(channel, (uint64_t)head.status << 32 | head.next_size, serial,
+                              sender);
+}
+
+static uint64_t body_check(const pl_channel *channel, const pl_mailbox *box, int peer, int sender) {
+    uint64_t content = channel->kernels->hash(box->data + box->offsets[peer] + FRAMING,
+                                              box->sizes[peer] - FRAMING);
+    return checksum(channel, content, box->serial, sender);
+}
+
+static size_t body_size(const pl_mailbox *box, int peer) {
+    return box->sizes[peer] > HEADERS ? box->sizes[peer] - FRAMING : 0;
+}
+
+/* Places the messages, and returns whether the reserve holds them. NULL bodies are empty. */
+static bool lay_out(const pl_channel *channel, pl_mailbox *box, uint64_t serial,
+                    const size_t *bodies, bool shared, size_t *total) {
+    *total = 0;
+    for (int peer = 0; peer < rank_count(channel); peer++) {
+        size_t body = bodies ? bodies[shared ? 0 : peer] : 0;
+        box->sizes[peer] = peer == own_rank(channel) ? 0 : body ? FRAMING + body : HEADERS;
+        box->offsets[peer] = shared ? 0 : *total;
+        *total = shared ? FRAMING + body : *total + box->sizes[peer];
+    }
+    box->serial = serial;
+    box->shared = shared;
+    box->data = box->reserve;
+    return *total <= (size_t)rank_count(channel) * RESERVE;
+}
+
+static bool draft(pl_channel *channel, uint64_t serial, const size_t *sizes, bool shared) {
+    pl_mailbox *box = outbox(channel, serial);
+    size_t total;
+    if (!lay_out(channel, box, serial, sizes, shared, &total))
+        box->data = pl_buffer_reserve(&box->grown, total, channel->workspace, &channel->error);
+    return box->data != NULL;
+}
+
+static void seal(const pl_channel *channel, pl_mailbox *box) {
+    for (int peer = 0; peer < rank_count(channel); peer++) {
+        if (body_size(box, peer) == 0)
+            continue;
+        pl_store64(box->data + box->offsets[peer] + HEADERS,
+                   body_check(channel, box, peer, own_rank(channel)));
+        if (box->shared)
+            break;
+    }
+}
+
+/* A small body for all, which cannot fail. */
+static void draft_notice(pl_channel *channel, uint64_t serial, const void *body, size_t size) {
+    draft(channel, serial, &size, true);
+    memcpy(outbox(channel, serial)->reserve + FRAMING, body, size);
+    seal(channel, outbox(channel, serial));
+}
+
+void pl_channel_open(pl_channel *channel, const void *body, size_t size) {
+    channel->error = (pl_error){0};
+    channel->failed_rank = -1;
+    channel->bytes_sent = 0;
+    channel->bytes_received = 0;
+    draft_notice(channel, channel->posts, body, size);
+    for (int peer = 0; peer < rank_count(channel); peer++)
+        channel->announced[peer] = size;
+}
+
+bool pl_channel_draft(pl_channel *channel, const size_t *sizes, bool shared) {
+    return draft(channel, channel->posts + 1, sizes, shared);
+}
+
+uint8_t *pl_channel_blank(pl_channel *channel, int peer) {
+    pl_mailbox *box = outbox(channel, channel->posts + 1);
+    return box->data + box->offsets[peer] + FRAMING;
+}
+
+void pl_channel_seal(pl_channel *channel) {
+    seal(channel, outbox(channel, channel->posts + 1));
+}
+
+static void fail_for_good(pl_channel *channel, const pl_error *error) {
+    channel->error = *error;
+    channel->broken = true;
+}
+
+/* The peers will send whatever happens here, so a rank that cannot afford their messages must
+ * still take them, and fail in its own. */
+static bool prepare_inbox(pl_channel *channel, pl_mailbox *box) {
+    size_t total;
+    if (lay_out(channel, box, channel->posts, channel->announced, false, &total))
+        return true;
+    box->data = pl_buffer_reserve(&box->grown, total, channel->workspace, &channel->error);
+    if (!box->data)
+        box->data = pl_buffer_force(&box->grown, total, channel->workspace);
+    if (box->data)
+        return true;
+    pl_error error = {0};
+    pl_fail(&error, PULSE_ERROR_MEMORY,
+            "rank %d: out of memory for %zu bytes of incoming messages, which is fatal to the "
+            "communicator",
+            own_rank(channel), total);
+    fail_for_good(channel, &error);
+    return false;
+}
+
+void pl_channel_post(pl_channel *channel) {
+    uint64_t serial = channel->posts;
+    pl_mailbox *in = &channel->inboxes[serial % INBOXES];
+    if (!prepare_inbox(channel, in))
+        return;
+    if (outbox(channel, serial + 1)->serial != serial + 1)
+        draft(channel, serial + 1, NULL, false);
+
+    pl_mailbox *out = outbox(channel, serial);
+    channel->posted_status = channel->error.status;
+    for (int peer = 0; peer < rank_count(channel); peer++) {
+        if (peer == own_rank(channel))
+            continue;
+        header head = {(uint32_t)body_size(outbox(channel, serial + 1), peer),
+                       channel->posted_status, 0};
+        head.check = header_check(channel, head, serial, own_rank(channel));
+        const header copies[2] = {head, head};
+        memcpy(out->data + out->offsets[peer], copies, HEADERS);
+        channel->bytes_sent += out->sizes[peer];
+        channel->bytes_received += in->sizes[peer];
+    }
+    *channel->link.exchange = (pulse_exchange){.send = out->data,
+                                               .send_sizes = out->sizes,
+                                               .send_offsets = out->offsets,
+                                               .recv = in->data,
+                                               .recv_sizes = in->sizes,
+                                               .recv_offsets = in->offsets};
+    channel->posts++;
+    pl_link_start(&channel->link);
+}
+
+static bool damaged(pl_error *error, const pl_channel *channel, int peer, const char *sequel) {
+    return pl_fail(error, PULSE_ERROR_CORRUPT,
+                   "rank %d: a message from rank %d was damaged on its way (bad checksum)%s",
+                   own_rank(channel), peer, sequel);
+}
+
+static bool read_header(pl_channel *channel, int peer, header *head) {
+    const pl_mailbox *box = channel->delivered;
+    header copies[2];
+    memcpy(copies, box->data + box->offsets[peer], HEADERS);
+    for (int i = 0; i < 2; i++) {
+        *head = copies[i];
+        if (head->check != header_check(channel, *head, box->serial, peer))
+            continue;
+        if (memcmp(&copies[0], &copies[1], sizeof *head) != 0)
+            damaged(&channel->error, channel, peer, "");
+        return true;
+    }
+    pl_error error = {0};
+    damaged(&error, channel, peer, "; its framing is lost, which is fatal to the communicator");
+    fail_for_good(channel, &error);
+    return false;
+}
+
+static bool read_headers(pl_channel *channel) {
+    for (int peer = rank_count(channel) - 1; peer >= 0; peer--) {
+        header head = {.status = channel->posted_status};
+        if (peer != own_rank(channel) && !read_header(channel, peer, &head))
+            return false;
+        channel->announced[peer] = head.next_size;
+        if (head.status != PULSE_OK) {
+            channel->failed_rank = peer;
+            channel->failed_status = (pulse_status)head.status;
+        }
+    }
+    return true;
+}
+
+/* In place of the bodies that were announced, the lowest rank that failed sends its sentence. */
+static void ask_why(pl_channel *channel) {
+    for (int peer = 0; peer < rank_count(channel); peer++)
+        channel->announced[peer] = peer == channel->failed_rank ? PL_ERROR_TEXT : 0;
+    draft_notice(channel, channel->posts, channel->error.text,
+                 channel->announced[own_rank(channel)]);
+    pl_channel_post(channel);
+}
+
+static void learn_why(pl_channel *channel) {
+    if (channel->failed_rank == own_rank(channel))
+        return;
+    pl_span sentence;
+    bool intact = pl_channel_body(channel, channel->failed_rank, &sentence);
+    channel->error = (pl_error){0};
+    if (intact)
+        pl_fail(&channel->error, channel->failed_status, "%.*s", PL_ERROR_TEXT - 1,
+                (const char *)sentence.data);
+    else
+        pl_fail(&channel->error, channel->failed_status,
+                "rank %d failed, and the message with its reason was damaged",
+                channel->failed_rank);
+}
+
+pl_progress pl_channel_poll(pl_channel *channel) {
+    while (!channel->broken) {
+        if (!pl_link_poll(&channel->link))
+            return PL_PENDING;
+        if (channel->link.error.status != PULSE_OK) {
+            fail_for_good(channel, &channel->link.error);
+            break;
+        }
+        channel->delivered = &channel->inboxes[(channel->posts - 1) % INBOXES];
+        if (channel->failed_rank >= 0) {
+            learn_why(channel);
+            break;
+        }
+        if (!read_headers(channel))
+            break;
+        if (channel->failed_rank < 0)
+            return PL_ARRIVED;
+        ask_why(channel);
+    }
+    return PL_STOPPED;
+}
+
+pl_progress pl_channel_wait(pl_channel *channel) {
+    pl_progress progress;
+    while ((progress = pl_channel_poll(channel)) == PL_PENDING)
+        pl_link_pause(&channel->link, false);
+    return progress;
+}
+
+bool pl_channel_body(pl_channel *channel, int peer, pl_span *body) {
+    const pl_mailbox *box = channel->delivered;
+    const uint8_t *message = box->data + box->offsets[peer];
+    *body = (pl_span){message, body_size(box, peer)};
+    if (body->size == 0)
+        return true;
+    body->data += FRAMING;
+    return pl_load64(message + HEADERS) == body_check(channel, box, peer, peer) ||
+           damaged(&channel->error, channel, peer, "");
+}

@@ -1,0 +1,122 @@
+/* libpulseloco_mpi: a pulse_transport on MPI_Ialltoallv. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/private.h"
+#include "pulseloco_mpi.h"
+
+typedef struct mpi_transport {
+    MPI_Comm comm;
+    MPI_Request request;
+    int ranks;
+    char error[MPI_MAX_ERROR_STRING + 32];
+    int arguments[]; /* counts and displacements, which MPI reads until the request ends */
+} mpi_transport;
+
+static pulse_status check(mpi_transport *self, int code, const char *function) {
+    if (code == MPI_SUCCESS)
+        return PULSE_OK;
+    char reason[MPI_MAX_ERROR_STRING] = "";
+    int length;
+    MPI_Error_string(code, reason, &length);
+    snprintf(self->error, sizeof self->error, "%s: %s", function, reason);
+    return PULSE_ERROR_TRANSPORT;
+}
+
+static pulse_status start(void *context, const pulse_exchange *exchange) {
+    mpi_transport *self = context;
+    const size_t *arrays[] = {exchange->send_sizes, exchange->send_offsets, exchange->recv_sizes,
+                              exchange->recv_offsets};
+    int *narrowed[4];
+    for (size_t i = 0; i < 4; i++) {
+        narrowed[i] = self->arguments + i * (size_t)self->ranks;
+        for (int rank = 0; rank < self->ranks; rank++) {
+            if (arrays[i][rank] > INT_MAX)
+                return check(self, MPI_ERR_COUNT, "MPI_Ialltoallv");
+            narrowed[i][rank] = (int)arrays[i][rank];
+        }
+    }
+    return check(self,
+                 MPI_Ialltoallv(exchange->send, narrowed[0], narrowed[1], MPI_BYTE, exchange->recv,
+                                narrowed[2], narrowed[3], MPI_BYTE, self->comm, &self->request),
+                 "MPI_Ialltoallv");
+}
+
+static pulse_status test(void *context, int *done) {
+    mpi_transport *self = context;
+    return check(self, MPI_Test(&self->request, done, MPI_STATUS_IGNORE), "MPI_Test");
+}
+
+static const char *last_error(void *context) {
+    return ((mpi_transport *)context)->error;
+}
+
+static bool mpi_is_running(void) {
+    int initialized = 0;
+    int finalized = 0;
+    MPI_Initialized(&initialized);
+    MPI_Finalized(&finalized);
+    return initialized && !finalized;
+}
+
+static void destroy(void *context) {
+    mpi_transport *self = context;
+    if (mpi_is_running()) {
+        /* A collective cannot be cancelled, so one that is stuck keeps all that it may read. */
+        if (self->request != MPI_REQUEST_NULL)
+            return;
+        MPI_Comm_free(&self->comm);
+    }
+    free(self);
+}
+
+static const char *unusable(MPI_Comm mpi) {
+    if (!mpi_is_running())
+        return "MPI is not running; call pulse_comm_from_mpi between MPI_Init and MPI_Finalize";
+    if (mpi == MPI_COMM_NULL)
+        return "the MPI communicator is MPI_COMM_NULL";
+    int inter = 0;
+    MPI_Comm_test_inter(mpi, &inter);
+    return inter ? "the MPI communicator is an intercommunicator" : NULL;
+}
+
+pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config, pulse_comm **comm) {
+    if (comm)
+        *comm = NULL;
+    const pl_private *core = pulse_private_table(PL_VERSION);
+    if (!core)
+        return PULSE_ERROR_MISMATCH;
+    const char *reason = unusable(mpi);
+    if (reason)
+        return core->refuse(PULSE_ERROR_ARGUMENT, "%s", reason);
+
+    pulse_transport transport = PULSE_TRANSPORT_INIT;
+    int thread_level;
+    MPI_Comm_rank(mpi, &transport.rank);
+    MPI_Comm_size(mpi, &transport.ranks);
+    MPI_Query_thread(&thread_level);
+    mpi_transport *self = calloc(1, sizeof *self + 4 * sizeof(int) * (size_t)transport.ranks);
+    if (!self)
+        return core->refuse(PULSE_ERROR_MEMORY, "rank %d: out of memory", transport.rank);
+    self->ranks = transport.ranks;
+    self->request = MPI_REQUEST_NULL;
+    pulse_status status = check(self, MPI_Comm_dup(mpi, &self->comm), "MPI_Comm_dup");
+    if (status != PULSE_OK) {
+        core->refuse(status, "rank %d: %s", transport.rank, self->error);
+        free(self);
+        return status;
+    }
+    MPI_Comm_set_errhandler(self->comm, MPI_ERRORS_RETURN);
+
+    transport.context = self;
+    transport.start = start;
+    transport.test = test;
+    transport.last_error = last_error;
+    transport.destroy = destroy;
+    transport.flags = thread_level == MPI_THREAD_MULTIPLE ? PULSE_TRANSPORT_ANY_THREAD : 0;
+    status = pulse_comm_from_transport(&transport, config, comm);
+    if (status != PULSE_OK)
+        destroy(self);
+    return status;
+}

@@ -1,0 +1,41 @@
+project('pulseloco', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 0.60',
+  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+pkgconfig = import('pkgconfig')
+cpu = host_machine.cpu_family()
+
+# Results are the same bits everywhere, so the compiler may not fuse or reorder arithmetic.
+add_project_arguments('-D_GNU_SOURCE', '-fno-fast-math', '-ffp-contract=off', language: 'c')
+add_project_arguments(
+  cc.get_supported_arguments(
+    '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+    '-Wno-missing-field-initializers',
+  ),
+  language: 'c',
+)
+
+math = cc.find_library('m', required: false)
+threads = dependency('threads')
+zstd = dependency('libzstd', version: '>= 1.4.0')
+xxhash = dependency('libxxhash', version: '>= 0.8.0')
+mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
+
+launch = find_program('scripts/launch')
+public_include = include_directories('include')
+subdir('collectives')
+if mpi.found() and not meson.is_subproject()
+  subdir('examples')
+  subdir('benchmarks')
+endif
+
+criterion = dependency('criterion', required: get_option('tests'))
+if criterion.found()
+  subdir('tests')
+endif
+
+summary({'MPI': mpi.found(), 'tests': criterion.found()}, bool_yn: true)

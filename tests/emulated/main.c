@@ -1,0 +1,14 @@
+/* The conformance suite for an instruction set that is emulated, where Criterion cannot run. */
+#include <stdio.h>
+
+#include "support/conformance.h"
+
+int main(int argc, char **argv) {
+    const char *why = "name one instruction set";
+    const pl_kernels *kernels = argc == 2 ? pl_kernels_find(argv[1], &why) : NULL;
+    if (!kernels) {
+        fprintf(stderr, "%s: %s\n", argv[0], why);
+        return 1;
+    }
+    return kernels_match_scalar(kernels) && rounds_match_definition(argv[1], 30) ? 0 : 1;
+}

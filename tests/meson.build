@@ -1,0 +1,75 @@
+test_include = [include_directories('.'), private_include]
+
+# These know only the public API, so they serve the shared libraries too.
+public_support = static_library('public_support',
+  'support/data.c',
+  'support/definition.c',
+  'support/expect.c',
+  'support/trainer.c',
+  'support/trial.c',
+  include_directories: test_include,
+  dependencies: math,
+)
+support = declare_dependency(
+  link_with: [
+    static_library('support', 'support/conformance.c', 'support/team.c',
+      include_directories: test_include,
+    ),
+    public_support,
+  ],
+  include_directories: test_include,
+  dependencies: core_dep,
+)
+
+emulated_main = files('emulated/main.c')
+if meson.is_cross_build()
+  test('emulated neon', executable('emulated_neon', emulated_main, dependencies: support),
+    args: 'neon',
+    timeout: 900,
+  )
+  subdir_done()
+endif
+
+unit = executable('unit',
+  'test_bytes.c',
+  'test_codec.c',
+  'test_comm.c',
+  'test_conformance.c',
+  'test_errors.c',
+  'test_faults.c',
+  'test_memory.c',
+  'test_steps.c',
+  dependencies: [support, criterion],
+)
+test('unit', unit, args: ['--jobs=2', '--filter=!(huge)/*'], timeout: 1200, priority: 1)
+test('huge', unit, args: '--filter=huge/*', timeout: 600, suite: 'huge')
+
+if cc.has_header_symbol('simde/x86/avx512.h', 'simde_mm512_mask_compress_ps')
+  test('emulated avx512',
+    executable('emulated_avx512', emulated_main, 'emulated/avx512.c',
+      c_args: cc.get_supported_arguments('-Wno-psabi'),
+      dependencies: support,
+    ),
+    args: 'avx512',
+    timeout: 600,
+  )
+else
+  test('emulated avx512', find_program('sh'), args: ['-c', 'echo needs SIMDe 0.7.4; exit 77'])
+endif
+
+if mpi.found()
+  mpi_test = executable('mpi_test', 'mpi/main.c',
+    link_with: public_support,
+    include_directories: test_include,
+    dependencies: pulseloco_mpi_dep,
+  )
+  foreach name, run : {
+    '1 rank': ['1', 'funneled'],
+    '2 ranks': ['2', 'funneled'],
+    '3 ranks, in the background': ['3', 'multiple'],
+    '5 ranks': ['5', 'funneled'],
+    'timeout': ['2', 'timeout'],
+  }
+    test('mpi, ' + name, launch, args: [run[0], mpi_test, run[1]], timeout: 600, suite: 'mpi')
+  endforeach
+endif

@@ -1,0 +1,113 @@
+/* The shared libraries under mpirun. With the argument "multiple", MPI allows threads; with
+ * "timeout", one rank stays away from a round. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "pulseloco_mpi.h"
+#include "support/trainer.h"
+#include "support/trial.h"
+
+static void check_results(pulse_comm *comm) {
+    for (uint64_t seed = 0; seed < 30; seed++) {
+        trial plan = random_trial(seed, 8000);
+        run_trial(comm, &plan);
+    }
+    trial large = plain_trial(2200001);
+    large.rounds = 1;
+    large.call = TRIAL_STEP;
+    large.in_steps = true;
+    run_trial(comm, &large);
+}
+
+static void check_errors(pulse_comm *comm, int rank, int ranks) {
+    char culprit[32];
+    snprintf(culprit, sizeof culprit, "rank %d", ranks - 1);
+    trainer t = make_trainer(rank, 100000, DATA_TRAINING);
+    t.local[99999] = rank == ranks - 1 ? NAN : 0;
+    save_trainer(&t);
+    EXPECT_STATUS(trainer_step(&t, comm), PULSE_ERROR_RANGE, culprit);
+    EXPECT(is_unchanged(&t));
+    expect_next_round_works(comm);
+    free_trainer(&t);
+
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.mantissa_bits = rank == ranks - 1 ? 99 : 23;
+    pulse_comm *refused;
+    EXPECT_STATUS(pulse_comm_from_mpi(MPI_COMM_WORLD, &config, &refused), PULSE_ERROR_ARGUMENT,
+                  culprit);
+    EXPECT_STATUS(pulse_comm_from_mpi(MPI_COMM_NULL, NULL, &refused), PULSE_ERROR_ARGUMENT,
+                  "MPI_COMM_NULL");
+}
+
+/* Odd ranks make the caller's collective before the round, and even ranks inside it. */
+static void check_isolation(pulse_comm *comm, int rank) {
+    trainer t = make_trainer(rank, 100000, DATA_TRAINING);
+    pulse_round *round;
+    if (rank % 2)
+        MPI_Barrier(MPI_COMM_WORLD);
+    EXPECT_OK(trainer_begin(&t, comm, &round));
+    if (rank % 2 == 0)
+        MPI_Barrier(MPI_COMM_WORLD);
+    EXPECT_OK(pulse_round_commit(round));
+    free_trainer(&t);
+}
+
+static void check_subgroups(int rank, int ranks) {
+    MPI_Comm half;
+    pulse_comm *comm;
+    MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
+    if (ranks > 1) {
+        MPI_Comm bridge;
+        MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - rank % 2, 0, &bridge);
+        EXPECT_STATUS(pulse_comm_from_mpi(bridge, NULL, &comm), PULSE_ERROR_ARGUMENT,
+                      "intercommunicator");
+        MPI_Comm_free(&bridge);
+    }
+    EXPECT_OK(pulse_comm_from_mpi(half, NULL, &comm));
+    MPI_Comm_free(&half);
+    EXPECT(pulse_comm_rank(comm) == rank / 2);
+    expect_next_round_works(comm);
+    pulse_comm_destroy(comm);
+}
+
+static void check_timeout(pulse_comm *comm, int rank) {
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.timeout_ms = 300;
+    EXPECT_OK(pulse_comm_set_config(comm, &config));
+    trainer t = make_trainer(rank, 1000, DATA_TRAINING);
+    if (rank != 0)
+        EXPECT_STATUS(trainer_step(&t, comm), PULSE_ERROR_TIMEOUT, "300 ms");
+    EXPECT(is_unchanged(&t));
+    free_trainer(&t);
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+int main(int argc, char **argv) {
+    const char *mode = argc > 1 ? argv[1] : "";
+    pulse_comm *comm;
+    EXPECT_STATUS(pulse_comm_from_mpi(MPI_COMM_WORLD, NULL, &comm), PULSE_ERROR_ARGUMENT,
+                  "MPI_Init");
+
+    int wanted = strcmp(mode, "multiple") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED;
+    int provided;
+    int rank;
+    int ranks;
+    MPI_Init_thread(&argc, &argv, wanted, &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    EXPECT(provided >= wanted);
+    if (!EXPECT_OK(pulse_comm_from_mpi(MPI_COMM_WORLD, NULL, &comm)))
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    if (strcmp(mode, "timeout") == 0) {
+        check_timeout(comm, rank);
+    } else {
+        check_results(comm);
+        check_errors(comm, rank, ranks);
+        check_isolation(comm, rank);
+        check_subgroups(rank, ranks);
+    }
+    pulse_comm_destroy(comm);
+    MPI_Finalize();
+    return failed_expectations() ? 1 : 0;
+}

@@ -1,0 +1,151 @@
+#include "support/conformance.h"
+
+#include <stdlib.h>
+
+#include "support/team.h"
+#include "support/trainer.h"
+#include "support/trial.h"
+
+enum {
+    WORDS = 37,
+    COUNT = WORDS * PL_WORD
+};
+
+/* All that the kernels give for one input. */
+typedef struct results {
+    size_t counts[7];
+    uint64_t hash;
+    uint64_t mask[WORDS];
+    uint64_t near[PL_CLASSES * WORDS];
+    uint64_t stream[WORDS + 2];
+    uint64_t deposited[WORDS];
+    float values[COUNT + PL_SLACK];
+    float weights[COUNT + PL_SLACK];
+    float dense[COUNT];
+    float joined[COUNT];
+    uint8_t symbols[COUNT];
+    uint8_t loose[4 * COUNT + 8];
+} results;
+
+static void run_codec_kernels(const pl_kernels *kernels, const trainer *data, rng *random,
+                              results *out) {
+    size_t count = out->counts[0];
+    out->counts[1] = kernels->gather(data->theta, WORDS, out->mask, out->weights);
+    memset(out->weights + count, 0, PL_SLACK * sizeof(float));
+    const uint8_t limits[PL_CLASSES] = {(uint8_t)random_bits(random), 108, 111};
+    kernels->classify(data->theta, WORDS, limits, out->near, WORDS);
+    const uint64_t *members = out->near + WORDS * random_below(random, PL_CLASSES);
+    out->counts[2] = kernels->popcount(members, WORDS);
+    out->counts[3] = kernels->extract(out->mask, members, WORDS, out->stream);
+    kernels->deposit(out->stream, members, WORDS, out->deposited);
+    for (size_t word = 0; word < WORDS; word++)
+        EXPECT(out->deposited[word] == (out->mask[word] & members[word]));
+
+    pl_value_model model = {100 + (int)random_below(random, 25), (int)random_below(random, 5) - 2,
+                            20 + (int)random_below(random, 6), (int)random_below(random, 24)};
+    out->counts[4] =
+        kernels->split_values(model, out->values, out->weights, count, out->symbols, out->loose);
+    out->counts[5] =
+        kernels->join_values(model, out->symbols, (pl_span){out->loose, out->counts[4]},
+                             out->weights, count, out->joined);
+    EXPECT(out->counts[4] == out->counts[5]);
+    EXPECT(memcmp((void *)out->joined, (void *)out->values, count * sizeof(float)) == 0);
+}
+
+static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *out) {
+    rng random = {seed};
+    trainer data = make_trainer((int)seed, COUNT, seed % DATA_KINDS);
+    pl_rule rule = {.form = random_below(&random, 3),
+                    .gate_scale = 1.5F,
+                    .divisor = (float)(1 + random_below(&random, 8)),
+                    .lr = 0.7F,
+                    .mu = 0.9F,
+                    .add_own = random_below(&random, 2),
+                    .stream = random_below(&random, 2)};
+    bool lossless = rule.form == PL_FORM_LOSSLESS;
+    rule.mantissa_bits = lossless || random_below(&random, 2) ? 23 : (int)random_below(&random, 23);
+    pl_arrays arrays = {.all = {rule.form == PL_FORM_STEP ? data.local : data.grad, data.out,
+                                lossless ? NULL : data.theta, lossless ? NULL : data.residual}};
+    bool in_range = true;
+    out->counts[0] = kernels->gate(&rule, arrays, WORDS, out->mask, out->values, &in_range);
+    memset(out->values + out->counts[0], 0, PL_SLACK * sizeof(float));
+    EXPECT(in_range);
+    out->hash = kernels->hash(data.theta, random_below(&random, COUNT * sizeof(float)));
+    kernels->accumulate(out->dense, WORDS, out->mask, out->values);
+    kernels->accumulate(out->dense, WORDS, out->mask, out->values);
+    run_codec_kernels(kernels, &data, &random, out);
+    double squares = 0;
+    out->counts[6] =
+        kernels->commit(&rule, arrays, WORDS, out->mask, out->mask, out->values, &squares);
+    return data;
+}
+
+static void check_range_limit(const pl_kernels *kernels) {
+    static const uint32_t values[] = {PL_LIMIT_BITS - 1, PL_LIMIT_BITS, 0x7F800000, 0x7FC00000,
+                                      0x7FFFFFFF};
+    const pl_rule rule = {.form = PL_FORM_GATED, .mantissa_bits = 23, .gate_scale = 1};
+    for (size_t i = 0; i < (size_t)PL_WORD * 5 * 4; i++) {
+        size_t kind = i / PL_WORD;
+        float inputs[3][PL_WORD] = {0};
+        inputs[kind & 1][i % PL_WORD] = pl_float(values[kind / 4] | (uint32_t)(kind & 2) << 30);
+        uint64_t mask;
+        float packed[PL_WORD + PL_SLACK];
+        bool in_range = true;
+        kernels->gate(&rule, (pl_arrays){.all = {inputs[0], NULL, inputs[1], inputs[2]}}, 1, &mask,
+                      packed, &in_range);
+        EXPECT(in_range == (kind / 4 == 0));
+    }
+}
+
+bool kernels_match_scalar(const pl_kernels *kernels) {
+    int failures = failed_expectations();
+    pl_kernels scalar;
+    pl_install_scalar(&scalar);
+    check_range_limit(kernels);
+    for (uint64_t seed = 0; seed < 400; seed++) {
+        results *both = allocate(2, sizeof *both);
+        trainer wanted = run_kernels(&scalar, seed, &both[0]);
+        trainer got = run_kernels(kernels, seed, &both[1]);
+        EXPECT_THAT(memcmp((void *)&both[0], (void *)&both[1], sizeof *both) == 0 &&
+                        trainers_equal(&wanted, &got),
+                    "%s differs from scalar with seed %d", kernels->name, (int)seed);
+        free_trainer(&wanted);
+        free_trainer(&got);
+        free(both);
+    }
+    return failed_expectations() == failures;
+}
+
+typedef struct series {
+    const char *isa;
+    uint64_t first_seed;
+    int trials;
+    size_t max_count;
+} series;
+
+static void run_series(member *self) {
+    const series *plan = self->context;
+    EXPECT(strcmp(stats_of(self->comm).isa, plan->isa) == 0);
+    for (int i = 0; i < plan->trials; i++) {
+        trial next = random_trial(plan->first_seed + (uint64_t)i, plan->max_count);
+        run_trial(self->comm, &next);
+    }
+}
+
+bool rounds_match_definition(const char *isa, int trials) {
+    setenv("PULSELOCO_ISA", isa, 1);
+    bool passed = true;
+    for (int ranks = 1; ranks <= 8; ranks++) {
+        for (int small = 0; small < 2; small++) {
+            series plan = {isa, 100000 * (uint64_t)(2 * ranks + small), trials / 2,
+                           small ? 5000 : 40000 / (size_t)ranks};
+            passed &= run_team((team){.ranks = ranks,
+                                      .body = run_series,
+                                      .context = &plan,
+                                      .small_windows = small,
+                                      .blocking = (ranks + small) % 3 == 0,
+                                      .any_thread = ranks % 2 == small});
+        }
+    }
+    return passed;
+}

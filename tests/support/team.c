@@ -1,0 +1,184 @@
+#include "support/team.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "allreduce/comm.h"
+
+typedef struct letter {
+    struct letter *next;
+    size_t size;
+    uint8_t data[];
+} letter;
+
+typedef struct endpoint {
+    struct network *network;
+    pthread_t thread;
+    int rank;
+    const pulse_exchange *exchange;
+    size_t exchanges;
+    size_t bytes_sent;
+    size_t bytes_received;
+} endpoint;
+
+typedef struct network {
+    team plan;
+    pthread_mutex_t lock;
+    pthread_cond_t delivery;
+    pthread_barrier_t barrier;
+    letter **queues; /* from each rank to each */
+} network;
+
+static letter **queue(const network *net, int from, int to) {
+    return &net->queues[from * net->plan.ranks + to];
+}
+
+static void send_to(endpoint *self, int peer) {
+    network *net = self->network;
+    const pulse_exchange *exchange = self->exchange;
+    size_t size = exchange->send_sizes[peer];
+    letter *sent = allocate(1, sizeof *sent + size);
+    sent->size = size;
+    memcpy(sent->data, (const char *)exchange->send + exchange->send_offsets[peer], size);
+    self->bytes_sent += size;
+
+    pthread_mutex_lock(&net->lock);
+    message passing = {self->rank, peer, self->exchanges, sent->data, size};
+    letter **last = queue(net, self->rank, peer);
+    while (*last)
+        last = &(*last)->next;
+    if (!net->plan.tamper || net->plan.tamper(net->plan.context, &passing))
+        *last = sent;
+    else
+        free(sent);
+    pthread_cond_broadcast(&net->delivery);
+    pthread_mutex_unlock(&net->lock);
+}
+
+/* With the lock held. */
+static bool receive(endpoint *self) {
+    network *net = self->network;
+    for (int peer = 0; peer < net->plan.ranks; peer++)
+        if (peer != self->rank && !*queue(net, peer, self->rank))
+            return false;
+    const pulse_exchange *exchange = self->exchange;
+    for (int peer = 0; peer < net->plan.ranks; peer++) {
+        if (peer == self->rank)
+            continue;
+        letter *first = *queue(net, peer, self->rank);
+        *queue(net, peer, self->rank) = first->next;
+        if (EXPECT(first->size == exchange->recv_sizes[peer]))
+            memcpy((char *)exchange->recv + exchange->recv_offsets[peer], first->data, first->size);
+        self->bytes_received += first->size;
+        free(first);
+    }
+    self->exchange = NULL;
+    return true;
+}
+
+static pulse_status test(void *context, int *done) {
+    endpoint *self = context;
+    pthread_mutex_lock(&self->network->lock);
+    *done = receive(self);
+    pthread_mutex_unlock(&self->network->lock);
+    return PULSE_OK;
+}
+
+static pulse_status cancel(void *context) {
+    ((endpoint *)context)->exchange = NULL;
+    return PULSE_OK;
+}
+
+static pulse_status block(endpoint *self) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    int64_t nanoseconds = deadline.tv_nsec + self->exchange->timeout_ms * 1000000;
+    deadline.tv_sec += nanoseconds / 1000000000;
+    deadline.tv_nsec = nanoseconds % 1000000000;
+    int late = 0;
+    pthread_mutex_lock(&self->network->lock);
+    while (!late && !receive(self))
+        late = pthread_cond_timedwait(&self->network->delivery, &self->network->lock, &deadline);
+    pthread_mutex_unlock(&self->network->lock);
+    cancel(self);
+    return late ? PULSE_ERROR_TIMEOUT : PULSE_OK;
+}
+
+/* Also holds the library to what pulse_exchange promises. */
+static pulse_status start(void *context, const pulse_exchange *exchange) {
+    endpoint *self = context;
+    EXPECT(!self->exchange);
+    self->exchange = exchange;
+    size_t offset = 0;
+    for (int peer = 0; peer < self->network->plan.ranks; peer++) {
+        EXPECT((exchange->send_sizes[peer] == 0) == (peer == self->rank));
+        EXPECT(exchange->recv_offsets[peer] == offset);
+        offset += exchange->recv_sizes[peer];
+        if (peer != self->rank)
+            send_to(self, peer);
+    }
+    self->exchanges++;
+    return self->network->plan.blocking ? block(self) : PULSE_OK;
+}
+
+static void *run_member(void *argument) {
+    endpoint *end = argument;
+    const team *plan = &end->network->plan;
+    pulse_transport transport = PULSE_TRANSPORT_INIT;
+    transport.context = end;
+    transport.rank = end->rank;
+    transport.ranks = plan->ranks;
+    transport.start = start;
+    transport.test = plan->blocking ? NULL : test;
+    transport.cancel = cancel;
+    transport.flags = plan->any_thread ? PULSE_TRANSPORT_ANY_THREAD : 0;
+    member self = {end->rank,        plan->ranks,          NULL,        &transport, plan->context,
+                   &end->bytes_sent, &end->bytes_received, end->network};
+
+    if (!plan->no_comm &&
+        !EXPECT_OK(pulse_comm_from_transport(&transport, plan->config, &self.comm)))
+        return NULL;
+    if (self.comm && plan->small_windows)
+        self.comm->exchange.limits = (pl_limits){.chunk_words = 5,
+                                                 .min_window_chunks = 2,
+                                                 .max_window_chunks = 24,
+                                                 .windows = 12,
+                                                 .exchange_words = 400};
+    plan->body(&self);
+    pulse_comm_destroy(self.comm);
+    return NULL;
+}
+
+bool run_team(team plan) {
+    int failures = failed_expectations();
+    alarm(180); /* a hang ends the test */
+    size_t ranks = (size_t)plan.ranks;
+    network net = {.plan = plan,
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .delivery = PTHREAD_COND_INITIALIZER,
+                   .queues = allocate(ranks * ranks, sizeof(letter *))};
+    pthread_barrier_init(&net.barrier, NULL, (unsigned)ranks);
+    endpoint *ends = allocate(ranks, sizeof *ends);
+    for (size_t rank = 0; rank < ranks; rank++) {
+        ends[rank] = (endpoint){.network = &net, .rank = (int)rank};
+        if (pthread_create(&ends[rank].thread, NULL, run_member, &ends[rank]) != 0)
+            abort();
+    }
+    for (size_t rank = 0; rank < ranks; rank++)
+        pthread_join(ends[rank].thread, NULL);
+    for (size_t i = 0; i < ranks * ranks; i++) {
+        for (letter *next; net.queues[i]; net.queues[i] = next) {
+            next = net.queues[i]->next;
+            free(net.queues[i]);
+        }
+    }
+    pthread_barrier_destroy(&net.barrier);
+    free(net.queues);
+    free(ends);
+    alarm(0);
+    return failed_expectations() == failures;
+}
+
+void team_barrier(member *self) {
+    pthread_barrier_wait(&self->network->barrier);
+}

@@ -1,0 +1,41 @@
+/* Runs rounds through the public API, and compares every bit with the definition. Each rank works
+ * out all ranks' data from the seed, so a trial runs on any communicator. */
+#ifndef TRIAL_H
+#define TRIAL_H
+
+#include "support/data.h"
+#include "support/expect.h"
+
+typedef enum trial_call {
+    TRIAL_GATED,
+    TRIAL_STEP,
+    TRIAL_LOSSLESS
+} trial_call;
+
+typedef struct trial {
+    uint64_t seed;
+    size_t count;
+    size_t tensors; /* 0 for the flat call */
+    int rounds;
+    data_kind data;
+    trial_call call;
+    pulse_op op;
+    float lr;
+    float mu;
+    pulse_config config;
+    bool in_place;
+    bool in_steps;     /* begin, test and commit */
+    bool odd_fp_modes; /* the caller flushes subnormals and rounds upward */
+    size_t misalign;   /* bytes */
+} trial;
+
+/* Three rounds of pulse_allreduce on training-like data, at the defaults. */
+trial plain_trial(size_t count);
+
+/* Everything drawn from the seed. */
+trial random_trial(uint64_t seed, size_t max_count);
+
+/* Collective. Leaves the trial's settings on the communicator. */
+void run_trial(pulse_comm *comm, const trial *plan);
+
+#endif

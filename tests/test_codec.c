@@ -1,0 +1,167 @@
+/* Packets: nothing is lost, and no bytes can lead the decoder astray. */
+#include <criterion/criterion.h>
+#include <stdlib.h>
+
+#include "codec/codec.h"
+#include "codec/rice.h"
+#include "support/trainer.h"
+
+/* A chunk's entries, and a codec for them. */
+typedef struct specimen {
+    pl_workspace workspace;
+    pl_codec codec;
+    trainer data;
+    pl_theta_run runs[2];
+    pl_chunk chunk;
+    pl_sparse entries;
+} specimen;
+
+static void make_specimen(specimen *self, uint64_t seed, size_t words) {
+    rng random = {seed};
+    const char *why;
+    *self = (specimen){.codec = {pl_kernels_find(NULL, &why), &self->workspace},
+                       .data = make_trainer((int)seed, words * PL_WORD, seed % DATA_KINDS),
+                       .entries = {allocate(words, sizeof(uint64_t)),
+                                   allocate(words * PL_WORD + PL_SLACK, sizeof(float))}};
+    bool gated = random_below(&random, 4);
+    size_t cut = random_below(&random, words);
+    self->runs[0] = (pl_theta_run){self->data.theta, cut};
+    self->runs[1] = (pl_theta_run){self->data.theta + cut * PL_WORD, words - cut};
+    pl_rule rule = {.form = gated ? PL_FORM_GATED : PL_FORM_LOSSLESS,
+                    .mantissa_bits =
+                        gated && random_below(&random, 2) ? (int)random_below(&random, 23) : 23,
+                    .gate_scale = (float)(1 << random_below(&random, 7)) / 2};
+    self->chunk = (pl_chunk){words, self->runs, gated ? 2 : 0, rule.gate_scale};
+    pl_arrays arrays = {.all = {self->data.grad, NULL, gated ? self->data.theta : NULL,
+                                gated ? self->data.residual : NULL}};
+    bool in_range;
+    self->entries.count = self->codec.kernels->gate(&rule, arrays, words, self->entries.mask,
+                                                    self->entries.values, &in_range);
+}
+
+static void free_sparse(pl_sparse entries) {
+    free(entries.mask);
+    free(entries.values);
+}
+
+static void free_specimen(specimen *self) {
+    pl_codec_release(&self->codec);
+    cr_assert_eq(self->workspace.used, 0);
+    free_trainer(&self->data);
+    free_sparse(self->entries);
+}
+
+/* In memory of exactly its size, so that a sanitizer sees any read past it. */
+static uint8_t *copy_of(const uint8_t *data, size_t size) {
+    uint8_t *copy = allocate(size, 1);
+    return size ? memcpy(copy, data, size) : copy;
+}
+
+static uint8_t *encode(specimen *self, pulse_codec level, size_t *size) {
+    pl_span packet;
+    pl_error error = {0};
+    cr_assert(pl_encode(&self->codec, level, &self->chunk, self->entries, &packet, &error));
+    *size = packet.size;
+    return copy_of(packet.data, packet.size);
+}
+
+static bool decode(specimen *self, pl_span packet, pl_sparse *entries) {
+    size_t capacity = pl_packet_capacity(&self->chunk, packet);
+    *entries = (pl_sparse){allocate(self->chunk.words, sizeof(uint64_t)),
+                           allocate(capacity + PL_SLACK, sizeof(float))};
+    pl_error error = {0};
+    if (!pl_decode(&self->codec, &self->chunk, packet, entries, &error)) {
+        EXPECT(error.status == PULSE_ERROR_CORRUPT);
+        return false;
+    }
+    EXPECT(entries->count <= capacity);
+    EXPECT(self->codec.kernels->popcount(entries->mask, self->chunk.words) == entries->count);
+    return true;
+}
+
+Test(codec, round_trips_and_is_never_larger_than_dense) {
+    bool kinds_seen[4] = {false};
+    for (uint64_t seed = 0; seed < 600; seed++) {
+        specimen s;
+        make_specimen(&s, seed, seed % 7 == 0 ? PL_CHUNK_WORDS : 1 + seed % 97);
+        size_t sizes[2];
+        for (pulse_codec level = PULSE_CODEC_SMALL; level <= PULSE_CODEC_FAST; level++) {
+            uint8_t *packet = encode(&s, level, &sizes[level]);
+            pl_sparse got;
+            cr_assert(decode(&s, (pl_span){packet, sizes[level]}, &got));
+            cr_assert_eq(got.count, s.entries.count);
+            cr_assert_eq(memcmp(got.mask, s.entries.mask, s.chunk.words * sizeof(uint64_t)), 0);
+            cr_assert_eq(memcmp((void *)got.values, (void *)s.entries.values, got.count * 4), 0);
+            if (sizes[level] > 0)
+                kinds_seen[packet[0]] = true;
+            free_sparse(got);
+            free(packet);
+        }
+        cr_assert_leq(sizes[PULSE_CODEC_SMALL], sizes[PULSE_CODEC_FAST]);
+        cr_assert_leq(sizes[PULSE_CODEC_FAST], 1 + s.chunk.words * PL_WORD * sizeof(float));
+        free_specimen(&s);
+    }
+    cr_assert(kinds_seen[0] && kinds_seen[1] && kinds_seen[2] && kinds_seen[3]);
+    cr_assert_eq(failed_expectations(), 0);
+}
+
+static bool decodes(specimen *self, uint8_t *bytes, size_t size) {
+    pl_sparse got;
+    bool decoded = decode(self, (pl_span){bytes, size}, &got);
+    free_sparse(got);
+    free(bytes);
+    return decoded;
+}
+
+Test(codec, cut_or_altered_packets_are_safe) {
+    for (uint64_t seed = 0; seed < 120; seed++) {
+        specimen s;
+        make_specimen(&s, seed, 1 + seed * 37 % 150);
+        rng random = {seed};
+        size_t size;
+        uint8_t *packet = encode(&s, seed % 5 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST, &size);
+        for (int attempt = 0; size > 1 && attempt < 300; attempt++) {
+            size_t cut = 1 + random_below(&random, size - 1);
+            EXPECT(!decodes(&s, copy_of(packet, cut), cut));
+            uint8_t *altered = copy_of(packet, size);
+            for (size_t n = 1 + random_below(&random, 3); n > 0; n--)
+                altered[random_below(&random, attempt % 2 ? size : PL_MIN(size, 24))] =
+                    (uint8_t)random_bits(&random);
+            decodes(&s, altered, size);
+        }
+        free(packet);
+        free_specimen(&s);
+    }
+    cr_assert_eq(failed_expectations(), 0);
+}
+
+/* The encoder's buffers are sized by these bounds. Members bunched at the end make the longest
+ * unary parts. */
+Test(codec, gaps_round_trip_within_their_bound_at_any_density) {
+    enum {
+        MOST = PL_CHUNK_WORDS * PL_WORD
+    };
+    static uint64_t original[PL_CHUNK_WORDS + 2];
+    static uint64_t set[PL_CHUNK_WORDS + 2];
+    static uint64_t scratch[PL_CHUNK_WORDS + 2];
+    static uint8_t bytes[MOST];
+    const char *why;
+    const pl_kernels *kernels = pl_kernels_find(NULL, &why);
+    rng random = {5};
+    for (int attempt = 0; attempt < 3000; attempt++) {
+        size_t size = attempt % 4 ? random_below(&random, 3000) : MOST;
+        size_t wanted = random_below(&random, size + 1) >> (attempt % 3 ? 0 : attempt % 17);
+        memset(original, 0, sizeof original);
+        for (size_t i = 0; i < size; i++)
+            if (attempt % 5 ? random_below(&random, size) < wanted : i >= size - wanted)
+                original[i / 64] |= UINT64_C(1) << i % 64;
+        size_t count = kernels->popcount(original, PL_CHUNK_WORDS);
+        memcpy(set, original, sizeof set);
+        pl_span packet = {bytes,
+                          (size_t)(pl_rice_write(kernels, set, size, scratch, bytes) - bytes)};
+        EXPECT(packet.size <= 16 + PL_MIN(20 * count / 8, size * 5 / 32));
+        EXPECT(pl_rice_read(kernels, &packet, set, size, scratch) && packet.size == 0);
+        EXPECT(memcmp(set, original, pl_ceil_div(size, 64) * sizeof *set) == 0);
+    }
+    cr_assert_eq(failed_expectations(), 0);
+}

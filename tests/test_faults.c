@@ -1,0 +1,164 @@
+/* Damaged messages, dead peers and failing transports. */
+#include <criterion/criterion.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "support/team.h"
+#include "support/trainer.h"
+
+enum {
+    COUNT = 2500,
+    RANKS = 3
+};
+
+typedef struct damage {
+    size_t number; /* of the message from rank 1 to rank 2 */
+    rng random;
+    bool done;
+    atomic_int failed_ranks;
+} damage;
+
+static bool flip_a_bit(void *context, message *passing) {
+    damage *plan = context;
+    if (passing->from == 1 && passing->to == 2 && passing->number == plan->number) {
+        size_t reach = random_below(&plan->random, 2) ? passing->size : 24; /* or the framing */
+        size_t bit = random_below(&plan->random, 8 * reach);
+        passing->data[bit / 8] ^= (uint8_t)(1 << bit % 8);
+        plan->done = true;
+    }
+    return true;
+}
+
+static void step_through_damage(member *self) {
+    damage *plan = self->context;
+    trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    trainer clean = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    pulse_status status = trainer_step(&t, self->comm);
+    team_barrier(self);
+    if (self->rank == 0)
+        plan->number = SIZE_MAX;
+    team_barrier(self);
+    if (status != PULSE_OK) {
+        plan->failed_ranks++;
+        EXPECT_STATUS(status, PULSE_ERROR_CORRUPT, "rank 2: a message from rank 1 was damaged");
+        EXPECT(is_unchanged(&t));
+        EXPECT_OK(trainer_step(&t, self->comm));
+    }
+    EXPECT_OK(trainer_step(&clean, self->comm));
+    EXPECT(trainers_equal(&t, &clean));
+    free_trainer(&t);
+    free_trainer(&clean);
+}
+
+/* Only the vote, which has no body and two copies of its header, shrugs a flipped bit off. */
+Test(faults, a_flipped_bit_in_any_message_fails_all_ranks_and_a_retry_is_exact) {
+    for (uint64_t seed = 0; seed < 24; seed++) {
+        pulse_config config = PULSE_CONFIG_INIT;
+        config.timeout_ms = 30000;
+        config.algorithm = seed & 1 ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
+        config.codec = seed & 2 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL;
+        int failed_ranks = RANKS;
+        for (size_t number = 2;; number++) {
+            damage plan = {.number = number, .random = {seed * 100 + number}};
+            cr_assert(run_team((team){.ranks = RANKS,
+                                      .body = step_through_damage,
+                                      .context = &plan,
+                                      .config = &config,
+                                      .small_windows = seed & 4,
+                                      .tamper = flip_a_bit}));
+            if (!plan.done)
+                break;
+            cr_assert_eq(failed_ranks, RANKS, "message %zu went unnoticed", number - 1);
+            failed_ranks = plan.failed_ranks;
+        }
+        cr_assert_eq(failed_ranks, 0);
+    }
+}
+
+static void shorten_timeout(member *self) {
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.timeout_ms = 200;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+}
+
+static void expect_fatal(member *self, pulse_status status, const char *words) {
+    trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    EXPECT_STATUS(trainer_step(&t, self->comm), status, words);
+    EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_STATE, words);
+    EXPECT(is_unchanged(&t));
+    free_trainer(&t);
+}
+
+static void one_never_comes(member *self) {
+    shorten_timeout(self);
+    if (self->rank != 1)
+        expect_fatal(self, PULSE_ERROR_TIMEOUT, self->transport->test ? "200 ms" : "timed out");
+}
+
+Test(faults, a_dead_peer_gives_a_timeout) {
+    cr_assert(run_team((team){.ranks = RANKS, .body = one_never_comes}));
+    cr_assert(run_team((team){.ranks = RANKS, .body = one_never_comes, .blocking = true}));
+}
+
+static bool cut_link(void *context, message *passing) {
+    (void)context;
+    return passing->number < 6;
+}
+
+static void all_time_out(member *self) {
+    shorten_timeout(self);
+    expect_fatal(self, PULSE_ERROR_TIMEOUT, "no progress");
+}
+
+Test(faults, a_link_cut_in_mid_round_gives_a_timeout) {
+    cr_assert(run_team(
+        (team){.ranks = RANKS, .body = all_time_out, .small_windows = true, .tamper = cut_link}));
+}
+
+static bool wipe(void *context, message *passing) {
+    (void)context;
+    if (passing->number == 3)
+        memset(passing->data, 0, passing->size);
+    return true;
+}
+
+static void lose_framing(member *self) {
+    expect_fatal(self, PULSE_ERROR_CORRUPT, "fatal to the communicator");
+}
+
+Test(faults, lost_framing_is_fatal) {
+    cr_assert(run_team((team){.ranks = RANKS, .body = lose_framing, .tamper = wipe}));
+}
+
+static pulse_status refuse(void *context, const pulse_exchange *exchange) {
+    (void)context;
+    (void)exchange;
+    return PULSE_ERROR_TRANSPORT;
+}
+
+static const char *explain(void *context) {
+    (void)context;
+    return "the cable is out";
+}
+
+static void count_destruction(void *context) {
+    ++*(int *)context;
+}
+
+Test(faults, a_transport_gives_its_own_reason_and_is_destroyed_once) {
+    int destroyed = 0;
+    pulse_transport transport = PULSE_TRANSPORT_INIT;
+    transport.context = &destroyed;
+    transport.ranks = 2;
+    transport.start = refuse;
+    transport.last_error = explain;
+    transport.destroy = count_destruction;
+    pulse_comm *comm;
+    cr_assert_eq(pulse_comm_from_transport(&transport, NULL, &comm), PULSE_ERROR_TRANSPORT);
+    cr_assert_str_eq(pulse_last_error(), "rank 0: the transport failed: the cable is out");
+    cr_assert(comm == NULL && destroyed == 0);
+    transport.ranks = 1;
+    cr_assert_eq(pulse_comm_from_transport(&transport, NULL, &comm), PULSE_OK);
+    pulse_comm_destroy(comm);
+    cr_assert_eq(destroyed, 1);
+}
