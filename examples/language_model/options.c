@@ -1,0 +1,74 @@
+#include "options.h"
+
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char usage[] =
+    "usage: mpirun -n RANKS finetune [OPTION...] [TEXT_FILE...]\n"
+    "Pretrains a byte-level language model, then fine-tunes it with dense DiLoCo and with\n"
+    "PULSELoCo. Without a file it reads licences from /usr/share/common-licenses.\n"
+    "\n"
+    "  --pretraining-steps N   (1000)\n"
+    "  --rounds N              outer rounds of each fine-tuning (300)\n"
+    "  --inner-steps N         AdamW steps a round (8)\n"
+    "  --lr X                  AdamW's learning rate in fine-tuning (3e-6)\n"
+    "  --mantissa-bits N       (23)\n"
+    "  --gate-scale X          (1)\n";
+
+static const struct option known[] = {
+    {"pretraining-steps", required_argument, NULL, 'p'},
+    {"rounds", required_argument, NULL, 'r'},
+    {"inner-steps", required_argument, NULL, 'i'},
+    {"lr", required_argument, NULL, 'l'},
+    {"mantissa-bits", required_argument, NULL, 'm'},
+    {"gate-scale", required_argument, NULL, 'g'},
+    {"help", no_argument, NULL, 'h'},
+    {0},
+};
+
+/* Returns what the value should have been, or NULL. */
+static const char *set_option(int letter, const char *text, options *parsed) {
+    char *end;
+    double value = strtod(text, &end);
+    bool number = end != text && !*end && value >= 0 && value < 1e9;
+    if (letter == 'l' || letter == 'g') {
+        *(letter == 'l' ? &parsed->lr : &parsed->config.gate_scale) = (float)value;
+        return number && value > 0 ? NULL : "a number above 0";
+    }
+    bool may_be_zero = letter == 'p' || letter == 'm';
+    if (!number || value != floor(value) || (value == 0 && !may_be_zero))
+        return may_be_zero ? "a whole number" : "a whole number above 0";
+    *(letter == 'p'   ? &parsed->pretraining_steps
+      : letter == 'r' ? &parsed->rounds
+      : letter == 'i' ? &parsed->inner_steps
+                      : &parsed->config.mantissa_bits) = (int)value;
+    return NULL;
+}
+
+int parse_options(int argc, char **argv, bool speaks, options *parsed) {
+    *parsed = (options){.pretraining_steps = 1000,
+                        .rounds = 300,
+                        .inner_steps = 8,
+                        .lr = 3e-6F,
+                        .config = PULSE_CONFIG_INIT};
+    opterr = speaks;
+    int index = 0;
+    for (int letter; (letter = getopt_long(argc, argv, "h", known, &index)) != -1;) {
+        if (letter == 'h' || letter == '?') {
+            if (speaks)
+                fputs(usage, letter == 'h' ? stdout : stderr);
+            return letter == 'h' ? 0 : 2;
+        }
+        const char *wanted = set_option(letter, optarg, parsed);
+        if (wanted && speaks)
+            fprintf(stderr, "finetune: --%s is \"%s\"; it must be %s\n", known[index].name, optarg,
+                    wanted);
+        if (wanted)
+            return 2;
+    }
+    parsed->paths = argv + optind;
+    parsed->path_count = argc - optind;
+    return -1;
+}
