@@ -33,8 +33,12 @@ if mpi.found() and not meson.is_subproject()
   subdir('benchmarks')
 endif
 
-criterion = dependency('criterion', required: get_option('tests'))
-if criterion.found()
+# Criterion does not run under qemu-user, so a cross build has a test program of its own.
+emulates_neon = meson.is_cross_build() and cpu == 'aarch64' and get_option('tests').enabled()
+criterion = dependency(emulates_neon ? '' : 'criterion',
+  required: emulates_neon ? false : get_option('tests'),
+)
+if criterion.found() or emulates_neon
   subdir('tests')
 endif
 

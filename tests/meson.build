@@ -22,7 +22,7 @@ support = declare_dependency(
 )
 
 emulated_main = files('emulated/main.c')
-if meson.is_cross_build()
+if emulates_neon
   test('emulated neon', executable('emulated_neon', emulated_main, dependencies: support),
     args: 'neon',
     timeout: 900,
@@ -41,8 +41,12 @@ unit = executable('unit',
   'test_steps.c',
   dependencies: [support, criterion],
 )
-test('unit', unit, args: ['--jobs=2', '--filter=!(huge)/*'], timeout: 1200, priority: 1)
-test('huge', unit, args: '--filter=huge/*', timeout: 600, suite: 'huge')
+test('unit', unit, args: ['--jobs=2', '--verbose'], timeout: 900, priority: 1)
+test('huge', executable('huge', 'test_huge.c', dependencies: [support, criterion]),
+  args: '--verbose',
+  timeout: 300,
+  suite: 'huge',
+)
 
 if cc.has_header_symbol('simde/x86/avx512.h', 'simde_mm512_mask_compress_ps')
   test('emulated avx512',
@@ -70,6 +74,13 @@ if mpi.found()
     '5 ranks': ['5', 'funneled'],
     'timeout': ['2', 'timeout'],
   }
-    test('mpi, ' + name, launch, args: [run[0], mpi_test, run[1]], timeout: 600, suite: 'mpi')
+    test(name, launch, args: [run[0], mpi_test, run[1]], timeout: 300, suite: 'mpi')
   endforeach
+  if not meson.is_subproject()
+    test('examples', find_program('examples.sh'),
+      args: [launch.full_path(), minimal, finetune],
+      timeout: 300,
+      suite: 'mpi',
+    )
+  endif
 endif

@@ -25,7 +25,7 @@ static void abort_then_retry(member *self) {
     trainer clean = make_trainer(self->rank, COUNT, DATA_TRAINING);
     trainer retried = make_trainer(self->rank, COUNT, DATA_TRAINING);
     EXPECT_OK(trainer_step(&clean, self->comm));
-    pulse_round *round;
+    pulse_round *round = NULL;
     for (int waits = 0; waits < 2; waits++) {
         EXPECT_OK(trainer_begin(&retried, self->comm, &round));
         if (waits)
@@ -51,7 +51,7 @@ Test(steps, only_commit_writes_and_a_retry_equals_a_clean_round) {
 
 static void begin_alone(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     if (self->rank == 0) {
         int done = 1;
         EXPECT_OK(trainer_begin(&t, self->comm, &round));
@@ -71,7 +71,7 @@ Test(steps, begin_and_test_do_not_wait_for_other_ranks) {
 /* The others can finish only if rank 0's exchange runs while it stands at the barrier. */
 static void stay_away(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     EXPECT_OK(trainer_begin(&t, self->comm, &round));
     if (self->rank != 0)
         EXPECT_OK(pulse_round_wait(round));
@@ -92,7 +92,7 @@ Test(steps, the_exchange_advances_in_the_background) {
 
 static void abort_early(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     if (self->rank == 1)
         EXPECT_OK(trainer_begin(&t, self->comm, &round));
     team_barrier(self);
@@ -111,7 +111,7 @@ Test(steps, an_early_abort_reaches_the_others) {
 
 static void abort_late(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     EXPECT_OK(trainer_begin(&t, self->comm, &round));
     EXPECT_OK(pulse_round_wait(round));
     EXPECT_OK(self->rank == 2 ? pulse_round_abort(round) : pulse_round_commit(round));
@@ -130,7 +130,7 @@ Test(steps, a_late_abort_shows_in_the_next_round) {
 
 static void fail_in_steps(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     EXPECT_STATUS(self->rank == 1 ? trainer_begin(&t, self->comm, NULL)
                                   : trainer_step(&t, self->comm),
                   PULSE_ERROR_ARGUMENT, "rank 1: round is NULL");
@@ -156,7 +156,7 @@ Test(steps, errors_come_from_wait_test_and_commit) {
 
 static void call_out_of_order(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    pulse_round *round;
+    pulse_round *round = NULL;
     pulse_round *second;
     EXPECT_OK(trainer_begin(&t, self->comm, &round));
     EXPECT_STATUS(trainer_begin(&t, self->comm, &second), PULSE_ERROR_STATE, "a round is open");

@@ -129,7 +129,7 @@ static void run_job(void *context, size_t job, int thread) {
         return;
     size_t list = 0;
     size_t place = job;
-    while (place >= work->chunks[list].count)
+    while (list < 2 && place >= work->chunks[list].count)
         place -= work->chunks[list++].count;
     worker->clock = pl_now();
     if (!tasks[list](work->engine, worker, work->chunks[list].first + place))

@@ -80,7 +80,7 @@ static void show(const field *what, const pl_terms *terms, char *text, size_t ca
 
 bool pl_check_terms(const pl_terms *terms, int ranks, pl_error *error) {
     for (const field *what = fields; what < fields + sizeof fields / sizeof *fields; what++) {
-        pl_dissent dissent;
+        pl_dissent dissent = {0};
         if (!pl_find_dissent((const char *)terms + what->offset, what->size, sizeof *terms, ranks,
                              &dissent))
             continue;

@@ -7,7 +7,7 @@
 
 /* Runs its body for each vector of a word. */
 #define EACH_VECTOR(lane)                                                                          \
-    _Pragma("GCC unroll 16") for (unsigned lane = 0; (lane) < PL_WORD; (lane) += LANES)
+    _Pragma("GCC unroll 16") for (unsigned(lane) = 0; (lane) < PL_WORD; (lane) += LANES)
 
 INLINE size_t count_lanes(lanes chosen) {
     return (size_t)__builtin_popcount(chosen);

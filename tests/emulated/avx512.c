@@ -8,6 +8,8 @@
 #include <simde/x86/avx512.h>
 #include <string.h>
 
+/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-suspicious-include) */
+
 /* What SIMDe 0.7 lacks, and a fused multiply-add, which it rounds twice. */
 typedef simde__mmask16 __mmask16;
 
@@ -45,6 +47,8 @@ static __m512 mask_expand(__m512 others, __mmask16 chosen, __m512 x) {
 
 #define PL_EMULATED_AVX512
 #include "kernels/avx512.c"
+
+/* NOLINTEND(bugprone-reserved-identifier,bugprone-suspicious-include) */
 
 static pl_kernels table = {.name = "avx512"};
 

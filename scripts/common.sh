@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing this sets $root to the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034
+build_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev
+  libopenmpi-dev openmpi-bin)
+
+# need PACKAGE...: installs those that are missing.
+need() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu, so make sure of these packages yourself: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|$'\n')installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "There is no sudo here. As root, run: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
+  # One unreachable source fails the update, though the packages may be there.
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# quietly COMMAND...: shows its output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || {
+    echo "$output" >&2
+    return 1
+  }
+}
+
+# build DIRECTORY [MESON_OPTION...]
+build() {
+  local directory=$1
+  shift
+  echo "Building in ${directory#"$root"/}"
+  if [[ -f $directory/build.ninja ]]; then
+    quietly meson setup --reconfigure "$directory" "$root" "$@"
+  else
+    quietly meson setup "$directory" "$root" "$@"
+  fi
+  quietly meson compile -C "$directory"
+}
+
+# run_tests DIRECTORY [MESON_TEST_OPTION...]: also shows what Criterion counted and skipped.
+run_tests() {
+  local directory=$1
+  shift
+  meson test -C "$directory" --no-rebuild --print-errorlogs "$@"
+  grep -aE '^\[SKIP\]|Synthesis:' "$directory/meson-logs/testlog.txt" || true
+}
