@@ -1,0 +1,28 @@
+#ifndef BENCH_OPTIONS_H
+#define BENCH_OPTIONS_H
+
+#include <stdbool.h>
+
+#include "pulseloco.h"
+
+typedef struct options {
+    size_t min_size; /* bytes */
+    size_t max_size;
+    int iterations; /* -1 chooses by size, as does warmup */
+    int warmup;
+    bool full;
+    bool validate;
+    bool json;
+    bool fused;
+    size_t tensors; /* 0 for one flat buffer */
+    double density;
+    pulse_config config;
+} options;
+
+extern const char *const codec_names[];
+extern const char *const algorithm_names[];
+
+/* Returns -1 to go on, or else the exit status. Prints only if `speaks`. */
+int parse_options(int argc, char **argv, bool speaks, options *parsed);
+
+#endif
