@@ -23,11 +23,18 @@ math = cc.find_library('m', required: false)
 threads = dependency('threads')
 zstd = dependency('libzstd', version: '>= 1.4.0')
 xxhash = dependency('libxxhash', version: '>= 0.8.0')
-mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
+if get_option('mpi_package') == ''
+  mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
+else
+  mpi = dependency(get_option('mpi_package'), method: 'pkg-config', required: get_option('mpi'))
+endif
 
 launch = find_program('scripts/launch')
 public_include = include_directories('include')
 subdir('collectives')
+if mpi.found()
+  subdir('mpi_shim')
+endif
 if mpi.found() and not meson.is_subproject()
   subdir('examples')
   subdir('benchmarks')

@@ -8,8 +8,10 @@ source "$here/support/expect.sh"
 
 expect 0 'round 5: sent [0-9.]+% of the entries' "$launch" 3 "$minimal"
 
-short=(--pretraining-steps 100 --rounds 20 --lr 3e-5)
-expect 0 'PULSELoCo recovered (8|9|10)[0-9]\.' "$launch" 2 "$finetune" "${short[@]}" "$here/../LICENSE"
+short=(--pretraining-steps 100 --rounds 15 --lr 3e-5)
+expect 0 'PULSELoCo recovered (8|9|10)[0-9]\.' "$launch" 2 "$finetune" "${short[@]}"
+expect 0 '11358 bytes of text' "$launch" 1 "$finetune" --pretraining-steps 0 --rounds 1 \
+  "$here/../LICENSE"
 expect 1 'cannot read no-such-file' "$launch" 2 "$finetune" no-such-file
 expect 1 'the text has 0 bytes' "$launch" 2 "$finetune" /dev/null
 expect 1 'mantissa_bits is 24' "$launch" 2 "$finetune" --mantissa-bits 24

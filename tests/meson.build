@@ -76,6 +76,26 @@ if mpi.found()
   }
     test(name, launch, args: [run[0], mpi_test, run[1]], timeout: 300, suite: 'mpi')
   endforeach
+
+  # AddressSanitizer must be the first library loaded.
+  preload = shim.full_path()
+  if get_option('b_sanitize').contains('address')
+    runtime = run_command(cc.cmd_array(), '-print-file-name=libasan.so', check: true)
+    preload = runtime.stdout().strip() + ' ' + preload
+  endif
+  shim_program = executable('shim_program', 'shim/program.c', 'support/data.c', 'support/definition.c',
+    include_directories: test_include,
+    dependencies: [mpi, math],
+  )
+  foreach name, script : {'shim': 'shim/run.sh', 'shim under mpi4py': 'shim/run_mpi4py.sh'}
+    test(name, find_program(script),
+      args: [launch.full_path(), preload, shim_program],
+      depends: shim,
+      timeout: 300,
+      suite: 'mpi',
+    )
+  endforeach
+
   if not meson.is_subproject()
     test('examples', find_program('examples.sh'),
       args: [launch.full_path(), minimal, finetune],

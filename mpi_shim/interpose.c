@@ -1,0 +1,156 @@
+/* The MPI functions that the shim stands in for. */
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+
+#include "base/bytes.h"
+#include "bindings.h"
+#include "groups.h"
+#include "report.h"
+#include "settings.h"
+
+#define PULSE_SHIM_BUILD_
+#include "pulseloco_shim.h"
+
+enum {
+    PASS_THROUGH = -1, /* no MPI error code is negative */
+    /* PULSELOCO_LOSSLESS looks at sums of this many floats or more, by a sample, and packs those in
+     * which, on average over the ranks, at most a quarter are not zero. */
+    LOSSLESS_FEWEST = 65536,
+    LOSSLESS_SAMPLES = 1024
+};
+
+static shim_settings settings;
+static atomic_bool finalizing;
+
+static int finalize(MPI_Comm self, int keyval, void *attribute, void *extra) {
+    (void)self;
+    (void)keyval;
+    (void)attribute;
+    (void)extra;
+    atomic_store(&finalizing, true);
+    shim_end_groups();
+    if (settings.report)
+        shim_print_totals(shim_ever_bound());
+    return MPI_SUCCESS;
+}
+
+/* MPI_Finalize first deletes the attributes of MPI_COMM_SELF, whichever language calls it. */
+static void set_up(void) {
+    settings = shim_read_settings();
+    shim_start_groups();
+    int key;
+    PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, finalize, &key, NULL);
+    PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    PMPI_Comm_free_keyval(&key);
+    int rank;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (rank == 0)
+        shim_warn_of_unknown_variables();
+}
+
+/* Reductions call this too, since Fortran may have started MPI unseen. */
+static int start(MPI_Comm comm) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up);
+    return settings.error[0] ? shim_raise(comm, settings.error) : MPI_SUCCESS;
+}
+
+PULSE_API int MPI_Init(int *argc, char ***argv) {
+    int code = PMPI_Init(argc, argv);
+    return code == MPI_SUCCESS ? start(MPI_COMM_WORLD) : code;
+}
+
+PULSE_API int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
+    int code = PMPI_Init_thread(argc, argv, required, provided);
+    return code == MPI_SUCCESS ? start(MPI_COMM_WORLD) : code;
+}
+
+PULSE_API int MPI_Pcontrol(const int level, ...) {
+    if (level != PULSE_SHIM_BIND_LEVEL_ && level != PULSE_SHIM_UNBIND_LEVEL_)
+        return PMPI_Pcontrol(level);
+    va_list arguments;
+    va_start(arguments, level);
+    int *taken = va_arg(arguments, int *);
+    const float *recvbuf = va_arg(arguments, const float *);
+    if (level == PULSE_SHIM_BIND_LEVEL_) {
+        const float *theta = va_arg(arguments, const float *);
+        float *residual = va_arg(arguments, float *);
+        *taken = pulse_shim_bind(recvbuf, theta, residual, va_arg(arguments, size_t));
+    } else {
+        *taken = pulse_shim_unbind(recvbuf);
+    }
+    va_end(arguments);
+    return MPI_SUCCESS;
+}
+
+/* Collective, so that all ranks take the same path. */
+static bool mostly_zeros(const float *values, size_t count, MPI_Comm comm) {
+    long long tally[2] = {0, LOSSLESS_SAMPLES};
+    size_t stride = count / LOSSLESS_SAMPLES;
+    for (size_t i = 0; i < LOSSLESS_SAMPLES; i++) /* scattered, so as not to follow a pattern */
+        tally[0] += pl_load32(values + i * stride + (i * 2654435761U >> 7) % stride) << 1 != 0;
+    return PMPI_Allreduce(MPI_IN_PLACE, tally, 2, MPI_LONG_LONG, MPI_SUM, comm) == MPI_SUCCESS &&
+           4 * tally[0] <= tally[1];
+}
+
+static int reduce(const float *values, float *sums, size_t count, shim_slice slice,
+                  shim_group *group) {
+    const char *failure = shim_connect(group, &settings.config);
+    if (failure)
+        return shim_raise(group->mpi, failure);
+    pulse_status status =
+        pulse_allreduce(values, sums, slice.theta, slice.residual, count, PULSE_SUM, group->comm);
+    if (status == PULSE_ERROR_RANGE) {
+        shim_count_fallback();
+        return PASS_THROUGH;
+    }
+    if (status != PULSE_OK)
+        return shim_raise(group->mpi, pulse_last_error());
+    shim_count_round(group->comm, slice.theta != NULL);
+    return MPI_SUCCESS;
+}
+
+/* Erroneous calls pass through, for MPI to refuse in its own words. */
+static int intercept(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype,
+                     MPI_Op op, MPI_Comm comm) {
+    const float *values = sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf;
+    if (datatype != MPI_FLOAT || op != MPI_SUM || count <= 0 || !values || !recvbuf ||
+        recvbuf == MPI_IN_PLACE || comm == MPI_COMM_NULL || atomic_load(&finalizing))
+        return PASS_THROUGH;
+    int code = start(comm);
+    if (code != MPI_SUCCESS)
+        return code;
+    bool bound = shim_ever_bound() && shim_is_bound(recvbuf, (size_t)count);
+    if (!bound && !(settings.lossless && count >= LOSSLESS_FEWEST))
+        return PASS_THROUGH;
+    int inter = 0;
+    if (PMPI_Comm_test_inter(comm, &inter) != MPI_SUCCESS || inter)
+        return PASS_THROUGH;
+
+    shim_group *group = shim_group_of(comm);
+    if (!group)
+        return shim_raise(comm, "out of memory");
+    shim_slice slice = {0};
+    if (bound ? !shim_claim(recvbuf, (size_t)count, group->id, &slice)
+              : !mostly_zeros(values, (size_t)count, comm))
+        return PASS_THROUGH;
+    return reduce(values, recvbuf, (size_t)count, slice, group);
+}
+
+PULSE_API int MPI_Allreduce(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatype,
+                            MPI_Op op, MPI_Comm comm) {
+    int code = intercept(sendbuf, recvbuf, count, datatype, op, comm);
+    return code == PASS_THROUGH ? PMPI_Allreduce(sendbuf, recvbuf, count, datatype, op, comm)
+                                : code;
+}
+
+#if MPI_VERSION >= 4
+/* mpi4py 4 calls this one where it exists. */
+PULSE_API int MPI_Allreduce_c(const void *sendbuf, void *recvbuf, MPI_Count count,
+                              MPI_Datatype datatype, MPI_Op op, MPI_Comm comm) {
+    int code = intercept(sendbuf, recvbuf, count, datatype, op, comm);
+    return code == PASS_THROUGH ? PMPI_Allreduce_c(sendbuf, recvbuf, count, datatype, op, comm)
+                                : code;
+}
+#endif

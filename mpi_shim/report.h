@@ -1,0 +1,21 @@
+/* All that the shim tells the user: notices, errors, and the totals of PULSELOCO_REPORT. */
+#ifndef SHIM_REPORT_H
+#define SHIM_REPORT_H
+
+#include <mpi.h>
+#include <stdbool.h>
+
+#include "pulseloco.h"
+
+/* One line on stderr. */
+void shim_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Gives the sentence to the communicator's error handler, and returns the MPI error code. */
+int shim_raise(MPI_Comm comm, const char *sentence);
+
+/* Counts the round that `comm` has just committed. */
+void shim_count_round(const pulse_comm *comm, bool gated);
+void shim_count_fallback(void);
+void shim_print_totals(bool ever_bound);
+
+#endif

@@ -1,0 +1,129 @@
+#include "settings.h"
+
+#include <errno.h>
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "report.h"
+
+#define PREFIX "PULSELOCO_"
+
+typedef enum variable {
+    MANTISSA_BITS,
+    GATE_SCALE,
+    CODEC,
+    ALGORITHM,
+    THREADS,
+    TIMEOUT_MS,
+    WORKSPACE_LIMIT,
+    LOSSLESS,
+    REPORT,
+    ISA, /* the library reads the last two */
+    LOG,
+    VARIABLES
+} variable;
+
+static const char *const names[VARIABLES] = {PREFIX "MANTISSA_BITS",
+                                             PREFIX "GATE_SCALE",
+                                             PREFIX "CODEC",
+                                             PREFIX "ALGORITHM",
+                                             PREFIX "THREADS",
+                                             PREFIX "TIMEOUT_MS",
+                                             PREFIX "WORKSPACE_LIMIT",
+                                             PREFIX "LOSSLESS",
+                                             PREFIX "REPORT",
+                                             PREFIX "ISA",
+                                             PREFIX "LOG"};
+
+/* An empty variable counts as unset. */
+static const char *lookup(variable which) {
+    const char *text = getenv(names[which]);
+    return text && text[0] ? text : NULL;
+}
+
+static void reject(shim_settings *settings, variable which, const char *wanted) {
+    if (!settings->error[0])
+        snprintf(settings->error, sizeof settings->error, "%s is \"%.64s\"; it must be %s",
+                 names[which], lookup(which), wanted);
+}
+
+static long long whole(shim_settings *settings, variable which, long long fallback, long long most,
+                       const char *wanted) {
+    const char *text = lookup(which);
+    if (!text)
+        return fallback;
+    char *end;
+    errno = 0;
+    long long value = strtoll(text, &end, 10);
+    if (errno || *end || value < 0 || value > most)
+        reject(settings, which, wanted);
+    return value;
+}
+
+/* The index of the word, or 0 if the variable is unset. */
+static int choice(shim_settings *settings, variable which, const char *const *words,
+                  const char *wanted) {
+    const char *text = lookup(which);
+    for (int i = 0; text && words[i]; i++)
+        if (strcasecmp(text, words[i]) == 0)
+            return i;
+    if (text)
+        reject(settings, which, wanted);
+    return 0;
+}
+
+static bool flag(shim_settings *settings, variable which) {
+    static const char *const words[] = {"0", "1", "false", "true", "off", "on", NULL};
+    return choice(settings, which, words, "0 or 1") % 2;
+}
+
+static float scale(shim_settings *settings, float fallback) {
+    const char *text = lookup(GATE_SCALE);
+    if (!text)
+        return fallback;
+    /* The program's locale may write decimals with a comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    char *end;
+    float value = plain ? strtof_l(text, &end, plain) : strtof(text, &end);
+    if (*end || !isfinite(value) || value <= 0)
+        reject(settings, GATE_SCALE, "a finite number above 0");
+    if (plain)
+        freelocale(plain);
+    return value;
+}
+
+shim_settings shim_read_settings(void) {
+    static const char *const codecs[] = {"small", "fast", NULL};
+    static const char *const algorithms[] = {"auto", "allgather", "split", NULL};
+    shim_settings read = {.config = PULSE_CONFIG_INIT};
+    pulse_config *config = &read.config;
+    config->mantissa_bits =
+        (int)whole(&read, MANTISSA_BITS, config->mantissa_bits, 23, "a whole number from 0 to 23");
+    config->gate_scale = scale(&read, config->gate_scale);
+    config->codec = choice(&read, CODEC, codecs, "small or fast");
+    config->algorithm = choice(&read, ALGORITHM, algorithms, "auto, allgather or split");
+    config->threads = (int)whole(&read, THREADS, 0, 1024, "a whole number from 0 to 1024");
+    /* MPI_Allreduce waits for ever, and so by default does its stand-in. */
+    config->timeout_ms = whole(&read, TIMEOUT_MS, 0, INT64_MAX, "a whole number of milliseconds");
+    config->workspace_limit =
+        (size_t)whole(&read, WORKSPACE_LIMIT, 0, INT64_MAX, "a whole number of bytes");
+    read.lossless = flag(&read, LOSSLESS);
+    read.report = flag(&read, REPORT);
+    return read;
+}
+
+void shim_warn_of_unknown_variables(void) {
+    for (char **entry = environ; entry && *entry; entry++) {
+        size_t length = strcspn(*entry, "=");
+        bool known = strncmp(*entry, PREFIX, strlen(PREFIX)) != 0;
+        for (int i = 0; i < VARIABLES; i++)
+            known |= strlen(names[i]) == length && strncmp(*entry, names[i], length) == 0;
+        if (!known)
+            shim_say("%.*s is not a variable that pulseloco knows", (int)length, *entry);
+    }
+}
