@@ -298,7 +298,7 @@ typedef struct pulse_stats {
     uint64_t bytes_received;   /* likewise, from the transport */
     uint64_t dense_ring_bytes; /* what a rank sends in a dense ring: 8 * elements * (R - 1) / R */
     uint64_t workspace_bytes;  /* memory held for reuse */
-    double residual_norm;      /* L2 norm of the new residual; 0 before commit */
+    double residual_norm;      /* L2 norm of the new residual, to 5 digits; 0 before commit */
 
     /* Wall-clock seconds. */
     double select_seconds; /* error feedback, the gate and theta's fingerprint */

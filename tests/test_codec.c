@@ -59,10 +59,13 @@ static uint8_t *copy_of(const uint8_t *data, size_t size) {
 
 static uint8_t *encode(specimen *self, pulse_codec level, size_t *size) {
     pl_span packet;
+    pl_buffer home = {0};
     pl_error error = {0};
-    cr_assert(pl_encode(&self->codec, level, &self->chunk, self->entries, &packet, &error));
+    cr_assert(pl_encode(&self->codec, level, &self->chunk, self->entries, &home, &packet, &error));
     *size = packet.size;
-    return copy_of(packet.data, packet.size);
+    uint8_t *copy = copy_of(packet.data, packet.size);
+    pl_buffer_release(&home, &self->workspace);
+    return copy;
 }
 
 static bool decode(specimen *self, pl_span packet, pl_sparse *entries) {

@@ -107,16 +107,10 @@ static bool open_job(pl_engine *engine, pl_worker *worker, size_t index, job *wo
 static bool encode(job *work, pl_sparse entries, pl_buffer *home, pl_span *packet) {
     if (work->engine->plan.ranks == 1)
         return true;
-    if (!pl_encode(&work->worker->codec, work->engine->level, &work->chunk, entries, packet,
-                   &work->worker->error))
-        return false;
-    if (packet->size > 0) {
-        if (!reserve(work, home, packet->size))
-            return false;
-        packet->data = memcpy(home->data, packet->data, packet->size);
-    }
+    bool encoded = pl_encode(&work->worker->codec, work->engine->level, &work->chunk, entries, home,
+                             packet, &work->worker->error);
     pl_lap(work->worker, PL_ENCODE);
-    return true;
+    return encoded;
 }
 
 static bool decode(job *work, pl_span packet, int sender, pl_sparse *entries) {

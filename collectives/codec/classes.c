@@ -9,9 +9,9 @@ enum {
     ELEMENT_SAMPLES = 2 * PL_SAMPLES
 };
 
-/* A class must save its own head, and enough for each entry to be worth another pass. */
+/* A class must save its own head, and enough of the packet to be worth another pass at each end. */
 static const float CLASS_BITS = 40;
-static const float CLASS_BITS_AN_ENTRY = 0.05F;
+static const float CLASS_SHARE = 0.012F;
 
 /* Estimates of how many lie below each limit that is tried. */
 typedef struct census {
@@ -75,14 +75,24 @@ static float subset_bits(float members, float items) {
     return members * log2f(all / members) + absent * log2f(all / absent);
 }
 
-pl_classes pl_choose_classes(const pl_chunk *chunk, const float *weights, size_t count) {
+/* Roughly: its mantissa, and five bits for all else. */
+static float bits_an_entry(pl_sparse entries) {
+    size_t samples = PL_MIN(entries.count, 32);
+    int32_t bits = 0;
+    for (size_t i = 0; i < samples; i++)
+        bits += 5 + pl_mantissa_length(pl_bits(entries.values[i]));
+    return (float)bits / (float)samples;
+}
+
+pl_classes pl_choose_classes(const pl_chunk *chunk, pl_sparse entries, const float *weights) {
+    size_t count = entries.count;
     pl_classes best = {0};
     float size = (float)(chunk->words * PL_WORD);
     /* Positions that are nearly all set cost little as they are. */
     if (chunk->run_count == 0 || (float)count > 0.8F * size)
         return best;
     census below = take_census(chunk, weights, count);
-    float price = CLASS_BITS + CLASS_BITS_AN_ENTRY * (float)count;
+    float price = CLASS_BITS + CLASS_SHARE * bits_an_entry(entries) * (float)count;
     float best_bits = subset_bits((float)count, size);
 
     /* cheapest[c][i] covers all below limit i with c classes. */

@@ -43,10 +43,10 @@ typedef struct pl_codec {
 /* Frees the scratch. The codec stays usable. */
 void pl_codec_release(pl_codec *codec);
 
-/* No value may be zero. The packet is valid until the codec's next use, and is never more than
+/* No value may be zero. The packet lies in `home`, and is never more than
  * one byte larger than the chunk as dense floats. Fails only for lack of memory. */
 bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
-               pl_span *packet, pl_error *error);
+               pl_buffer *home, pl_span *packet, pl_error *error);
 
 /* The most entries that decoding this packet can give, whether or not it is valid. */
 size_t pl_packet_capacity(const pl_chunk *chunk, pl_span packet);

@@ -21,7 +21,7 @@ typedef struct pl_classes {
 } pl_classes;
 
 /* In all of these, `weights` is theta at each entry. */
-pl_classes pl_choose_classes(const pl_chunk *chunk, const float *weights, size_t count);
+pl_classes pl_choose_classes(const pl_chunk *chunk, pl_sparse entries, const float *weights);
 
 size_t pl_positions_bound(size_t words, size_t count);
 uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes classes,

@@ -71,7 +71,7 @@ static uint8_t *write_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse
     const float *weights = gather_weights(codec, chunk, entries, error);
     if (!weights)
         return NULL;
-    pl_classes classes = pl_choose_classes(chunk, weights, entries.count);
+    pl_classes classes = pl_choose_classes(chunk, entries, weights);
     out = write_head(out, MODELLED, entries.count);
     out = pl_write_positions(codec, chunk, classes, entries.mask, out, error);
     return out ? pl_write_values(codec, entries, weights, chunk->gate_scale, out, error) : NULL;
@@ -98,28 +98,39 @@ static uint8_t *write_plain(const pl_kernels *kernels, kind plain, size_t words,
     return end;
 }
 
+/* In the codec's own scratch, since its bound is several times its size. */
+static bool draft_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
+                           pl_span *packet, pl_error *error) {
+    size_t bound = HEAD_BOUND + pl_positions_bound(chunk->words, entries.count) +
+                   pl_values_bound(entries.count);
+    uint8_t *start = pl_buffer_reserve(&codec->packet, bound, codec->workspace, error);
+    uint8_t *end = start ? write_modelled(codec, chunk, entries, start, error) : NULL;
+    if (end)
+        *packet = (pl_span){start, (size_t)(end - start)};
+    return end != NULL;
+}
+
 bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
-               pl_span *packet, pl_error *error) {
+               pl_buffer *home, pl_span *packet, pl_error *error) {
     *packet = (pl_span){0};
     if (entries.count == 0)
         return true;
     kind plain = best_plain(chunk->words, entries.count);
     size_t plain_bytes = plain_size(plain, chunk->words, entries.count);
-    bool model = level == PULSE_CODEC_SMALL && entries.count >= FEWEST_MODELLED;
-    size_t bound =
-        model ? pl_positions_bound(chunk->words, entries.count) + pl_values_bound(entries.count)
-              : 0;
-    /* Three bytes in, dense floats are aligned. */
-    uint8_t *start = pl_buffer_reserve(&codec->packet, 3 + HEAD_BOUND + PL_MAX(bound, plain_bytes),
+    pl_span modelled = {.size = SIZE_MAX};
+    if (level == PULSE_CODEC_SMALL && entries.count >= FEWEST_MODELLED &&
+        !draft_modelled(codec, chunk, entries, &modelled, error))
+        return false;
+    uint8_t *start = pl_buffer_reserve(home, HEAD_BOUND + PL_MIN(modelled.size, plain_bytes),
                                        codec->workspace, error);
     if (!start)
         return false;
-    start += 3;
-    uint8_t *end = model ? write_modelled(codec, chunk, entries, start, error) : start;
-    if (!end)
-        return false;
-    if (!model || (size_t)(end - start) > plain_bytes)
-        end = write_plain(codec->kernels, plain, chunk->words, entries, start);
+    if (modelled.data && modelled.size <= plain_bytes) {
+        *packet = (pl_span){memcpy(start, modelled.data, modelled.size), modelled.size};
+        return true;
+    }
+    start += plain == DENSE ? HEAD_BOUND - 1 : 0; /* which aligns the floats */
+    uint8_t *end = write_plain(codec->kernels, plain, chunk->words, entries, start);
     *packet = (pl_span){start, (size_t)(end - start)};
     return true;
 }

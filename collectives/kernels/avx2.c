@@ -21,14 +21,25 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)_mm256_max_epu32((__m256i)a, (__m256i)b);
 }
 
-INLINE floats fused(floats a, floats b, floats c) {
-    return _mm256_fmadd_ps(a, b, c);
+INLINE bool any(uints x) {
+    return !_mm256_testz_si256((__m256i)x, (__m256i)x);
 }
 
-INLINE doubles add_squares(doubles sum, floats x) {
-    doubles low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
-    doubles high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
-    return sum + _mm256_fmadd_pd(low, low, high * high);
+INLINE bytes narrow(const uints *four) {
+    __m256i low = _mm256_packs_epi32((__m256i)four[0], (__m256i)four[1]);
+    __m256i high = _mm256_packs_epi32((__m256i)four[2], (__m256i)four[3]);
+    /* Packing works within each half, which leaves groups of four out of order. */
+    return (bytes)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high),
+                                              _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+INLINE uint64_t bytes_below(bytes a, bytes b) {
+    return (uint32_t)_mm256_movemask_epi8(
+        _mm256_cmpgt_epi8((__m256i)(b ^ 0x80), (__m256i)(a ^ 0x80)));
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return _mm256_fmadd_ps(a, b, c);
 }
 
 INLINE floats keep(floats x, lanes chosen) {

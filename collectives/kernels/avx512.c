@@ -18,14 +18,24 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)_mm512_max_epu32((__m512i)a, (__m512i)b);
 }
 
-INLINE floats fused(floats a, floats b, floats c) {
-    return _mm512_fmadd_ps(a, b, c);
+INLINE bool any(uints x) {
+    return _mm512_test_epi32_mask((__m512i)x, (__m512i)x) != 0;
 }
 
-INLINE doubles add_squares(doubles sum, floats x) {
-    doubles low = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
-    doubles high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
-    return sum + _mm512_fmadd_pd(low, low, high * high);
+INLINE bytes narrow(const uints *four) {
+    __m512i low = _mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]);
+    __m512i high = _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]);
+    /* Packing works within each quarter, which leaves groups of four out of order. */
+    const uints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (bytes)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
+}
+
+INLINE uint64_t bytes_below(bytes a, bytes b) {
+    return _mm512_cmplt_epu8_mask((__m512i)a, (__m512i)b);
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return _mm512_fmadd_ps(a, b, c);
 }
 
 INLINE floats keep(floats x, lanes chosen) {

@@ -15,28 +15,31 @@ enum {
 static const char *const names[ISA_COUNT] = {"scalar", "neon", "avx2", "avx512"};
 static pl_kernels tables[ISA_COUNT]; /* those without a name cannot run here */
 
-static void derive(int isa, int from, void (*install)(pl_kernels *)) {
-    tables[isa] = tables[from];
+static void derive(int isa, void (*install)(pl_kernels *)) {
+    tables[isa] = tables[SCALAR];
     tables[isa].name = names[isa];
     install(&tables[isa]);
 }
 
 static void detect(void) {
-    derive(SCALAR, SCALAR, pl_install_scalar);
+    derive(SCALAR, pl_install_scalar);
 #if defined(__x86_64__)
     __builtin_cpu_init();
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
         !__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("bmi2"))
         return;
-    derive(AVX2, SCALAR, pl_install_avx2);
+    derive(AVX2, pl_install_avx2);
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (has_avx512)
+        derive(AVX512, pl_install_avx512);
     /* Before Zen 3, AMD runs PEXT and PDEP in microcode, a bit at a time. */
-    if (!__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h"))
+    if (!__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h")) {
         pl_install_pext(&tables[AVX2]);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-        derive(AVX512, AVX2, pl_install_avx512);
+        pl_install_pext(&tables[AVX512]);
+    }
 #elif defined(__aarch64__)
-    derive(NEON, SCALAR, pl_install_neon);
+    derive(NEON, pl_install_neon);
 #endif
 }
 

@@ -10,7 +10,7 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
-typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef unsigned lanes;
 
 /* Where a != b as values, so that the two zeros are equal. */
@@ -18,10 +18,14 @@ INLINE lanes differ(floats a, floats b);
 /* Where a < b. Both are below 2^31. */
 INLINE lanes below(uints a, uints b);
 INLINE uints maximum(uints a, uints b);
+/* Whether any bit is set. */
+INLINE bool any(uints x);
+/* Four vectors of values below 256, in order. */
+INLINE bytes narrow(const uints *four);
+/* A bit for each byte where a < b. */
+INLINE uint64_t bytes_below(bytes a, bytes b);
 /* a * b + c, rounded once. */
 INLINE floats fused(floats a, floats b, floats c);
-/* sum plus the squares of x, in double precision and in any order. */
-INLINE doubles add_squares(doubles sum, floats x);
 /* x in the chosen lanes, and +0 in the others. */
 INLINE floats keep(floats x, lanes chosen);
 /* The chosen lanes moved to the front; the rest is unspecified. */
@@ -52,6 +56,22 @@ INLINE floats splat(float x) {
 
 INLINE lanes lanes_at(uint64_t word, unsigned first) {
     return (lanes)(word >> first) & ((1U << LANES) - 1);
+}
+
+/* A mask's lanes in memory, which spares shifts where they are whole bytes. Set them in order. */
+INLINE lanes get_lanes(const uint64_t *word, unsigned first) {
+    if (LANES < 8)
+        return lanes_at(*word, first);
+    lanes chosen = 0;
+    memcpy(&chosen, (const char *)word + first / 8, LANES / 8);
+    return chosen;
+}
+
+INLINE void set_lanes(uint64_t *word, unsigned first, lanes chosen) {
+    if (LANES < 8)
+        *word = (first ? *word : 0) | (uint64_t)chosen << first;
+    else
+        memcpy((char *)word + first / 8, &chosen, LANES / 8);
 }
 
 #endif

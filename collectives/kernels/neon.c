@@ -22,14 +22,24 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
 }
 
-INLINE floats fused(floats a, floats b, floats c) {
-    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+INLINE bool any(uints x) {
+    return vmaxvq_u32((uint32x4_t)x) != 0;
 }
 
-INLINE doubles add_squares(doubles sum, floats x) {
-    float64x2_t low = vcvt_f64_f32(vget_low_f32((float32x4_t)x));
-    float64x2_t high = vcvt_high_f64_f32((float32x4_t)x);
-    return sum + (doubles)vfmaq_f64(vmulq_f64(low, low), high, high);
+INLINE bytes narrow(const uints *four) {
+    uint16x8_t low = vuzp1q_u16((uint16x8_t)four[0], (uint16x8_t)four[1]);
+    uint16x8_t high = vuzp1q_u16((uint16x8_t)four[2], (uint16x8_t)four[3]);
+    return (bytes)vuzp1q_u8((uint8x16_t)low, (uint8x16_t)high);
+}
+
+INLINE uint64_t bytes_below(bytes a, bytes b) {
+    const uint8x16_t places = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
+    uint8x16_t bits = vandq_u8(vcltq_u8((uint8x16_t)a, (uint8x16_t)b), places);
+    return vaddv_u8(vget_low_u8(bits)) | (uint64_t)vaddv_u8(vget_high_u8(bits)) << 8;
+}
+
+INLINE floats fused(floats a, floats b, floats c) {
+    return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
 INLINE floats keep(floats x, lanes chosen) {

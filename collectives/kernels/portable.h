@@ -23,6 +23,7 @@ static uint64_t hash(const void *data, size_t size) {
 
 static size_t popcount(const uint64_t *mask, size_t words) {
     size_t count = 0;
+#pragma GCC unroll 4
     for (size_t word = 0; word < words; word++)
         count += (size_t)__builtin_popcountll(mask[word]);
     return count;
@@ -45,6 +46,35 @@ static inline int32_t expected_length(pl_value_model model, int32_t exponent, ui
 static inline int32_t loose_length(int32_t expected, int32_t excess) {
     int32_t length = expected + PL_MAX(excess - 1, 0);
     return excess == WHOLE_EXCESS ? 23 : PL_MIN(length, 23);
+}
+
+/* Each put waits on the one before, so two fields share one wherever they fit. */
+static inline void write_fields(pl_bit_writer *writer, const uint32_t *fields,
+                                const uint32_t *widths, size_t count) {
+    for (size_t i = 0; i + 1 < count; i += 2) {
+        if (widths[i] + widths[i + 1] <= 56) {
+            pl_put_bits(writer, fields[i] | (uint64_t)fields[i + 1] << widths[i],
+                        widths[i] + widths[i + 1]);
+        } else {
+            pl_put_bits(writer, fields[i], widths[i]);
+            pl_put_bits(writer, fields[i + 1], widths[i + 1]);
+        }
+    }
+    if (count % 2)
+        pl_put_bits(writer, fields[count - 1], widths[count - 1]);
+}
+
+/* Fields keep whatever bits follow them. Returns the next bit's place. */
+static inline size_t read_fields(pl_span loose, size_t at, const uint32_t *widths, size_t count,
+                                 uint32_t *fields) {
+    if (at / 8 + 4 * count + 8 <= loose.size) {
+        for (size_t i = 0; i < count; at += widths[i++])
+            fields[i] = (uint32_t)(pl_load64(loose.data + at / 8) >> at % 8);
+    } else {
+        for (size_t i = 0; i < count; at += widths[i++])
+            fields[i] = (uint32_t)pl_peek_bits(loose, at);
+    }
+    return at;
 }
 
 static size_t split_values(pl_value_model model, const float *restrict values,
@@ -71,8 +101,7 @@ static size_t split_values(pl_value_model model, const float *restrict values,
             fields[i] = ((value & 0x7FFFFF) >> (23 - width) & coded) | (value & ~coded);
             widths[i] = (width & coded) | (32 & ~coded);
         }
-        for (size_t i = 0; i < block; i++)
-            pl_put_bits(&writer, fields[i], widths[i]);
+        write_fields(&writer, fields, widths, block);
     }
     return (size_t)(pl_bits_end(&writer) - loose);
 }
@@ -100,10 +129,7 @@ static size_t join_values(pl_value_model model, const uint8_t *restrict symbols,
             known[i] = (sign | (uint32_t)exponent << 23 | last_bit) & coded;
             widths[i] = (width & coded) | (32 & ~coded);
         }
-        for (size_t i = 0; i < block; i++) {
-            fields[i] = (uint32_t)pl_peek_bits(loose, at);
-            at += widths[i];
-        }
+        at = read_fields(loose, at, widths, block, fields);
         for (size_t i = 0; i < block; i++) {
             uint32_t mantissa = fields[i] << ((23 - widths[i]) & 31) & 0x7FFFFF;
             uint32_t coded = -(uint32_t)(widths[i] != 32);

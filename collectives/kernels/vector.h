@@ -4,10 +4,16 @@
 
 #include "kernels/lanes.h"
 #include "kernels/portable.h"
+#include "kernels/word_stream.h"
 
 /* Runs its body for each vector of a word. */
 #define EACH_VECTOR(lane)                                                                          \
     _Pragma("GCC unroll 16") for (unsigned(lane) = 0; (lane) < PL_WORD; (lane) += LANES)
+
+enum {
+    FEW = 7,        /* entries in a word */
+    NORM_WORDS = 16 /* whose squares are summed as floats, before going into a double */
+};
 
 INLINE size_t count_lanes(lanes chosen) {
     return (size_t)__builtin_popcount(chosen);
@@ -30,6 +36,23 @@ INLINE floats form_s(pl_form form, pl_arrays arrays, size_t i) {
            load(arrays.residual + i);
 }
 
+/* Packs one word's chosen elements, and returns their end. */
+INLINE float *pack_word(const float *word, uint64_t bits, float *next) {
+    size_t count = (size_t)__builtin_popcountll(bits);
+    /* With narrow vectors, a few elements are cheaper one by one. A fixed number, with the
+     * surplus landing in the slack, leaves no branch to mispredict. */
+    if (LANES < 16 && count <= FEW) {
+        _Pragma("GCC unroll 8") for (size_t i = 0; i < FEW; i++, bits &= bits - 1) next[i] =
+            pl_element(word, (size_t)__builtin_ctzll(bits | UINT64_C(1) << 63));
+        return next + count;
+    }
+    EACH_VECTOR(lane) {
+        store(next, compress(load(word + lane), lanes_at(bits, lane)));
+        next += count_lanes(lanes_at(bits, lane));
+    }
+    return next;
+}
+
 /* `form` and `shortens` are constants at each call, which leaves a loop without branches. */
 INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_arrays arrays,
                       size_t words, uint64_t *mask, float *values, bool *in_range) {
@@ -37,8 +60,10 @@ INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_array
     const uint32_t unit = 1U << (23 - rule->mantissa_bits);
     uints largest = {0}; /* bit patterns, shifted to drop the sign */
     float *next = values;
+    /* Packing runs two words behind. Its store addresses are then known early, so that loads need
+     * not wait for them where the processor may not guess. */
+    _Alignas(64) float recent[4][PL_WORD];
     for (size_t word = 0; word < words; word++) {
-        uint64_t bits = 0;
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
             floats s = form_s(form, arrays, i);
@@ -55,12 +80,14 @@ INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_array
                 s = shorten(s, unit);
                 chosen &= differ(s, splat(0));
             }
-            store(next, compress(s, chosen));
-            next += count_lanes(chosen);
-            bits |= (uint64_t)chosen << lane;
+            store(recent[word % 4] + lane, s);
+            set_lanes(mask + word, lane, chosen);
         }
-        mask[word] = bits;
+        if (word >= 2)
+            next = pack_word(recent[(word - 2) % 4], mask[word - 2], next);
     }
+    for (size_t word = words - PL_MIN(words, 2); word < words; word++)
+        next = pack_word(recent[word % 4], mask[word], next);
     if (below(splat_bits(PL_LIMIT_BITS - 1), largest >> 1))
         *in_range = false;
     return (size_t)(next - values);
@@ -78,41 +105,60 @@ static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t
 #undef GATE
 }
 
+/* Squares can leave a float's range at either end. They are then taken again, as doubles. */
+static double total_squares(floats partial, const float *values, size_t count) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        sum += partial[lane];
+    if (sum > 1e-30F && sum < 1e38F)
+        return sum;
+    uints seen = {0};
+    for (size_t i = 0; i < count; i += LANES)
+        seen |= (uints)load(values + i);
+    double total = 0;
+    for (size_t i = 0; any(seen) && i < count; i++)
+        total += (double)pl_element(values, i) * pl_element(values, i);
+    return total;
+}
+
 INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t words,
                         const uint64_t *own, const uint64_t *mask, const float *sums,
                         double *squares) {
     const uint32_t unit = 1U << (23 - rule.mantissa_bits);
     /* Multiplying gives the same bits as dividing only by a power of two. */
     const bool divides = (pl_bits(rule.divisor) & 0x7FFFFF) != 0;
+    const bool add_own = rule.add_own;
     const floats divisor = splat(rule.divisor);
     const floats inverse = splat(1 / rule.divisor);
     const floats mu = splat(rule.mu);
     const floats minus_lr = splat(-rule.lr);
     const bool streams = rule.stream && form != PL_FORM_STEP && arrays.output != arrays.input &&
                          (uintptr_t)arrays.output % 16 == 0;
-    doubles sum_of_squares = {0};
+    floats sum_of_squares = {0};
     const float *next = sums;
     for (size_t word = 0; word < words; word++) {
-        const uint64_t own_bits = own[word];
-        const uint64_t sum_bits = mask[word];
         EACH_VECTOR(lane) {
+            /* All loads come first: arrays often share their low address bits, and a load waits
+             * for an earlier store that seems to match. */
             size_t i = word * PL_WORD + lane;
-            floats g = expand(load(next), lanes_at(sum_bits, lane));
-            next += count_lanes(lanes_at(sum_bits, lane));
-            if (form != PL_FORM_LOSSLESS || rule.add_own) {
-                floats s = form_s(form, arrays, i);
-                floats sent = keep(shorten(s, unit), lanes_at(own_bits, lane));
-                if (form != PL_FORM_LOSSLESS) {
-                    store(arrays.residual + i, s - sent);
-                    sum_of_squares = add_squares(sum_of_squares, s - sent);
-                }
-                if (rule.add_own)
-                    g += sent;
-            }
+            bool needs_s = form != PL_FORM_LOSSLESS || add_own;
+            floats s = needs_s ? form_s(form, arrays, i) : splat(0);
+            floats theta = form == PL_FORM_STEP ? load(arrays.theta + i) : splat(0);
+            floats momentum = form == PL_FORM_STEP ? load(arrays.output + i) : splat(0);
+            lanes summed = get_lanes(mask + word, lane);
+            floats g = expand(load(next), summed);
+            next += count_lanes(summed);
+
+            floats sent = keep(shorten(s, unit), get_lanes(own + word, lane));
+            g = add_own ? g + sent : g;
             g = divides ? g / divisor : g * inverse;
+            if (form != PL_FORM_LOSSLESS) {
+                store(arrays.residual + i, s - sent);
+                sum_of_squares = fused(s - sent, s - sent, sum_of_squares);
+            }
             if (form == PL_FORM_STEP) {
-                floats momentum = mu * load(arrays.output + i) + g;
-                floats theta = fused(minus_lr, fused(mu, momentum, g), load(arrays.theta + i));
+                momentum = mu * momentum + g;
+                theta = fused(minus_lr, fused(mu, momentum, g), theta);
                 store(arrays.output + i, momentum);
                 store(arrays.theta + i, theta);
                 store(arrays.input + i, theta);
@@ -122,11 +168,16 @@ INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t wor
                 store(arrays.output + i, g);
             }
         }
+        if (form != PL_FORM_LOSSLESS &&
+            (word % NORM_WORDS == NORM_WORDS - 1 || word == words - 1)) {
+            size_t first = word - word % NORM_WORDS;
+            *squares += total_squares(sum_of_squares, arrays.residual + first * PL_WORD,
+                                      (word + 1 - first) * PL_WORD);
+            sum_of_squares = splat(0);
+        }
     }
     if (streams)
         end_streams();
-    for (int lane = 0; lane < LANES / 2; lane++)
-        *squares += sum_of_squares[lane];
     return (size_t)(next - sums);
 }
 
@@ -154,34 +205,96 @@ static void accumulate(float *dense, size_t words, const uint64_t *mask, const f
 
 static size_t gather(const float *dense, size_t words, const uint64_t *mask, float *values) {
     float *next = values;
-    for (size_t word = 0; word < words; word++) {
-        const uint64_t bits = mask[word];
-        if (!bits)
-            continue;
-        EACH_VECTOR(lane) {
-            store(next, compress(load(dense + word * PL_WORD + lane), lanes_at(bits, lane)));
-            next += count_lanes(lanes_at(bits, lane));
-        }
-    }
+    for (size_t word = 0; word < words; word++)
+        next = pack_word(dense + word * PL_WORD, mask[word], next);
     return (size_t)(next - values);
 }
 
 static void classify(const float *theta, size_t words, const uint8_t *limits, uint64_t *near,
                      size_t stride) {
-    uints bounds[PL_CLASSES];
+    bytes bounds[PL_CLASSES];
     for (size_t c = 0; c < PL_CLASSES; c++)
-        bounds[c] = splat_bits((uint32_t)limits[c] << 23);
+        bounds[c] = (bytes){0} + limits[c];
     for (size_t word = 0; word < words; word++) {
-        uint64_t bits[PL_CLASSES] = {0};
-        EACH_VECTOR(lane) {
-            floats weight = load(theta + word * PL_WORD + lane);
-            floats boundary = (floats)(((uints)weight & 0xFFFF0000U) | 0x8000U);
-            uints distance = (uints)(weight - boundary) & 0x7FFFFFFF;
-            for (size_t c = 0; c < PL_CLASSES; c++)
-                bits[c] |= (uint64_t)below(distance, bounds[c]) << lane;
+        for (size_t first = 0; first < PL_WORD; first += sizeof(bytes)) {
+            uints exponents[4];
+            for (size_t v = 0; v < 4; v++) {
+                floats weight = load(theta + word * PL_WORD + first + v * LANES);
+                uints distance =
+                    (uints)(weight - (floats)(((uints)weight & 0xFFFF0000U) | 0x8000U));
+                exponents[v] = (distance + distance) >> 24;
+            }
+            bytes narrowed = narrow(exponents);
+            for (size_t c = 0; c < PL_CLASSES; c++) {
+                uint64_t bits = bytes_below(narrowed, bounds[c]);
+                memcpy((char *)&near[c * stride + word] + first / 8, &bits, sizeof(bytes) / 8);
+            }
         }
-        for (size_t c = 0; c < PL_CLASSES; c++)
-            near[c * stride + word] = bits[c];
+    }
+}
+
+/* Without a fast PEXT and PDEP, several words at once take their masks a bit at a time. */
+enum {
+    BATCH = LANES / 2,
+    STEPS = 6 /* between looks at whether all words are done */
+};
+
+typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
+
+INLINE longs load_words(const uint64_t *from, size_t left) {
+    longs x = {0};
+    if (left >= BATCH)
+        memcpy(&x, from, sizeof x);
+    else
+        memcpy(&x, from, left * sizeof *from);
+    return x;
+}
+
+static size_t extract(const uint64_t *bits, const uint64_t *mask, size_t words, uint64_t *stream) {
+    word_writer writer = {.next = stream};
+    for (size_t first = 0; first < words; first += BATCH) {
+        longs rest = load_words(mask + first, words - first);
+        longs ones = load_words(bits + first, words - first) & rest;
+        unsigned widths[BATCH];
+        for (size_t i = 0; i < BATCH; i++)
+            widths[i] = (unsigned)__builtin_popcountll(rest[i]);
+        longs packed = {0};
+        longs place = packed + 1;
+        do {
+            for (int step = 0; step < STEPS; step++, place += place) {
+                rest &= rest - 1;
+                packed |= place & ~(longs)((ones & rest) == ones);
+                ones &= rest;
+            }
+        } while (any((uints)ones));
+        for (size_t i = 0; i < BATCH; i++)
+            put_word(&writer, packed[i], widths[i]);
+    }
+    return finish_words(&writer, stream);
+}
+
+static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, uint64_t *bits) {
+    size_t at = 0;
+    for (size_t first = 0; first < words; first += BATCH) {
+        longs rest = load_words(mask + first, words - first);
+        longs packed = {0};
+        for (size_t i = 0; i < BATCH; i++) {
+            packed[i] = peek_word(stream, at);
+            at += (size_t)__builtin_popcountll(rest[i]);
+        }
+        longs spread_out = load_words(bits + first, words - first);
+        longs place = (longs){0} + 1;
+        do {
+            for (int step = 0; step < STEPS; step++, place += place) {
+                longs lowest = rest & -rest;
+                spread_out |= lowest & (longs)((packed & place) == place);
+                rest ^= lowest;
+            }
+        } while (any((uints)rest));
+        if (words - first >= BATCH)
+            memcpy(bits + first, &spread_out, sizeof spread_out);
+        else
+            memcpy(bits + first, &spread_out, (words - first) * sizeof *bits);
     }
 }
 
@@ -192,6 +305,8 @@ static void install_vector(pl_kernels *kernels) {
     kernels->accumulate = accumulate;
     kernels->gather = gather;
     kernels->classify = classify;
+    kernels->extract = extract;
+    kernels->deposit = deposit;
 }
 
 #endif

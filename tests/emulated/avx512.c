@@ -23,26 +23,14 @@ static __m512 fmadd(__m512 a, __m512 b, __m512 c) {
     LANEWISE(__m512, 16, fmaf(a[i], b[i], c[i]));
 }
 
-static __m512d widen(__m256 x) {
-    LANEWISE(__m512d, 8, x[i]);
-}
-
-static __m256 half(__m512 x, int which) {
-    LANEWISE(__m256, 8, x[8 * which + i]);
-}
-
 static __m512 mask_expand(__m512 others, __mmask16 chosen, __m512 x) {
     int next = 0;
     LANEWISE(__m512, 16, chosen >> i & 1 ? x[next++] : others[i]);
 }
 
 #undef _mm512_fmadd_ps
-#undef _mm512_cvtps_pd
-#undef _mm512_extractf32x8_ps
 #undef _mm512_mask_expand_ps
 #define _mm512_fmadd_ps fmadd
-#define _mm512_cvtps_pd widen
-#define _mm512_extractf32x8_ps half
 #define _mm512_mask_expand_ps mask_expand
 
 #define PL_EMULATED_AVX512

@@ -224,7 +224,7 @@ static void compare_stats(const pulse_comm *comm, const trial *plan, const model
     EXPECT(stats.elements == plan->count);
     EXPECT(stats.entries_sent == ideal->sent);
     EXPECT(stats.entries_union == ideal->in_union);
-    EXPECT(fabs(stats.residual_norm - sqrt(ideal->squares)) <= 1e-9 * stats.residual_norm);
+    EXPECT(fabs(stats.residual_norm - sqrt(ideal->squares)) <= 1e-5 * stats.residual_norm);
     EXPECT(stats.algorithm != PULSE_ALGORITHM_AUTO);
     EXPECT(stats.algorithm == plan->config.algorithm || !plan->config.algorithm);
     EXPECT(stats.threads == plan->config.threads || !plan->config.threads);
