@@ -26,13 +26,17 @@ void shim_say(const char *format, ...) {
     fprintf(stderr, "pulseloco shim: %s\n", line);
 }
 
-/* One code serves all errors, and its string is the latest. */
+/* One code serves all errors, and its string is the latest. It has a class of its own, since MPICH
+ * drops the strings of codes that are added to a standard class. */
 static int error_code(const char *sentence) {
     static int code = MPI_SUCCESS;
     char string[MPI_MAX_ERROR_STRING - 1];
     snprintf(string, sizeof string, "pulseloco: %s", sentence);
     pthread_mutex_lock(&lock);
-    if (code == MPI_SUCCESS && PMPI_Add_error_code(MPI_ERR_OTHER, &code) != MPI_SUCCESS)
+    int class;
+    if (code == MPI_SUCCESS && (PMPI_Add_error_class(&class) != MPI_SUCCESS ||
+                                PMPI_Add_error_string(class, "pulseloco failed") != MPI_SUCCESS ||
+                                PMPI_Add_error_code(class, &code) != MPI_SUCCESS))
         code = MPI_ERR_OTHER;
     if (code != MPI_ERR_OTHER)
         PMPI_Add_error_string(code, string);

@@ -5,6 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck disable=SC2034
 build_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev
   libopenmpi-dev openmpi-bin)
+# shellcheck disable=SC2034
+test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy)
 
 # need PACKAGE...: installs those that are missing.
 need() {

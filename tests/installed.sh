@@ -22,4 +22,7 @@ if nm -D --defined-only -j "$libdir"/libpulseloco{,_mpi}.so | grep -vE '^pulse_|
 fi
 cc "$root/examples/minimal.c" -o "$stage/minimal" "${flags[@]}" -lm -Wl,-rpath,"$libdir"
 expect 0 'round 5' "$root/scripts/launch" 2 "$stage/minimal"
+bench=$(find "$stage" -name pulseloco-bench)
+expect 0 'nothing was ever bound' "$root/scripts/launch" 2 env PULSELOCO_REPORT=1 \
+  LD_PRELOAD="$libdir/libpulseloco_shim.so" "$bench" -m 4K -i 1
 echo "The installed libraries build and run a program."

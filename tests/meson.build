@@ -97,6 +97,11 @@ if mpi.found()
   endforeach
 
   if not meson.is_subproject()
+    test('benchmark', find_program('bench.sh'),
+      args: [launch.full_path(), bench],
+      timeout: 300,
+      suite: 'mpi',
+    )
     test('examples', find_program('examples.sh'),
       args: [launch.full_path(), minimal, finetune],
       timeout: 300,
