@@ -29,7 +29,7 @@ int main(int argc, char **argv) {
         check(pulse_outer_step(theta, local, momentum, residual, N, 0.7F, 0.9F, comm));
 
         pulse_stats stats = PULSE_STATS_INIT;
-        check(pulse_comm_stats(comm, &stats));
+        check(pulse_comm_get_stats(comm, &stats));
         if (rank == 0)
             printf("round %d: sent %.1f%% of the entries, in %.0f bytes (a dense ring: %.0f)\n",
                    round, 100.0 * (double)stats.entries_sent / N, (double)stats.bytes_sent,

@@ -184,7 +184,7 @@ PULSE_API void pulse_comm_destroy(pulse_comm *comm);
 
 /* This rank and the number of ranks, or -1 for NULL. */
 PULSE_API int pulse_comm_rank(const pulse_comm *comm);
-PULSE_API int pulse_comm_ranks(const pulse_comm *comm);
+PULSE_API int pulse_comm_size(const pulse_comm *comm);
 
 /* Local. Fills a config that was initialised with PULSE_CONFIG_INIT. */
 PULSE_API pulse_status pulse_comm_get_config(const pulse_comm *comm, pulse_config *config);
@@ -317,7 +317,7 @@ typedef struct pulse_stats {
 
 /* Local. The last round whose exchange was seen to succeed. Before the first, all is zero but
  * threads and isa. These two and workspace_bytes are read at the time of this call. */
-PULSE_API pulse_status pulse_comm_stats(const pulse_comm *comm, pulse_stats *stats);
+PULSE_API pulse_status pulse_comm_get_stats(const pulse_comm *comm, pulse_stats *stats);
 
 #ifdef __cplusplus
 }

@@ -60,7 +60,7 @@ int shim_raise(MPI_Comm comm, const char *sentence) {
 
 void shim_count_round(const pulse_comm *comm, bool gated) {
     pulse_stats stats = PULSE_STATS_INIT;
-    pulse_comm_stats(comm, &stats);
+    pulse_comm_get_stats(comm, &stats);
     pthread_mutex_lock(&lock);
     totals.gated_calls += gated;
     totals.lossless_calls += !gated;

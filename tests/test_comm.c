@@ -85,7 +85,7 @@ Test(comm, structs_from_a_newer_header_work_until_they_use_new_fields) {
     stats.known.size = sizeof stats;
     pulse_comm *comm;
     cr_assert_eq(create_alone(&config.known, &comm), PULSE_OK);
-    cr_assert_eq(pulse_comm_stats(comm, &stats.known), PULSE_OK);
+    cr_assert_eq(pulse_comm_get_stats(comm, &stats.known), PULSE_OK);
     cr_assert(stats.known.size == sizeof stats && stats.known.threads >= 1 && stats.added == 0);
     config.added = 1;
     cr_assert_eq(pulse_comm_set_config(comm, &config.known), PULSE_ERROR_ARGUMENT);

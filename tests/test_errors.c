@@ -198,7 +198,7 @@ Test(errors, null_communicator) {
     cr_assert_str_eq(pulse_last_error(), "no error");
     cr_assert_eq(pulse_allreduce(NULL, NULL, NULL, NULL, 0, PULSE_SUM, NULL), PULSE_ERROR_ARGUMENT);
     cr_assert_str_eq(pulse_last_error(), "comm is NULL");
-    cr_assert_eq(pulse_comm_stats(NULL, &stats), PULSE_ERROR_ARGUMENT);
+    cr_assert_eq(pulse_comm_get_stats(NULL, &stats), PULSE_ERROR_ARGUMENT);
     cr_assert_eq(pulse_comm_set_config(NULL, NULL), PULSE_ERROR_ARGUMENT);
     cr_assert_eq(pulse_comm_release_workspace(NULL), PULSE_ERROR_ARGUMENT);
     cr_assert_eq(pulse_round_wait(NULL), PULSE_ERROR_ARGUMENT);

@@ -108,7 +108,7 @@ void run_dense(const arena *self) {
     subtract(self->scratch, self->theta, self->local, self->count);
     MPI_Allreduce(MPI_IN_PLACE, self->scratch, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     nesterov(self->theta, self->local, self->out, self->scratch, self->count,
-             1.0F / (float)pulse_comm_ranks(self->comm));
+             1.0F / (float)pulse_comm_size(self->comm));
 }
 
 static void check(pulse_status status) {
@@ -141,7 +141,7 @@ static bool same(float a, float b) {
 bool results_are_exact(const arena *self) {
     const pulse_config *config = &self->settings->config;
     int rank = pulse_comm_rank(self->comm);
-    int ranks = pulse_comm_ranks(self->comm);
+    int ranks = pulse_comm_size(self->comm);
     int count = (int)self->count;
     float *sums = memset(self->scratch, 0, self->count * sizeof *sums);
     int exact = 1;

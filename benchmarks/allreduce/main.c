@@ -28,7 +28,7 @@ static timing time_call(const arena *buffers, void (*call)(const arena *)) {
 
 static void add_figures(const arena *buffers, timing ours, timing dense, row *result) {
     pulse_stats stats = PULSE_STATS_INIT;
-    pulse_comm_stats(buffers->comm, &stats);
+    pulse_comm_get_stats(buffers->comm, &stats);
     const double figures[FIGURES] = {
         [LATENCY_US] = ours.own,
         [MPI_LATENCY_US] = dense.own,
@@ -76,7 +76,7 @@ static row measure(arena *buffers, size_t size) {
     result.min_latency_us = over_ranks(result.means[LATENCY_US], MPI_MIN);
     result.max_latency_us = over_ranks(result.means[LATENCY_US], MPI_MAX);
     for (int i = 0; i < FIGURES; i++)
-        result.means[i] = over_ranks(result.means[i], MPI_SUM) / pulse_comm_ranks(buffers->comm);
+        result.means[i] = over_ranks(result.means[i], MPI_SUM) / pulse_comm_size(buffers->comm);
     free(speedups);
     return result;
 }

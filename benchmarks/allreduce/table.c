@@ -6,12 +6,12 @@ void print_head(const options *settings, const pulse_comm *comm) {
     const pulse_config *config = &settings->config;
     const char *call = settings->fused ? "pulse_outer_step" : "pulse_allreduce";
     pulse_stats stats = PULSE_STATS_INIT;
-    pulse_comm_stats(comm, &stats);
+    pulse_comm_get_stats(comm, &stats);
     if (settings->json) {
         printf("{\"version\": \"%s\", \"call\": \"%s\", \"ranks\": %d, \"isa\": \"%s\", "
                "\"threads\": %d, \"codec\": \"%s\", \"mantissa_bits\": %d, \"gate_scale\": %g, "
                "\"tensors\": %zu, \"results\": [",
-               pulse_version(), call, pulse_comm_ranks(comm), stats.isa, stats.threads,
+               pulse_version(), call, pulse_comm_size(comm), stats.isa, stats.threads,
                codec_names[config->codec], config->mantissa_bits, config->gate_scale,
                settings->tensors ? settings->tensors : 1);
         return;
@@ -21,7 +21,7 @@ void print_head(const options *settings, const pulse_comm *comm) {
            "# ranks %d, isa %s, threads %d, codec %s, mantissa_bits %d, gate_scale %g\n",
            pulse_version(), call,
            settings->fused ? "subtract + MPI_Allreduce + Nesterov" : "MPI_Allreduce",
-           pulse_comm_ranks(comm), stats.isa, stats.threads, codec_names[config->codec],
+           pulse_comm_size(comm), stats.isa, stats.threads, codec_names[config->codec],
            config->mantissa_bits, config->gate_scale);
     printf("%-10s%18s", "# Size", "Avg Latency(us)");
     if (settings->full)

@@ -68,7 +68,7 @@ static bool apply_config(pulse_comm *comm, const pulse_config *config, pl_error 
 static bool read_greetings(pulse_comm *comm, pl_seat *seats) {
     pl_channel *channel = &comm->channel;
     int rank = pulse_comm_rank(comm);
-    for (int peer = 0; peer < pulse_comm_ranks(comm); peer++) {
+    for (int peer = 0; peer < pulse_comm_size(comm); peer++) {
         pl_span body;
         greeting theirs;
         if (peer == rank)
@@ -83,7 +83,7 @@ static bool read_greetings(pulse_comm *comm, pl_seat *seats) {
                            peer, (unsigned long long)theirs.wire_version, rank, WIRE_VERSION);
         seats[peer] = theirs.seat;
     }
-    int cores = pl_cores_usable(seats, pulse_comm_ranks(comm), rank);
+    int cores = pl_cores_usable(seats, pulse_comm_size(comm), rank);
     comm->default_threads = PL_MIN(cores, MAX_DEFAULT_THREADS);
     return true;
 }
@@ -92,7 +92,7 @@ static bool read_greetings(pulse_comm *comm, pl_seat *seats) {
 static bool join(pulse_comm *comm, const pulse_config *config, pl_error *error) {
     pl_channel *channel = &comm->channel;
     const greeting ours = {WIRE_VERSION, pl_seat_here()};
-    pl_seat *seats = calloc((size_t)pulse_comm_ranks(comm), sizeof *seats);
+    pl_seat *seats = calloc((size_t)pulse_comm_size(comm), sizeof *seats);
     if (seats)
         seats[pulse_comm_rank(comm)] = ours.seat;
     else
@@ -168,7 +168,7 @@ int pulse_comm_rank(const pulse_comm *comm) {
     return comm ? comm->channel.link.transport.rank : -1;
 }
 
-int pulse_comm_ranks(const pulse_comm *comm) {
+int pulse_comm_size(const pulse_comm *comm) {
     return comm ? comm->channel.link.transport.ranks : -1;
 }
 
@@ -209,7 +209,7 @@ pulse_status pulse_comm_release_workspace(pulse_comm *comm) {
     return status;
 }
 
-pulse_status pulse_comm_stats(const pulse_comm *comm, pulse_stats *stats) {
+pulse_status pulse_comm_get_stats(const pulse_comm *comm, pulse_stats *stats) {
     if (!comm || !stats)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "%s is NULL", comm ? "stats" : "comm");
     pulse_stats ours = comm->stats;

@@ -29,7 +29,7 @@ void pl_log_settings(const pulse_comm *comm) {
     say(comm, PULSE_LOG_INFO,
         "version %s, ranks %d, isa %s, threads %d, codec %s, algorithm %s, mantissa_bits %d, "
         "gate_scale %g",
-        pulse_version(), pulse_comm_ranks(comm), comm->engine.kernels->name,
+        pulse_version(), pulse_comm_size(comm), comm->engine.kernels->name,
         pl_pool_threads(comm->engine.pool), pl_codec_names[config->codec],
         pl_algorithm_names[config->algorithm], config->mantissa_bits, config->gate_scale);
 }

@@ -120,7 +120,7 @@ static void pulse_step(const job *run, trainer *self, outcome *total) {
     check(run, pulse_outer_step(self->theta, self->local, self->momentum, self->residual,
                                 PARAMETERS, OUTER_LR, OUTER_MOMENTUM, run->comm));
     pulse_stats stats = PULSE_STATS_INIT;
-    check(run, pulse_comm_stats(run->comm, &stats));
+    check(run, pulse_comm_get_stats(run->comm, &stats));
     total->entries += (double)stats.entries_sent;
     total->bytes += (double)stats.bytes_sent;
 }
@@ -196,7 +196,7 @@ static int compare(job *run) {
     if (!share_text(run))
         return 1;
     pulse_stats stats = PULSE_STATS_INIT;
-    check(run, pulse_comm_stats(run->comm, &stats));
+    check(run, pulse_comm_get_stats(run->comm, &stats));
     if (run->rank == 0)
         printf("pulseloco %s on %s kernels; ranks: %d; %d parameters; %zu bytes of text\n"
                "fine-tuning: AdamW at lr %g, %d steps a round, BF16 forward pass\n\n",

@@ -75,6 +75,6 @@ void expect_next_round_works(pulse_comm *comm) {
 
 pulse_stats stats_of(const pulse_comm *comm) {
     pulse_stats stats = PULSE_STATS_INIT;
-    EXPECT_OK(pulse_comm_stats(comm, &stats));
+    EXPECT_OK(pulse_comm_get_stats(comm, &stats));
     return stats;
 }

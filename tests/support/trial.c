@@ -220,7 +220,7 @@ static void run_round(pulse_comm *comm, const trial *plan, const tensor *tensors
 
 static void compare_stats(const pulse_comm *comm, const trial *plan, const model *ideal) {
     pulse_stats stats = PULSE_STATS_INIT;
-    EXPECT_OK(pulse_comm_stats(comm, &stats));
+    EXPECT_OK(pulse_comm_get_stats(comm, &stats));
     EXPECT(stats.elements == plan->count);
     EXPECT(stats.entries_sent == ideal->sent);
     EXPECT(stats.entries_union == ideal->in_union);
@@ -232,7 +232,7 @@ static void compare_stats(const pulse_comm *comm, const trial *plan, const model
 
 void run_trial(pulse_comm *comm, const trial *plan) {
     size_t rank = (size_t)pulse_comm_rank(comm);
-    size_t ranks = (size_t)pulse_comm_ranks(comm);
+    size_t ranks = (size_t)pulse_comm_size(comm);
     size_t tensor_count = PL_MAX(plan->tensors, 1);
     rng random = {~plan->seed};
     tensor *tensors = make_tensors(plan, &random, tensor_count);
