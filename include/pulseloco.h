@@ -110,7 +110,8 @@ typedef struct pulse_config {
     int threads;
     /* PULSELOCO_LOG (none, warn or info) raises this level, and never lowers it. */
     pulse_log_level log_level;
-    /* How long to wait without progress, for a rank that is late or dead. 0 waits for ever. */
+    /* How long to wait without progress, for a rank that is late or dead. Progress is the end of an
+     * exchange, which carries about a 32nd of a large round. 0 waits for ever. */
     int64_t timeout_ms;
     /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit. */
     size_t workspace_limit;
@@ -258,10 +259,11 @@ typedef struct pulse_round pulse_round;
 /* Collective. Begins the round of the list form, and does not wait for other ranks. The list is
  * copied. Every buffer that the round reads is frozen until commit or abort: the caller may read
  * it, but must not write it. Errors that all ranks must hear of, bad tensors included, come from
- * test, wait or commit. On failure *round is NULL.
+ * test, wait or commit. On failure *round is NULL, unless it is a round that is still open.
  *
  * The exchange runs in the background if the transport allows any thread. Otherwise it advances
- * only inside begin, test, wait and commit. */
+ * only inside its own begin, test, wait and commit, so with rounds open on several communicators,
+ * all ranks must wait for them in the same order, or else poll them all. */
 PULSE_API pulse_status pulse_allreduce_begin(const pulse_allreduce_tensor *tensors,
                                              size_t tensor_count, pulse_op op, pulse_comm *comm,
                                              pulse_round **round);

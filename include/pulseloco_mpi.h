@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 /* Collective over `mpi`, which must be an intracommunicator. config may be NULL for the defaults.
- * On failure *comm is NULL. timeout_ms does not cover the MPI_Comm_dup at the start.
+ * On failure *comm is NULL. After a timeout here, make no more collective calls on `mpi`.
  *
  * The library works on its own duplicate, so its messages never meet the caller's, and `mpi` may
  * be freed. Call pulse_comm_destroy on every rank before MPI_Finalize.

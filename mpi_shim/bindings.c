@@ -25,6 +25,8 @@ static bool overlap(const float *a, size_t a_count, const float *b, size_t b_cou
 
 static const char *objection(const float *recvbuf, const float *theta, const float *residual,
                              size_t count) {
+    if (count == 0) /* an empty shard */
+        return NULL;
     if (!recvbuf)
         return "recvbuf is NULL";
     if (!theta != !residual)
@@ -44,9 +46,14 @@ static void remove_at(binding **link) {
     free(removed);
 }
 
+/* An empty shard may share its address with its neighbour. */
+static bool replaces(const binding *old, const float *recvbuf, size_t count) {
+    if (count == 0 || old->count == 0)
+        return count == old->count && recvbuf == old->recvbuf;
+    return overlap(old->recvbuf, old->count, recvbuf, count);
+}
+
 int pulse_shim_bind(const float *recvbuf, const float *theta, float *residual, size_t count) {
-    if (count == 0) /* an empty shard: there is nothing to gate, and nothing wrong */
-        return 1;
     const char *reason = objection(recvbuf, theta, residual, count);
     binding *added = reason ? NULL : malloc(sizeof *added);
     if (!added) {
@@ -55,7 +62,7 @@ int pulse_shim_bind(const float *recvbuf, const float *theta, float *residual, s
     }
     pthread_mutex_lock(&lock);
     for (binding **link = &bindings; *link;) {
-        if (overlap((*link)->recvbuf, (*link)->count, recvbuf, count))
+        if (replaces(*link, recvbuf, count))
             remove_at(link);
         else
             link = &(*link)->next;
@@ -69,14 +76,14 @@ int pulse_shim_bind(const float *recvbuf, const float *theta, float *residual, s
 
 int pulse_shim_unbind(const float *recvbuf) {
     pthread_mutex_lock(&lock);
-    binding **link = &bindings;
-    while (*link && (*link)->recvbuf != recvbuf)
-        link = &(*link)->next;
-    bool found = *link != NULL;
+    binding **found = NULL;
+    for (binding **link = &bindings; *link; link = &(*link)->next)
+        if ((*link)->recvbuf == recvbuf && (!found || (*link)->count > 0))
+            found = link;
     if (found)
-        remove_at(link);
+        remove_at(found);
     pthread_mutex_unlock(&lock);
-    return found;
+    return found != NULL;
 }
 
 bool shim_ever_bound(void) {

@@ -1,15 +1,14 @@
 #include "groups.h"
 
 #include <pthread.h>
-#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "report.h"
 
-enum {
-    NOTICE_SECONDS = 20
-};
+static const double SPIN_SECONDS = 1e-3;
+static const double NOTICE_SECONDS = 20;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static shim_group *groups;
@@ -28,7 +27,8 @@ static int forget(MPI_Comm mpi, int keyval, void *attribute, void *extra) {
     *link = group->next;
     pthread_mutex_unlock(&lock);
     pulse_comm_destroy(group->comm);
-    free(group);
+    if (!group->stuck) /* or else MPI may yet write to it */
+        free(group);
     return MPI_SUCCESS;
 }
 
@@ -60,37 +60,55 @@ shim_group *shim_group_of(MPI_Comm mpi) {
     return group;
 }
 
-/* A rank that has not bound is in the real MPI_Allreduce. A blocking collective here might be
+static bool fail(shim_group *group, const char *what) {
+    int rank;
+    PMPI_Comm_rank(group->mpi, &rank);
+    snprintf(group->error, sizeof group->error,
+             "rank %d: %s; every rank must bind the buffer, and have the shim preloaded with the "
+             "same variables",
+             rank, what);
+    return false;
+}
+
+/* A rank that does not take part is in the real MPI_Allreduce. A blocking collective here might be
  * matched with that one and corrupt it; a nonblocking one never is, and lets us say what we wait
  * for. */
-static bool all_arrive(MPI_Comm mpi, int64_t timeout_ms) {
-    MPI_Request request;
-    int arrived = 0;
-    bool told = false;
-    double start = PMPI_Wtime();
-    if (PMPI_Ibarrier(mpi, &request) != MPI_SUCCESS)
+bool shim_meet(shim_group *group, shim_tally own, int64_t timeout_ms) {
+    if (group->stuck)
         return false;
-    while (PMPI_Test(&request, &arrived, MPI_STATUS_IGNORE) == MPI_SUCCESS && !arrived) {
+    MPI_Request request;
+    int met = 0;
+    bool told = group->comm != NULL; /* all have been here before, so they are only late */
+    double start = PMPI_Wtime();
+    group->tally = own;
+    int code = PMPI_Iallreduce(MPI_IN_PLACE, &group->tally, sizeof own / sizeof own.bound,
+                               MPI_LONG_LONG, MPI_SUM, group->mpi, &request);
+    while (code == MPI_SUCCESS && !met) {
+        code = PMPI_Test(&request, &met, MPI_STATUS_IGNORE);
         double waited = PMPI_Wtime() - start;
         if (timeout_ms && 1e3 * waited > (double)timeout_ms)
             break;
         if (waited > NOTICE_SECONDS && !told) {
             told = true;
-            shim_say("still waiting for other ranks in the first bound MPI_Allreduce; if some have "
-                     "not bound the buffer, or lack the preload, they will never come");
+            fail(group, "still waiting for other ranks in MPI_Allreduce");
+            shim_say("%s", group->error);
         }
-        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        if (waited > SPIN_SECONDS)
+            nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
     }
-    return arrived;
+    group->stuck = !met;
+    if (!met)
+        return fail(group, code == MPI_SUCCESS ? "not all ranks came within PULSELOCO_TIMEOUT_MS"
+                                               : "MPI_Iallreduce failed");
+    int ranks;
+    PMPI_Comm_size(group->mpi, &ranks);
+    return group->tally.bound % ranks == 0 || fail(group, "only some ranks have bound the buffer");
 }
 
-const char *shim_connect(shim_group *group, const pulse_config *config) {
-    if (group->comm)
-        return NULL;
-    if (!all_arrive(group->mpi, config->timeout_ms))
-        return "not all ranks reached the first bound MPI_Allreduce within PULSELOCO_TIMEOUT_MS; "
-               "every rank must bind the buffer, and have the shim preloaded";
-    if (pulse_comm_from_mpi(group->mpi, config, &group->comm) != PULSE_OK)
-        return pulse_last_error();
-    return NULL;
+bool shim_connect(shim_group *group, const pulse_config *config) {
+    pulse_status status = pulse_comm_from_mpi(group->mpi, config, &group->comm);
+    if (status != PULSE_OK)
+        snprintf(group->error, sizeof group->error, "%s", pulse_last_error());
+    group->stuck = status == PULSE_ERROR_TIMEOUT;
+    return status == PULSE_OK;
 }

@@ -84,25 +84,34 @@ PULSE_API int MPI_Pcontrol(const int level, ...) {
     return MPI_SUCCESS;
 }
 
-/* Collective, so that all ranks take the same path. */
-static bool mostly_zeros(const float *values, size_t count, MPI_Comm comm) {
-    long long tally[2] = {0, LOSSLESS_SAMPLES};
+static shim_tally sample(const float *values, size_t count) {
+    shim_tally tally = {.samples = LOSSLESS_SAMPLES};
     size_t stride = count / LOSSLESS_SAMPLES;
     for (size_t i = 0; i < LOSSLESS_SAMPLES; i++) /* scattered, so as not to follow a pattern */
-        tally[0] += pl_load32(values + i * stride + (i * 2654435761U >> 7) % stride) << 1 != 0;
-    return PMPI_Allreduce(MPI_IN_PLACE, tally, 2, MPI_LONG_LONG, MPI_SUM, comm) == MPI_SUCCESS &&
-           4 * tally[0] <= tally[1];
+        tally.non_zeros +=
+            pl_load32(values + i * stride + (i * 2654435761U >> 7) % stride) << 1 != 0;
+    return tally;
 }
 
-static int reduce(const float *values, float *sums, size_t count, shim_slice slice,
-                  shim_group *group) {
-    const char *failure = shim_connect(group, &settings.config);
-    if (failure)
-        return shim_raise(group->mpi, failure);
+static int reduce(const float *values, float *sums, size_t count, bool bound, shim_group *group) {
+    shim_slice slice = {0};
+    if (bound && !shim_claim(sums, count, group->id, &slice)) {
+        shim_count_dense(SHIM_ANOTHER_COMMUNICATOR);
+        return PASS_THROUGH;
+    }
+    if ((!bound || !group->comm) &&
+        !shim_meet(group, bound ? (shim_tally){.bound = 1} : sample(values, count),
+                   settings.config.timeout_ms))
+        return shim_raise(group->mpi, group->error);
+    if (!bound && 4 * group->tally.non_zeros > group->tally.samples)
+        return PASS_THROUGH;
+    if (!group->comm && !shim_connect(group, &settings.config))
+        return shim_raise(group->mpi, group->error);
+
     pulse_status status =
         pulse_allreduce(values, sums, slice.theta, slice.residual, count, PULSE_SUM, group->comm);
     if (status == PULSE_ERROR_RANGE) {
-        shim_count_fallback();
+        shim_count_dense(SHIM_NOT_FINITE);
         return PASS_THROUGH;
     }
     if (status != PULSE_OK)
@@ -118,6 +127,9 @@ static int intercept(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Da
     if (datatype != MPI_FLOAT || op != MPI_SUM || count <= 0 || !values || !recvbuf ||
         recvbuf == MPI_IN_PLACE || comm == MPI_COMM_NULL || atomic_load(&finalizing))
         return PASS_THROUGH;
+    int initialized = 0; /* under MPI sessions it is not, and there is no MPI_COMM_SELF */
+    if (PMPI_Initialized(&initialized) != MPI_SUCCESS || !initialized)
+        return PASS_THROUGH;
     int code = start(comm);
     if (code != MPI_SUCCESS)
         return code;
@@ -129,13 +141,8 @@ static int intercept(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Da
         return PASS_THROUGH;
 
     shim_group *group = shim_group_of(comm);
-    if (!group)
-        return shim_raise(comm, "out of memory");
-    shim_slice slice = {0};
-    if (bound ? !shim_claim(recvbuf, (size_t)count, group->id, &slice)
-              : !mostly_zeros(values, (size_t)count, comm))
-        return PASS_THROUGH;
-    return reduce(values, recvbuf, (size_t)count, slice, group);
+    return group ? reduce(values, recvbuf, (size_t)count, bound, group)
+                 : shim_raise(comm, "out of memory");
 }
 
 PULSE_API int MPI_Allreduce(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatype,

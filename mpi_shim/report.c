@@ -10,7 +10,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     uint64_t gated_calls;
     uint64_t lossless_calls;
-    uint64_t fallbacks;
+    uint64_t dense_calls[SHIM_REASONS];
     double elements;
     double entries;
     double bytes;
@@ -71,9 +71,9 @@ void shim_count_round(const pulse_comm *comm, bool gated) {
     pthread_mutex_unlock(&lock);
 }
 
-void shim_count_fallback(void) {
+void shim_count_dense(shim_reason reason) {
     pthread_mutex_lock(&lock);
-    totals.fallbacks++;
+    totals.dense_calls[reason]++;
     pthread_mutex_unlock(&lock);
 }
 
@@ -81,17 +81,22 @@ void shim_print_totals(bool ever_bound) {
     int rank;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     uint64_t packed = totals.gated_calls + totals.lossless_calls;
+    uint64_t not_finite = totals.dense_calls[SHIM_NOT_FINITE];
     if (!ever_bound)
         shim_say("rank %d: nothing was ever bound, so no call was gated; see pulse_shim_bind",
                  rank);
-    else if (packed + totals.fallbacks == 0)
+    else if (packed + not_finite == 0)
         shim_say("rank %d: no MPI_Allreduce of MPI_FLOAT with MPI_SUM went into a bound buffer",
                  rank);
-    if (packed + totals.fallbacks > 0)
+    if (packed + not_finite > 0)
         shim_say("rank %d: calls: %" PRIu64 " gated, %" PRIu64 " lossless, %" PRIu64
                  " dense for NaN or Inf; density %.2f%%; %.0f bytes sent, %.0f saved against a "
                  "dense ring",
-                 rank, totals.gated_calls, totals.lossless_calls, totals.fallbacks,
+                 rank, totals.gated_calls, totals.lossless_calls, not_finite,
                  packed ? 100 * totals.entries / totals.elements : 0, totals.bytes,
                  totals.dense_bytes - totals.bytes);
+    if (totals.dense_calls[SHIM_ANOTHER_COMMUNICATOR] > 0)
+        shim_say("rank %d: %" PRIu64 " calls on bound buffers were dense, since another "
+                                     "communicator had used the binding first",
+                 rank, totals.dense_calls[SHIM_ANOTHER_COMMUNICATOR]);
 }

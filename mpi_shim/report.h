@@ -15,7 +15,14 @@ int shim_raise(MPI_Comm comm, const char *sentence);
 
 /* Counts the round that `comm` has just committed. */
 void shim_count_round(const pulse_comm *comm, bool gated);
-void shim_count_fallback(void);
+/* Why a call on a bound buffer was dense. */
+typedef enum shim_reason {
+    SHIM_NOT_FINITE,
+    SHIM_ANOTHER_COMMUNICATOR,
+    SHIM_REASONS
+} shim_reason;
+
+void shim_count_dense(shim_reason reason);
 void shim_print_totals(bool ever_bound);
 
 #endif

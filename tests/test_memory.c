@@ -71,6 +71,28 @@ static void raise_the_limit(member *self) {
     free_trainer(&clean);
 }
 
+static void alternate_sizes(member *self) {
+    trainer small = make_trainer(self->rank, 200000, DATA_TRAINING);
+    trainer large = make_trainer(self->rank, 2 << 20, DATA_TRAINING);
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.threads = 1;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    EXPECT_OK(
+        pulse_allreduce(large.grad, large.out, NULL, NULL, large.count, PULSE_SUM, self->comm));
+    config.workspace_limit = stats_of(self->comm).workspace_bytes;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    for (int round = 0; round < 4; round++) {
+        trainer *t = round % 2 ? &large : &small;
+        EXPECT_OK(pulse_allreduce(t->grad, t->out, NULL, NULL, t->count, PULSE_SUM, self->comm));
+    }
+    free_trainer(&small);
+    free_trainer(&large);
+}
+
+Test(memory, a_round_that_fits_its_limit_still_fits_after_one_of_another_size) {
+    cr_assert(run_team((team){.ranks = 2, .body = alternate_sizes}));
+}
+
 Test(memory, a_limit_reached_anywhere_fails_all_ranks_cleanly) {
     for (pulse_algorithm a = PULSE_ALGORITHM_ALLGATHER; a <= PULSE_ALGORITHM_SPLIT; a++)
         cr_assert(run_team(

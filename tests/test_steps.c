@@ -157,10 +157,11 @@ Test(steps, errors_come_from_wait_test_and_commit) {
 static void call_out_of_order(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
     pulse_round *round = NULL;
-    pulse_round *second;
+    pulse_round *second = (pulse_round *)&t;
     EXPECT_OK(trainer_begin(&t, self->comm, &round));
     EXPECT_STATUS(trainer_begin(&t, self->comm, &second), PULSE_ERROR_STATE, "a round is open");
     EXPECT(second == NULL);
+    EXPECT_STATUS(trainer_begin(&t, self->comm, &round), PULSE_ERROR_STATE, "a round is open");
     EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_STATE, "a round is open");
     EXPECT_STATUS(pulse_comm_set_config(self->comm, NULL), PULSE_ERROR_STATE, "a round is open");
     EXPECT_STATUS(pulse_comm_release_workspace(self->comm), PULSE_ERROR_STATE, "a round is open");

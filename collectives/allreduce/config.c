@@ -8,6 +8,11 @@ enum {
     MAX_STRUCT_SIZE = 1024 /* anything larger was never initialised */
 };
 
+/* When one of these grows, the two functions below must go on accepting this size for it. */
+_Static_assert(sizeof(pulse_config) == 64 && sizeof(pulse_transport) == 72 &&
+                   sizeof(pulse_stats) == 128,
+               "programs built against smaller structs must keep working");
+
 const char *const pl_codec_names[] = {"small", "fast", NULL};
 const char *const pl_algorithm_names[] = {"auto", "allgather", "split", NULL};
 

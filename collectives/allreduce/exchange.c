@@ -89,9 +89,15 @@ void pl_exchange_begin(pl_exchange *exchange, const pl_call *call, const pulse_c
     atomic_store(&exchange->abort_asked, false);
 
     pl_terms *terms = &exchange->terms[own_rank(exchange)];
+    size_t last_elements = exchange->tensors.elements;
     pl_error error = {0};
     if (pl_accept_call(call, &exchange->tensors, exchange->engine->workspace, &error))
         state_terms(exchange, call, config, terms);
+    /* What was cut for another size would count against the limit without being of use. */
+    if (config->workspace_limit && exchange->tensors.elements != last_elements) {
+        pl_engine_release(exchange->engine);
+        pl_channel_release(exchange->channel);
+    }
     pl_channel_open(exchange->channel, terms, pl_terms_size(rank_count(exchange)));
     exchange->channel->error = error;
 }

@@ -85,10 +85,13 @@ static pulse_status begin_round(pulse_comm *comm, pl_call call, pulse_round **ha
     call.lacks_round = !handle;
     if (!handle)
         return run_round(comm, call);
-    *handle = NULL;
     pulse_status status = open_round(comm, &call);
-    if (status != PULSE_OK)
+    if (status != PULSE_OK) {
+        /* It may be the caller's only handle on the round that is still open. */
+        if (!comm || *handle != &comm->round)
+            *handle = NULL;
         return status;
+    }
     pulse_round *round = &comm->round;
     const pulse_transport *transport = &comm->channel.link.transport;
     round->in_background = (transport->flags & PULSE_TRANSPORT_ANY_THREAD) &&

@@ -41,8 +41,9 @@ static void *reserve(pl_buffer *buffer, size_t size, size_t limit, pl_workspace 
                      pl_error *error) {
     if (buffer->data && size <= buffer->capacity)
         return buffer->data;
-    /* A buffer that has grown once follows the data, so leave room for its next wobble. */
-    size_t headroom = buffer->data ? size / 4 : 0;
+    /* A buffer that has grown once follows the data, so leave room for its next wobble,
+     * unless that room could be what breaks the limit. */
+    size_t headroom = buffer->data && !workspace->limit ? size / 4 : 0;
     pl_buffer_release(buffer, workspace);
     return allocate(buffer, size + headroom, limit, workspace, error);
 }

@@ -2,6 +2,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "base/private.h"
 #include "pulseloco_mpi.h"
@@ -81,6 +82,30 @@ static const char *unusable(MPI_Comm mpi) {
     return inter ? "the MPI communicator is an intercommunicator" : NULL;
 }
 
+/* A config that is not valid is refused later, on all ranks together. */
+static int64_t timeout_of(const pulse_config *config) {
+    const pulse_config defaults = PULSE_CONFIG_INIT;
+    bool usable = config && config->size >= sizeof *config && config->timeout_ms >= 0;
+    return (usable ? config : &defaults)->timeout_ms;
+}
+
+static pulse_status duplicate(mpi_transport *self, MPI_Comm mpi, int64_t timeout_ms) {
+    double start_time = MPI_Wtime();
+    int done = 0;
+    pulse_status status =
+        check(self, MPI_Comm_idup(mpi, &self->comm, &self->request), "MPI_Comm_idup");
+    while (status == PULSE_OK && (status = test(self, &done)) == PULSE_OK && !done) {
+        if (timeout_ms && 1e3 * (MPI_Wtime() - start_time) > (double)timeout_ms) {
+            snprintf(self->error, sizeof self->error,
+                     "not all ranks came to make the communicator within %lld ms (timeout_ms)",
+                     (long long)timeout_ms);
+            return PULSE_ERROR_TIMEOUT;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+    }
+    return status;
+}
+
 pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config, pulse_comm **comm) {
     if (comm)
         *comm = NULL;
@@ -101,11 +126,12 @@ pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config, pulse
         return core->refuse(PULSE_ERROR_MEMORY, "rank %d: out of memory", transport.rank);
     self->ranks = transport.ranks;
     self->request = MPI_REQUEST_NULL;
-    pulse_status status = check(self, MPI_Comm_dup(mpi, &self->comm), "MPI_Comm_dup");
+    pulse_status status = duplicate(self, mpi, timeout_of(config));
     if (status != PULSE_OK) {
         core->refuse(status, "rank %d: %s", transport.rank, self->error);
-        free(self);
-        return status;
+        if (self->request == MPI_REQUEST_NULL)
+            free(self);
+        return status; /* NOLINT(clang-analyzer-unix.Malloc): MPI still writes to it */
     }
     MPI_Comm_set_errhandler(self->comm, MPI_ERRORS_RETURN);
 

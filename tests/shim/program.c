@@ -103,6 +103,7 @@ static void gate(void) {
     }
     check_gated(MPI_COMM_WORLD);
 
+    CHECK(pulse_shim_bind(out + 5, theta, residual, 0) == 1 && pulse_shim_unbind(out + 5) == 1);
     CHECK(pulse_shim_unbind(out + 1) == 0 && pulse_shim_unbind(out) == 1);
     round_is(0, MPI_COMM_WORLD);
 }
@@ -187,6 +188,22 @@ static void only_one_binds(void) {
     reduce(MPI_COMM_WORLD);
 }
 
+/* The others give up on rank 0, which then must not hang either. */
+static void one_is_late(void) {
+    MPI_Comm group;
+    MPI_Comm_dup(MPI_COMM_WORLD, &group);
+    MPI_Comm_set_errhandler(group, MPI_ERRORS_RETURN);
+    pulse_shim_bind(out, theta, residual, N);
+    if (rank != 0)
+        CHECK(reduce(group) != MPI_SUCCESS);
+    MPI_Barrier(MPI_COMM_WORLD);
+    CHECK(reduce(group) != MPI_SUCCESS);
+    MPI_Barrier(MPI_COMM_WORLD);
+    fprintf(stderr, "nobody hung\n");
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Abort(MPI_COMM_WORLD, 1); /* with a collective stuck, MPI_Finalize may not return */
+}
+
 static void lossless(void) {
     for (int bound = 0; bound < 2; bound++) {
         draw(DATA_RARE);
@@ -213,7 +230,7 @@ int main(int argc, char **argv) {
     } scenarios[] = {SCENARIO(without_preload), SCENARIO(gate),           SCENARIO(pass_through),
                      SCENARIO(communicators),   SCENARIO(not_finite),     SCENARIO(weights_differ),
                      SCENARIO(errors_return),   SCENARIO(only_one_binds), SCENARIO(lossless),
-                     SCENARIO(never_bind)};
+                     SCENARIO(one_is_late),     SCENARIO(never_bind)};
     int too_early = pulse_shim_bind(out, theta, residual, N);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

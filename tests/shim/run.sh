@@ -24,6 +24,7 @@ expect 0 'rank 1: calls: 2 gated, 0 lossless, 1 dense for NaN or Inf; density [4
   "${report[@]}" "$program" not_finite
 expect 0 'calls: 0 gated, 3 lossless' "${report[@]}" PULSELOCO_LOSSLESS=1 "$program" lossless
 expect 0 'calls: 0 gated, 2 lossless' "${report[@]}" "$program" lossless
+expect 0 '3 calls on bound buffers were dense' "${report[@]}" "$program" communicators
 expect 0 'nothing was ever bound' "${report[@]}" "$program" never_bind
 expect 0 'refused: residual is NULL' shimmed 2 "$program" pass_through
 expect 0 'PULSELOCO_MANTISA_BITS is not a variable' shimmed 1 PULSELOCO_MANTISA_BITS=0 "$program" gate
@@ -31,6 +32,8 @@ expect 0 'PULSELOCO_MANTISA_BITS is not a variable' shimmed 1 PULSELOCO_MANTISA_
 
 expect failure 'theta differs' shimmed 2 "$program" weights_differ
 expect failure 'every rank must bind' shimmed 2 PULSELOCO_TIMEOUT_MS=500 "$program" only_one_binds
+expect failure 'only some ranks have bound' shimmed 2 PULSELOCO_LOSSLESS=1 "$program" only_one_binds
+expect failure 'nobody hung' shimmed 2 PULSELOCO_TIMEOUT_MS=500 "$program" one_is_late
 expect failure 'workspace_limit of 100 bytes' shimmed 1 PULSELOCO_WORKSPACE_LIMIT=100 "$program" gate
 for setting in MANTISSA_BITS=24 GATE_SCALE=1,5 CODEC=tiny THREADS=2x LOSSLESS=maybe ISA=z80; do
   expect failure "PULSELOCO_${setting%=*} is \"${setting#*=}\"" shimmed 1 "PULSELOCO_$setting" \
