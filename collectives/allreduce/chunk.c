@@ -4,7 +4,7 @@
 #include "base/clock.h"
 
 enum {
-    /* Theta is hashed in blocks that are still in the first-level cache for the gate. */
+    /* Theta is hashed in blocks that are still in the first-level cache from the gate. */
     BLOCK_WORDS = 64
 };
 
@@ -145,14 +145,14 @@ static bool gate(job *work, pl_sparse *entries) {
     pl_walk walk;
     pl_walk_start(&walk, engine->tensors, work->words, ~(1U << PL_OUTPUT));
     while (pl_walk_next(&walk, BLOCK_WORDS)) {
+        entries->count +=
+            kernels->gate(&engine->rule, walk.arrays, walk.words, entries->mask + walk.word,
+                          entries->values + entries->count, &in_range);
         if (walk.arrays.theta && engine->plan.ranks > 1) {
             uint64_t block = kernels->hash(walk.arrays.theta, walk.words * PL_WORD * sizeof(float));
             work->worker->fingerprint +=
                 pl_hash_pair(kernels, block, work->words.first + walk.word);
         }
-        entries->count +=
-            kernels->gate(&engine->rule, walk.arrays, walk.words, entries->mask + walk.word,
-                          entries->values + entries->count, &in_range);
     }
     return in_range || pl_blame_range(engine->tensors, work->words.first * PL_WORD,
                                       engine->plan.rank, &work->worker->error);

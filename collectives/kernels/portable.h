@@ -48,9 +48,18 @@ static inline int32_t loose_length(int32_t expected, int32_t excess) {
     return excess == WHOLE_EXCESS ? 23 : PL_MIN(length, 23);
 }
 
+static inline size_t total_width(const uint32_t *widths, size_t count) {
+    uint32_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += widths[i];
+    return total;
+}
+
 /* Each put waits on the one before, so two fields share one wherever they fit. */
 static inline void write_fields(pl_bit_writer *writer, const uint32_t *fields,
                                 const uint32_t *widths, size_t count) {
+    if (total_width(widths, count) == 0)
+        return;
     for (size_t i = 0; i + 1 < count; i += 2) {
         if (widths[i] + widths[i + 1] <= 56) {
             pl_put_bits(writer, fields[i] | (uint64_t)fields[i + 1] << widths[i],
@@ -67,7 +76,10 @@ static inline void write_fields(pl_bit_writer *writer, const uint32_t *fields,
 /* Fields keep whatever bits follow them. Returns the next bit's place. */
 static inline size_t read_fields(pl_span loose, size_t at, const uint32_t *widths, size_t count,
                                  uint32_t *fields) {
-    if (at / 8 + 4 * count + 8 <= loose.size) {
+    size_t total = total_width(widths, count);
+    if (total == 0) {
+        memset(fields, 0, count * sizeof *fields);
+    } else if ((at + total) / 8 + 8 <= loose.size) {
         for (size_t i = 0; i < count; at += widths[i++])
             fields[i] = (uint32_t)(pl_load64(loose.data + at / 8) >> at % 8);
     } else {

@@ -11,9 +11,28 @@
     _Pragma("GCC unroll 16") for (unsigned(lane) = 0; (lane) < PL_WORD; (lane) += LANES)
 
 enum {
-    FEW = 7,        /* entries in a word */
-    NORM_WORDS = 16 /* whose squares are summed as floats, before going into a double */
+    FEW = 7,         /* entries in a word */
+    NORM_WORDS = 16, /* whose squares are summed as floats, before going into a double */
+    LINE = 16,       /* elements in a cache line */
+    AHEAD = 6144     /* bytes */
 };
+
+/* The processor's own prefetcher stops at the end of each page. This asks for a line of a later
+ * page, into the second-level cache, which has more misses in flight than the first. An address
+ * past the array is harmless. */
+INLINE void fetch_ahead(const float *array, size_t i) {
+    if (i % LINE == 0) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)((uintptr_t)(array + i) + AHEAD), 0, 2);
+}
+
+/* The arrays that s is formed from. */
+INLINE void fetch_inputs(pl_form form, pl_arrays arrays, size_t i) {
+    fetch_ahead(arrays.input, i);
+    if (form != PL_FORM_LOSSLESS)
+        fetch_ahead(arrays.residual, i);
+    if (form == PL_FORM_STEP)
+        fetch_ahead(arrays.theta, i);
+}
 
 INLINE size_t count_lanes(lanes chosen) {
     return (size_t)__builtin_popcount(chosen);
@@ -66,6 +85,9 @@ INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_array
     for (size_t word = 0; word < words; word++) {
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
+            fetch_inputs(form, arrays, i);
+            if (form == PL_FORM_GATED)
+                fetch_ahead(arrays.theta, i);
             floats s = form_s(form, arrays, i);
             largest = maximum(largest, (uints)s + (uints)s);
             lanes chosen;
@@ -142,6 +164,10 @@ INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t wor
              * for an earlier store that seems to match. */
             size_t i = word * PL_WORD + lane;
             bool needs_s = form != PL_FORM_LOSSLESS || add_own;
+            if (needs_s)
+                fetch_inputs(form, arrays, i);
+            if (form == PL_FORM_STEP)
+                fetch_ahead(arrays.output, i);
             floats s = needs_s ? form_s(form, arrays, i) : splat(0);
             floats theta = form == PL_FORM_STEP ? load(arrays.theta + i) : splat(0);
             floats momentum = form == PL_FORM_STEP ? load(arrays.output + i) : splat(0);
@@ -219,7 +245,9 @@ static void classify(const float *theta, size_t words, const uint8_t *limits, ui
         for (size_t first = 0; first < PL_WORD; first += sizeof(bytes)) {
             uints exponents[4];
             for (size_t v = 0; v < 4; v++) {
-                floats weight = load(theta + word * PL_WORD + first + v * LANES);
+                size_t i = word * PL_WORD + first + v * LANES;
+                fetch_ahead(theta, i);
+                floats weight = load(theta + i);
                 uints distance =
                     (uints)(weight - (floats)(((uints)weight & 0xFFFF0000U) | 0x8000U));
                 exponents[v] = (distance + distance) >> 24;
