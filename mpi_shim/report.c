@@ -97,6 +97,6 @@ void shim_print_totals(bool ever_bound) {
                  totals.dense_bytes - totals.bytes);
     if (totals.dense_calls[SHIM_ANOTHER_COMMUNICATOR] > 0)
         shim_say("rank %d: %" PRIu64 " calls on bound buffers were dense, since another "
-                                     "communicator had used the binding first",
+                 "communicator had used the binding first",
                  rank, totals.dense_calls[SHIM_ANOTHER_COMMUNICATOR]);
 }
