@@ -168,12 +168,13 @@ static void time_kernels(bench *b) {
 
 int main(int argc, char **argv) {
     static const char *const all[] = {"scalar", "avx2", "avx512", "neon"};
-    static bench b = {.rule = {.form = PL_FORM_GATED,
-                               .mantissa_bits = 23,
-                               .gate_scale = 1,
-                               .divisor = 2,
-                               .add_own = true,
-                               .stream = true}};
+    static bench b;
+    b.rule = (pl_rule){.form = PL_FORM_GATED,
+                       .mantissa_bits = 23,
+                       .gate_scale = 1,
+                       .divisor = 2,
+                       .add_own = true,
+                       .stream = true};
     const char *why = "name at most one instruction set";
     if (argc > 2 || !pl_kernels_find(argv[1], &why)) {
         fprintf(stderr, "usage: %s [INSTRUCTION_SET]: %s\n", argv[0], why);

@@ -57,13 +57,13 @@ INLINE floats form_s(pl_form form, pl_arrays arrays, size_t i) {
 
 /* Packs one word's chosen elements, and returns their end. */
 INLINE float *pack_word(const float *word, uint64_t bits, float *next) {
-    size_t count = (size_t)__builtin_popcountll(bits);
     /* With narrow vectors, a few elements are cheaper one by one. A fixed number, with the
      * surplus landing in the slack, leaves no branch to mispredict. */
-    if (LANES < 16 && count <= FEW) {
+    if (LANES < 16 && __builtin_popcountll(bits) <= FEW) {
+        float *end = next + __builtin_popcountll(bits);
         _Pragma("GCC unroll 8") for (size_t i = 0; i < FEW; i++, bits &= bits - 1) next[i] =
             pl_element(word, (size_t)__builtin_ctzll(bits | UINT64_C(1) << 63));
-        return next + count;
+        return end;
     }
     EACH_VECTOR(lane) {
         store(next, compress(load(word + lane), lanes_at(bits, lane)));
