@@ -59,7 +59,9 @@ typedef enum pulse_status {
     /* Another rank aborted the round during the exchange. */
     PULSE_ERROR_ABORTED = 8,
     /* A call out of order, or a round after a fatal error. Local. */
-    PULSE_ERROR_STATE = 9
+    PULSE_ERROR_STATE = 9,
+    /* There is no usable GPU, or a CUDA call failed. See pulseloco_cuda.h. */
+    PULSE_ERROR_DEVICE = 10
 } pulse_status;
 
 /* The sentence behind the last status other than PULSE_OK that this thread received. Never NULL.
@@ -311,7 +313,8 @@ typedef struct pulse_stats {
 
     pulse_algorithm algorithm; /* the one that ran */
     int threads;
-    const char *isa; /* "scalar", "avx2", "avx512" or "neon"; a static string */
+    /* A static string: "scalar", "avx2", "avx512" or "neon", or "cuda" after a CUDA call. */
+    const char *isa;
 } pulse_stats;
 
 #define PULSE_STATS_INIT                                                                           \

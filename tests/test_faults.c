@@ -21,7 +21,7 @@ typedef struct damage {
 static bool flip_a_bit(void *context, message *passing) {
     damage *plan = context;
     if (passing->from == 1 && passing->to == 2 && passing->number == plan->number) {
-        size_t reach = random_below(&plan->random, 2) ? passing->size : 24; /* or the framing */
+        size_t reach = random_below(&plan->random, 2) ? passing->size : 40; /* or the framing */
         size_t bit = random_below(&plan->random, 8 * reach);
         passing->data[bit / 8] ^= (uint8_t)(1 << bit % 8);
         plan->done = true;

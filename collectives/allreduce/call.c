@@ -13,15 +13,11 @@ typedef struct extent {
     bool written;
 } extent;
 
-typedef struct label {
-    char text[64];
-} label;
-
-static label name(const pl_tensors *tensors, size_t tensor, unsigned array) {
+pl_label pl_name(const pl_tensors *tensors, size_t tensor, unsigned array) {
     static const char *const names[2][PL_ARRAYS] = {{"grad", "out", "theta", "residual"},
                                                     {"local", "momentum", "theta", "residual"}};
     const char *field = names[tensors->form == PL_FORM_STEP][array];
-    label result;
+    pl_label result;
     if (tensors->is_list)
         snprintf(result.text, sizeof result.text, "tensors[%zu].%s", tensor, field);
     else
@@ -66,20 +62,20 @@ static bool check_tensor(const pl_tensors *tensors, size_t index, int rank, pl_e
         return pl_fail(error, bad,
                        "rank %d: %s is NULL, which asks for a lossless round, so residual must be "
                        "NULL too",
-                       rank, name(tensors, index, PL_THETA).text);
+                       rank, pl_name(tensors, index, PL_THETA).text);
     if (tensors->form != PL_FORM_STEP && lossless != !tensor->arrays.theta)
         return pl_fail(error, bad,
                        "rank %d: %s is %sNULL, unlike the first tensor's; a list cannot mix gated "
                        "and lossless tensors",
-                       rank, name(tensors, index, PL_THETA).text, lossless ? "not " : "");
+                       rank, pl_name(tensors, index, PL_THETA).text, lossless ? "not " : "");
     for (unsigned array = 0; array < (lossless ? PL_THETA : PL_ARRAYS); array++) {
         uintptr_t start = (uintptr_t)tensor->arrays.all[array];
         if (!start)
             return pl_fail(error, bad, "rank %d: %s is NULL", rank,
-                           name(tensors, index, array).text);
+                           pl_name(tensors, index, array).text);
         if (tensor->count > PL_MIN(UINTPTR_MAX - start, PTRDIFF_MAX) / sizeof(float))
             return pl_fail(error, bad, "rank %d: the count of %s is %zu, more than memory holds",
-                           rank, name(tensors, index, array).text, tensor->count);
+                           rank, pl_name(tensors, index, array).text, tensor->count);
     }
     return true;
 }
@@ -115,8 +111,8 @@ static bool check_overlap(const pl_tensors *tensors, extent *extents, size_t cou
         if (b->start >= a->end || (same && !a->written && !b->written))
             continue;
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "rank %d: %s and %s %s%s", rank,
-                       name(tensors, a->tensor, a->array).text,
-                       name(tensors, b->tensor, b->array).text,
+                       pl_name(tensors, a->tensor, a->array).text,
+                       pl_name(tensors, b->tensor, b->array).text,
                        same ? "overlap, being the same buffer" : "partly overlap",
                        same && a->tensor != b->tensor ? "; list tied weights once" : "");
     }
@@ -166,19 +162,18 @@ size_t pl_tensor_at(const pl_tensors *tensors, size_t element) {
     return low;
 }
 
-static bool blame_element(const pl_tensors *tensors, size_t index, size_t i, int rank,
-                          pl_error *error) {
+bool pl_check_element(const pl_tensors *tensors, size_t tensor, size_t i, pl_arrays values,
+                      int rank, pl_error *error) {
     static const unsigned suspects[] = {PL_THETA, PL_INPUT, PL_RESIDUAL};
-    pl_arrays arrays = tensors->items[index].arrays;
-    float value = pl_form_s(tensors->form, arrays, i);
-    if (pl_in_range(value) && (!arrays.theta || pl_in_range(pl_element(arrays.theta, i))))
+    float value = pl_form_s(tensors->form, values, 0);
+    if (pl_in_range(value) && (!values.theta || pl_in_range(pl_element(values.theta, 0))))
         return true;
     unsigned culprit = PL_ARRAYS;
     for (size_t s = 0; s < 3 && culprit == PL_ARRAYS; s++) {
-        const float *array = arrays.all[suspects[s]];
-        if (array && !pl_in_range(pl_element(array, i))) {
+        const float *array = values.all[suspects[s]];
+        if (array && !pl_in_range(pl_element(array, 0))) {
             culprit = suspects[s];
-            value = pl_element(array, i);
+            value = pl_element(array, 0);
         }
     }
     char shown[32];
@@ -186,7 +181,7 @@ static bool blame_element(const pl_tensors *tensors, size_t index, size_t i, int
     return pl_fail(error, PULSE_ERROR_RANGE,
                    "rank %d: %s%s[%zu] is %s; values must be finite, and below 2^100", rank,
                    culprit == PL_ARRAYS ? "the pseudo-gradient plus " : "",
-                   name(tensors, index, PL_MIN(culprit, PL_RESIDUAL)).text, i,
+                   pl_name(tensors, tensor, PL_MIN(culprit, PL_RESIDUAL)).text, i,
                    isnan(value)   ? "NaN"
                    : isinf(value) ? "infinite (Inf)"
                                   : shown);
@@ -195,10 +190,19 @@ static bool blame_element(const pl_tensors *tensors, size_t index, size_t i, int
 bool pl_blame_range(const pl_tensors *tensors, size_t first, int rank, pl_error *error) {
     for (size_t index = pl_tensor_at(tensors, first); index < tensors->count; index++) {
         const pl_tensor *tensor = &tensors->items[index];
-        for (size_t i = first - PL_MIN(first, tensor->first); i < tensor->count; i++)
-            if (!blame_element(tensors, index, i, rank, error))
+        for (size_t i = first - PL_MIN(first, tensor->first); i < tensor->count; i++) {
+            pl_arrays values;
+            for (unsigned array = 0; array < PL_ARRAYS; array++)
+                values.all[array] =
+                    tensor->arrays.all[array] ? tensor->arrays.all[array] + i : NULL;
+            if (!pl_check_element(tensors, index, i, values, rank, error))
                 return false;
+        }
     }
+    return pl_blame_change(rank, error);
+}
+
+bool pl_blame_change(int rank, pl_error *error) {
     return pl_fail(error, PULSE_ERROR_RANGE,
                    "rank %d: a value was out of range and then changed; buffers must not be "
                    "written during a round",

@@ -15,7 +15,25 @@ typedef struct pl_call {
     pulse_op op;
     float lr;
     float mu;
+    const struct pl_backend *backend; /* NULL for the host's */
+    void *stream;                     /* a device's */
 } pl_call;
+
+static inline pl_call pl_allreduce_call(const pulse_allreduce_tensor *tensors, size_t count,
+                                        bool is_list, pulse_op op) {
+    return (pl_call){.is_list = is_list, .list = tensors, .count = count, .op = op};
+}
+
+static inline pl_call pl_step_call(const pulse_outer_step_tensor *tensors, size_t count,
+                                   bool is_list, float lr, float mu) {
+    return (pl_call){.is_step = true,
+                     .is_list = is_list,
+                     .list = tensors,
+                     .count = count,
+                     .op = PULSE_MEAN,
+                     .lr = lr,
+                     .mu = mu};
+}
 
 typedef struct pl_tensor {
     pl_arrays arrays;
@@ -38,6 +56,20 @@ bool pl_accept_call(const pl_call *call, pl_tensors *tensors, pl_workspace *work
 
 /* Fails with the first element from `first` on that is out of range. */
 bool pl_blame_range(const pl_tensors *tensors, size_t first, int rank, pl_error *error);
+
+/* Fails, for a value that was out of range and no longer is. */
+bool pl_blame_change(int rank, pl_error *error);
+
+/* Fails if element i of a tensor is out of range. `values` point to its values, or to copies. */
+bool pl_check_element(const pl_tensors *tensors, size_t tensor, size_t i, pl_arrays values,
+                      int rank, pl_error *error);
+
+/* What messages call one of the caller's buffers. */
+typedef struct pl_label {
+    char text[64];
+} pl_label;
+
+pl_label pl_name(const pl_tensors *tensors, size_t tensor, unsigned array);
 
 /* The index of the tensor that holds an element, or of the last tensor if it is past them all. */
 size_t pl_tensor_at(const pl_tensors *tensors, size_t element);

@@ -1,12 +1,6 @@
 #include "allreduce/chunk.h"
 
 #include "allreduce/walk.h"
-#include "base/clock.h"
-
-enum {
-    /* Theta is hashed in blocks that are still in the first-level cache from the gate. */
-    BLOCK_WORDS = 64
-};
 
 /* A chunk, and the worker's scratch for it. */
 typedef struct job {
@@ -21,12 +15,6 @@ typedef struct job {
     pl_sparse scratch;
     uint64_t *any; /* a second mask */
 } job;
-
-void pl_lap(pl_worker *worker, pl_phase phase) {
-    double now = pl_now();
-    worker->seconds[phase] += now - worker->clock;
-    worker->clock = now;
-}
 
 static void *reserve(const job *work, pl_buffer *buffer, size_t size) {
     return pl_buffer_reserve(buffer, size, work->engine->workspace, &work->worker->error);
@@ -92,7 +80,7 @@ static bool open_job(pl_engine *engine, pl_worker *worker, size_t index, job *wo
                   .window = window,
                   .words = words,
                   .share = pl_share(plan, window, plan->rank),
-                  .outcome = &engine->outcomes[index],
+                  .outcome = (pl_outcome *)engine->outcomes.data + index,
                   .chunk = {.words = words.count, .gate_scale = engine->rule.gate_scale}};
     size_t most = pl_chunk_words(plan, 0).count;
     work->any =
@@ -115,13 +103,8 @@ static bool encode(job *work, pl_sparse entries, pl_buffer *home, pl_span *packe
 
 static bool decode(job *work, pl_span packet, int sender, pl_sparse *entries) {
     pl_error cause = {0};
-    if (pl_decode(&work->worker->codec, &work->chunk, packet, entries, &cause))
-        return true;
-    if (cause.status != PULSE_ERROR_CORRUPT)
-        return pl_fail(&work->worker->error, cause.status, "%s", cause.text);
-    return pl_fail(&work->worker->error, cause.status,
-                   "rank %d: a packet from rank %d is malformed: %s", work->engine->plan.rank,
-                   sender, cause.text);
+    return pl_decode(&work->worker->codec, &work->chunk, packet, entries, &cause) ||
+           pl_blame_packet(work->engine, sender, &cause, &work->worker->error);
 }
 
 static bool make_room_for_sums(job *work, size_t count) {
@@ -138,21 +121,36 @@ static bool adopt_sums(job *work, pl_span packet, int sender) {
            decode(work, packet, sender, &work->outcome->sums);
 }
 
+/* Hashes a block of theta once its last run has come. One in several runs is put together first. */
+static void fingerprint(job *work, const pl_walk *walk, float *block) {
+    const pl_kernels *kernels = work->engine->kernels;
+    size_t before = walk->word % PL_BLOCK_WORDS;
+    size_t first = walk->word - before;
+    size_t words = PL_MIN(work->words.count - first, PL_BLOCK_WORDS);
+    const float *theta = walk->arrays.theta;
+    if (walk->words < words) {
+        memcpy(block + before * PL_WORD, theta, walk->words * PL_WORD * sizeof *theta);
+        theta = block;
+    }
+    if (before + walk->words == words)
+        work->worker->fingerprint +=
+            pl_hash_pair(kernels, kernels->hash(theta, words * PL_WORD * sizeof *theta),
+                         work->words.first + first);
+}
+
 static bool gate(job *work, pl_sparse *entries) {
     const pl_engine *engine = work->engine;
     const pl_kernels *kernels = engine->kernels;
     bool in_range = true;
+    _Alignas(64) float block[PL_BLOCK_WORDS * PL_WORD];
     pl_walk walk;
     pl_walk_start(&walk, engine->tensors, work->words, ~(1U << PL_OUTPUT));
-    while (pl_walk_next(&walk, BLOCK_WORDS)) {
+    while (pl_walk_next(&walk, PL_BLOCK_WORDS - (walk.word + walk.words) % PL_BLOCK_WORDS)) {
         entries->count +=
             kernels->gate(&engine->rule, walk.arrays, walk.words, entries->mask + walk.word,
                           entries->values + entries->count, &in_range);
-        if (walk.arrays.theta && engine->plan.ranks > 1) {
-            uint64_t block = kernels->hash(walk.arrays.theta, walk.words * PL_WORD * sizeof(float));
-            work->worker->fingerprint +=
-                pl_hash_pair(kernels, block, work->words.first + walk.word);
-        }
+        if (walk.arrays.theta && engine->plan.ranks > 1)
+            fingerprint(work, &walk, block);
     }
     return in_range || pl_blame_range(engine->tensors, work->words.first * PL_WORD,
                                       engine->plan.rank, &work->worker->error);
@@ -259,7 +257,7 @@ bool pl_collect_chunk(pl_engine *engine, pl_worker *worker, size_t chunk) {
 }
 
 void pl_commit_chunk(pl_engine *engine, size_t chunk) {
-    pl_outcome *outcome = &engine->outcomes[chunk];
+    pl_outcome *outcome = (pl_outcome *)engine->outcomes.data + chunk;
     const float *sums = outcome->sums.values;
     bool reads_output = engine->rule.form == PL_FORM_STEP;
     pl_walk walk;

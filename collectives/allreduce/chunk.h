@@ -1,8 +1,8 @@
-/* The four things that the engine does to one chunk. Failures go to worker->error. */
+/* The four things that the host does to one chunk. Failures go to worker->error. */
 #ifndef PL_CHUNK_H
 #define PL_CHUNK_H
 
-#include "allreduce/engine.h"
+#include "allreduce/workers.h"
 
 /* Slots for each chunk of a window: its entries' packet, its sums' packet, and its own values. */
 enum {
@@ -16,8 +16,5 @@ bool pl_select_chunk(pl_engine *engine, pl_worker *worker, size_t chunk);
 bool pl_add_up_chunk(pl_engine *engine, pl_worker *worker, size_t chunk);
 bool pl_collect_chunk(pl_engine *engine, pl_worker *worker, size_t chunk);
 void pl_commit_chunk(pl_engine *engine, size_t chunk);
-
-/* Books the time since the last call to a phase. */
-void pl_lap(pl_worker *worker, pl_phase phase);
 
 #endif

@@ -61,6 +61,7 @@ static bool apply_config(pulse_comm *comm, const pulse_config *config, pl_error 
         pl_comm_release(comm);
     comm->workspace.limit = config->workspace_limit;
     comm->channel.link.timeout_ms = config->timeout_ms;
+    comm->engine.timeout_ms = config->timeout_ms;
     comm->config = *config;
     return true;
 }
@@ -215,7 +216,7 @@ pulse_status pulse_comm_get_stats(const pulse_comm *comm, pulse_stats *stats) {
     pulse_stats ours = comm->stats;
     ours.workspace_bytes = atomic_load(&comm->workspace.used);
     ours.threads = pl_pool_threads(comm->engine.pool);
-    ours.isa = comm->engine.kernels->name;
+    ours.isa = comm->engine.backend->name ? comm->engine.backend->name : comm->engine.kernels->name;
     pl_error error = {0};
     pl_write_sized(stats, &ours, sizeof ours, "PULSE_STATS_INIT", &error);
     return pl_report(&error);

@@ -41,4 +41,11 @@ void pl_comm_release(pulse_comm *comm);
 /* Refuses a NULL communicator, or one with an open round. */
 pulse_status pl_check_idle(const pulse_comm *comm);
 
+/* A whole round, and the first step of one, for any back end. */
+pulse_status pl_run_round(pulse_comm *comm, pl_call call);
+pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle);
+
+/* Whether the calling thread is one that the library started to run an exchange. */
+bool pl_in_background(void);
+
 #endif

@@ -1,17 +1,20 @@
-/* A round's work on elements, in host memory: all that happens between its messages.
+/* A round's work on elements: all that happens between its messages. A back end does it, on host
+ * memory (host.c) or on a device's.
  *
  * Packets are decoded as they arrive, and only masks and sums are kept. So what is held does not
  * grow with the number of ranks, and commit has nothing left that could fail. */
 #ifndef PL_ENGINE_H
 #define PL_ENGINE_H
 
-#include "allreduce/call.h"
-#include "allreduce/plan.h"
+#include "allreduce/forecast.h"
 #include "base/pool.h"
 #include "codec/codec.h"
 
 enum {
-    PL_KEPT_WINDOWS = 4 /* a window is added up at most three stages after it was selected */
+    PL_KEPT_WINDOWS = 4, /* a window is added up at most three stages after it was selected */
+    /* Theta is hashed in blocks that are still in a core's first cache from the gate, or in the
+     * registers of one block of a GPU's threads. */
+    PL_BLOCK_WORDS = 64
 };
 
 /* One step of the pipeline. A window number that does not exist means no such work. */
@@ -63,26 +66,61 @@ typedef struct pl_worker {
     double seconds[PL_PHASES];
 } pl_worker;
 
-typedef struct pl_engine {
+typedef struct pl_engine pl_engine;
+
+/* A round calls the first five in order, on any threads. Only commit writes the caller's buffers,
+ * and nothing is still reading them when any of these returns. */
+typedef struct pl_backend {
+    const char *name; /* NULL for the host's */
+    /* On the caller's thread: checks where the buffers lie, and takes note of the stream. */
+    bool (*accept)(pl_engine *engine, void *stream, pl_error *error);
+    /* Called only if the algorithm is to be forecast. */
+    bool (*sketch)(pl_engine *engine, pl_sketch *sketch, pl_error *error);
+    bool (*begin)(pl_engine *engine, pl_error *error);
+    /* Runs a stage on engine->packets. The time taken is added to `seconds`, by phase. */
+    bool (*run)(pl_engine *engine, pl_stage stage, double *seconds, pl_error *error);
+    /* Gives the sum of the new residual's squares. Only a device can fail here: with
+     * PULSE_ERROR_STATE it may be asked again, and with anything else it is finished. */
+    bool (*commit)(pl_engine *engine, double *squares, pl_error *error);
+} pl_backend;
+
+extern const pl_backend pl_host_backend;
+
+/* The start of what a device's back end keeps with a communicator. */
+typedef struct pl_device {
+    /* Fails if a buffer of a host call is this device's. */
+    bool (*refuse_own_memory)(pl_engine *engine, pl_error *error);
+    void (*release)(struct pl_device *device);
+    void (*destroy)(struct pl_device *device);
+} pl_device;
+
+struct pl_engine {
     const pl_kernels *kernels;
     pl_workspace *workspace;
     pl_pool *pool;
     pl_worker *workers;
+    pl_device *device; /* NULL until one is used */
+    int64_t timeout_ms;
+    /* Lets the transport advance. The thread that runs a stage calls it often. */
+    void (*nudge)(void *context);
+    void *nudge_context;
 
     /* The round. */
+    const pl_backend *backend;
     const pl_tensors *tensors;
     pl_plan plan;
     pl_rule rule;
     pulse_codec level;
     pl_packets packets;
-    pl_outcome *outcomes; /* for each chunk */
+    bool as_cargo;   /* the packets' bytes are in device memory, each at the end of its berth */
+    pl_buffer spans; /* the arrays of `packets` */
 
-    /* Memory that rounds reuse. */
-    pl_arena arena;   /* what outcomes point to */
-    pl_buffer tables; /* outcomes, and the arrays of packets */
-    pl_buffer slots;  /* pl_buffers: the packets of one stage, and own values until added up */
+    /* The host back end's. */
+    pl_buffer outcomes; /* a pl_outcome for each chunk */
+    pl_arena arena;     /* what those point to */
+    pl_buffer slots;    /* pl_buffers: the packets of one stage, and own values until added up */
     size_t slot_count;
-} pl_engine;
+};
 
 void pl_engine_init(pl_engine *engine, const pl_kernels *kernels, pl_workspace *workspace);
 /* On failure, which is lack of memory, the old threads stay. */
@@ -91,15 +129,10 @@ bool pl_engine_set_threads(pl_engine *engine, int threads);
 void pl_engine_release(pl_engine *engine);
 void pl_engine_destroy(pl_engine *engine);
 
-bool pl_engine_begin(pl_engine *engine, const pl_tensors *tensors, const pl_plan *plan,
-                     const pl_rule *rule, pulse_codec level, pl_error *error);
+/* Sets the packets' arrays up for engine->plan, and begins the back end's round. */
+bool pl_engine_begin(pl_engine *engine, pl_error *error);
 
-/* Runs a stage on engine->packets, and only reads the caller's buffers. The calling thread runs
- * `between` between its chunks. The time taken is added to `seconds`, by phase. */
-bool pl_engine_run(pl_engine *engine, pl_stage stage, void (*between)(void *), void *context,
-                   double *seconds, pl_error *error);
-
-/* Writes the results, and returns the norm of the new residual. */
-double pl_engine_commit(pl_engine *engine);
+/* Frees the host back end's share of what rounds reuse. */
+void pl_host_release(pl_engine *engine);
 
 #endif

@@ -27,8 +27,15 @@ static int rank_count(const pl_exchange *exchange) {
     return exchange->channel->link.transport.ranks;
 }
 
+static void keep_moving(void *link) {
+    pl_link_nudge(link);
+}
+
 bool pl_exchange_init(pl_exchange *exchange, pl_channel *channel, pl_engine *engine) {
     size_t ranks = (size_t)channel->link.transport.ranks;
+    engine->tensors = &exchange->tensors;
+    engine->nudge = keep_moving;
+    engine->nudge_context = &channel->link;
     *exchange = (pl_exchange){.channel = channel,
                               .engine = engine,
                               .limits = pl_default_limits,
@@ -52,29 +59,28 @@ void pl_exchange_destroy(pl_exchange *exchange) {
 static void state_terms(pl_exchange *exchange, const pl_call *call, const pulse_config *config,
                         pl_terms *terms) {
     const pl_tensors *tensors = &exchange->tensors;
-    const pl_kernels *kernels = exchange->engine->kernels;
+    pl_engine *engine = exchange->engine;
     bool gated = tensors->form != PL_FORM_LOSSLESS;
-    exchange->rule = (pl_rule){.form = tensors->form,
-                               .mantissa_bits = gated ? config->mantissa_bits : 23,
-                               .gate_scale = gated ? config->gate_scale : 1,
-                               .divisor = call->op == PULSE_MEAN ? (float)rank_count(exchange) : 1,
-                               .lr = call->lr,
-                               .mu = call->mu,
-                               .stream = tensors->elements >= STREAM_ELEMENTS};
+    engine->rule = (pl_rule){.form = tensors->form,
+                             .mantissa_bits = gated ? config->mantissa_bits : 23,
+                             .gate_scale = gated ? config->gate_scale : 1,
+                             .divisor = call->op == PULSE_MEAN ? (float)rank_count(exchange) : 1,
+                             .lr = call->lr,
+                             .mu = call->mu,
+                             .stream = tensors->elements >= STREAM_ELEMENTS};
     *terms = (pl_terms){.round = exchange->committed,
                         .elements = tensors->elements,
                         .tensors = tensors->count,
-                        .boundaries = pl_hash_boundaries(kernels, tensors),
-                        .gate_scale = exchange->rule.gate_scale,
+                        .boundaries = pl_hash_boundaries(engine->kernels, tensors),
+                        .gate_scale = engine->rule.gate_scale,
                         .lr = call->lr,
                         .mu = call->mu,
                         .form = (uint8_t)tensors->form,
                         .op = (uint8_t)call->op,
-                        .mantissa_bits = (uint8_t)exchange->rule.mantissa_bits,
+                        .mantissa_bits = (uint8_t)engine->rule.mantissa_bits,
                         .codec = (uint8_t)config->codec,
-                        .algorithm = (uint8_t)config->algorithm};
-    if (config->algorithm == PULSE_ALGORITHM_AUTO && rank_count(exchange) >= 3)
-        pl_sketch_entries(kernels, &exchange->rule, tensors, &terms->sketch);
+                        .algorithm = (uint8_t)config->algorithm,
+                        .on_device = call->backend != NULL};
 }
 
 void pl_exchange_begin(pl_exchange *exchange, const pl_call *call, const pulse_config *config) {
@@ -83,21 +89,36 @@ void pl_exchange_begin(pl_exchange *exchange, const pl_call *call, const pulse_c
     exchange->last_step = BEFORE_TERMS - 2;
     exchange->lag = 0;
     exchange->awaiting = false;
-    exchange->prepared = true;
+    exchange->prepared = false;
     exchange->stats = (pulse_stats)PULSE_STATS_INIT;
     memset(exchange->seconds, 0, sizeof exchange->seconds);
     atomic_store(&exchange->abort_asked, false);
 
-    pl_terms *terms = &exchange->terms[own_rank(exchange)];
+    pl_engine *engine = exchange->engine;
+    engine->backend = call->backend ? call->backend : &pl_host_backend;
     size_t last_elements = exchange->tensors.elements;
-    pl_error error = {0};
-    if (pl_accept_call(call, &exchange->tensors, exchange->engine->workspace, &error))
-        state_terms(exchange, call, config, terms);
+    pl_error *error = &exchange->channel->error;
+    *error = (pl_error){0};
+    if (pl_accept_call(call, &exchange->tensors, engine->workspace, error) &&
+        engine->backend->accept(engine, call->stream, error))
+        state_terms(exchange, call, config, &exchange->terms[own_rank(exchange)]);
     /* What was cut for another size would count against the limit without being of use. */
     if (config->workspace_limit && exchange->tensors.elements != last_elements) {
-        pl_engine_release(exchange->engine);
+        pl_engine_release(engine);
         pl_channel_release(exchange->channel);
     }
+}
+
+static bool is_forecast(const pl_terms *terms, int ranks) {
+    return terms->algorithm == PULSE_ALGORITHM_AUTO && ranks >= 3;
+}
+
+/* Apart from begin, since a device's sketch waits for the caller's stream. */
+static void offer_terms(pl_exchange *exchange) {
+    pl_terms *terms = &exchange->terms[own_rank(exchange)];
+    pl_error error = exchange->channel->error;
+    if (error.status == PULSE_OK && is_forecast(terms, rank_count(exchange)))
+        exchange->engine->backend->sketch(exchange->engine, &terms->sketch, &error);
     pl_channel_open(exchange->channel, terms, pl_terms_size(rank_count(exchange)));
     exchange->channel->error = error;
 }
@@ -117,19 +138,34 @@ static bool read_terms(pl_exchange *exchange) {
 }
 
 static const pl_algorithm *choose_algorithm(const pl_terms *terms, int ranks) {
-    if (terms->algorithm == PULSE_ALGORITHM_AUTO && ranks >= 3)
+    if (is_forecast(terms, ranks))
         return pl_forecast(&terms->sketch, sizeof *terms, ranks, terms->elements);
     return terms->algorithm == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
 }
 
+/* Whether no rank's processor has any work on elements or packets. */
+static bool stays_on_devices(const pl_terms *terms, int ranks) {
+    bool stays = terms->codec == PULSE_CODEC_FAST;
+    for (int rank = 0; rank < ranks; rank++)
+        stays &= terms[rank].on_device;
+    return stays;
+}
+
 static bool plan_round(pl_exchange *exchange) {
+    pl_engine *engine = exchange->engine;
     const pl_algorithm *algorithm = choose_algorithm(exchange->terms, rank_count(exchange));
-    pl_plan plan = pl_make_plan(&exchange->limits, algorithm, exchange->tensors.elements,
-                                own_rank(exchange), rank_count(exchange));
-    exchange->lag = plan.windows > 1;
-    exchange->last_step = plan.windows - 1 + (2 + exchange->lag) * (algorithm->has_owners ? 2 : 1);
-    return pl_engine_begin(exchange->engine, &exchange->tensors, &plan, &exchange->rule,
-                           exchange->terms->codec, &exchange->channel->error);
+    bool on_devices = stays_on_devices(exchange->terms, rank_count(exchange));
+    pl_limits limits = exchange->limits;
+    if (on_devices)
+        limits.min_window_chunks = PL_MAX(limits.min_window_chunks, limits.device_window_chunks);
+    engine->plan = pl_make_plan(&limits, algorithm, exchange->tensors.elements, own_rank(exchange),
+                                rank_count(exchange));
+    engine->level = exchange->terms->codec;
+    engine->as_cargo = on_devices && exchange->channel->link.carries_cargo;
+    size_t windows = engine->plan.windows;
+    exchange->lag = windows > 1;
+    exchange->last_step = windows - 1 + (2 + exchange->lag) * (algorithm->has_owners ? 2 : 1);
+    return pl_engine_begin(engine, &exchange->channel->error);
 }
 
 /* This comes before decoding, since packets are modelled on theta. */
@@ -153,10 +189,6 @@ static bool check_theta(pl_exchange *exchange, size_t window) {
                    is_list ? pl_tensor_at(&exchange->tensors, last) : last);
 }
 
-static void keep_moving(void *link) {
-    pl_link_nudge(link);
-}
-
 static bool run_stage(pl_exchange *exchange) {
     pl_channel *channel = exchange->channel;
     pl_engine *engine = exchange->engine;
@@ -168,21 +200,20 @@ static bool run_stage(pl_exchange *exchange) {
                           plan->algorithm->has_owners ? exchange->step - 2 * delay : SIZE_MAX};
 
     double start = pl_now();
-    if (!pl_unpack(channel, plan, stage, &engine->packets, exchange->fingerprints,
+    if (!pl_unpack(channel, engine, stage, exchange->fingerprints,
                    &exchange->stats.entries_union) ||
         !check_theta(exchange, stage.add_up))
         return false;
     exchange->seconds[PL_DECODE] += pl_now() - start;
 
-    if (!pl_engine_run(engine, stage, keep_moving, &channel->link, exchange->seconds,
-                       &channel->error))
+    if (!engine->backend->run(engine, stage, exchange->seconds, &channel->error))
         return false;
     exchange->own_fingerprints[stage.select % PL_KEPT_WINDOWS] = engine->packets.fingerprint;
     exchange->stats.entries_sent += engine->packets.selected;
     exchange->stats.entries_union += engine->packets.in_union;
 
     start = pl_now();
-    bool packed = pl_pack(channel, plan, stage, &engine->packets, exchange->sizes);
+    bool packed = pl_pack(channel, engine, stage, exchange->sizes);
     exchange->seconds[PL_ENCODE] += pl_now() - start;
     return packed;
 }
@@ -190,6 +221,10 @@ static bool run_stage(pl_exchange *exchange) {
 /* A rank that has failed does no more work, and tells the others in this step's message. */
 static bool prepare(pl_exchange *exchange) {
     exchange->prepared = true;
+    if (exchange->step == BEFORE_TERMS) {
+        offer_terms(exchange);
+        return true;
+    }
     if (exchange->channel->error.status != PULSE_OK)
         return false;
     if (exchange->step == 0 && !(read_terms(exchange) && plan_round(exchange)))

@@ -18,7 +18,6 @@ typedef struct pl_exchange {
     size_t *sizes;          /* for each rank */
 
     pl_tensors tensors;
-    pl_rule rule;
     atomic_bool abort_asked; /* any thread may set it */
 
     size_t step;      /* the next message to post, counted from the one after the terms */

@@ -3,7 +3,6 @@
 #include "allreduce/walk.h"
 
 enum {
-    STRATUM_WORDS = 4,
     ENTRY_BYTES = 3,
     /* Two more exchanges with each peer, with the network's own headers. */
     OWNERS_OVERHEAD_BYTES = 256
@@ -11,7 +10,7 @@ enum {
 
 static pl_range stratum_words(size_t elements, size_t stratum) {
     pl_range words = pl_even_part(pl_ceil_div(elements, PL_WORD), PL_STRATA, stratum);
-    words.count = PL_MIN(words.count, STRATUM_WORDS);
+    words.count = PL_MIN(words.count, PL_STRATUM_WORDS);
     return words;
 }
 

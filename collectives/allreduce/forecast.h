@@ -7,7 +7,8 @@
 #include "allreduce/plan.h"
 
 enum {
-    PL_STRATA = 64
+    PL_STRATA = 64,
+    PL_STRATUM_WORDS = 4
 };
 
 /* For each of PL_STRATA stretches of 256 elements, spread evenly. */

@@ -1,16 +1,23 @@
 #include "allreduce/parcel.h"
 
 /* Returns the section's size. With `out` NULL, it only measures. */
-static size_t write_section(uint64_t note, const pl_span *packets, size_t count, uint8_t *out) {
+static size_t write_section(uint64_t note, const pl_span *packets, size_t count, pl_span *cargo,
+                            uint8_t *out) {
     if (count == 0)
         return 0;
     if (out)
         pl_store64(out, note);
     size_t size = sizeof note;
+    if (cargo)
+        *cargo = (pl_span){packets->data + packets->size - pl_berth(packets->size), 0};
     for (const pl_span *packet = packets; packet < packets + count; packet++) {
         uint8_t unused[8];
         uint8_t *length = out ? out + size : unused;
         size += (size_t)(pl_put_varint(length, packet->size) - length);
+        if (cargo) {
+            cargo->size += pl_berth(packet->size);
+            continue;
+        }
         if (out && packet->size > 0)
             memcpy(out + size, packet->data, packet->size);
         size += packet->size;
@@ -18,47 +25,66 @@ static size_t write_section(uint64_t note, const pl_span *packets, size_t count,
     return size;
 }
 
-static size_t write_body(const pl_plan *plan, pl_stage stage, const pl_packets *packets, int peer,
+static size_t write_body(const pl_engine *engine, pl_stage stage, int peer, pl_cargo *cargo,
                          uint8_t *out) {
+    const pl_plan *plan = &engine->plan;
+    const pl_packets *packets = &engine->packets;
     pl_range theirs = pl_share(plan, stage.select, peer);
     size_t sums = plan->algorithm->has_owners ? pl_share(plan, stage.add_up, plan->rank).count : 0;
-    size_t size =
-        write_section(packets->fingerprint,
-                      packets->entries_out + theirs.first % plan->window_chunks, theirs.count, out);
-    return size +
-           write_section(packets->in_union, packets->sums_out, sums, out ? out + size : NULL);
+    size_t size = write_section(packets->fingerprint,
+                                packets->entries_out + theirs.first % plan->window_chunks,
+                                theirs.count, engine->as_cargo ? &cargo->pieces[0] : NULL, out);
+    return size + write_section(packets->in_union, packets->sums_out, sums,
+                                engine->as_cargo ? &cargo->pieces[1] : NULL,
+                                out ? out + size : NULL);
 }
 
-bool pl_pack(pl_channel *channel, const pl_plan *plan, pl_stage stage, const pl_packets *packets,
-             size_t *sizes) {
+bool pl_pack(pl_channel *channel, const pl_engine *engine, pl_stage stage, size_t *sizes) {
+    const pl_plan *plan = &engine->plan;
     bool shared = !plan->algorithm->has_owners;
     int bodies = shared ? 1 : plan->ranks;
+    pl_cargo cargo = {0};
     for (int peer = 0; peer < bodies; peer++)
         sizes[peer] =
-            shared || peer != plan->rank ? write_body(plan, stage, packets, peer, NULL) : 0;
+            shared || peer != plan->rank ? write_body(engine, stage, peer, &cargo, NULL) : 0;
     if (!pl_channel_draft(channel, sizes, shared))
         return false;
-    for (int peer = 0; peer < bodies; peer++)
-        if (sizes[peer] > 0)
-            write_body(plan, stage, packets, peer, pl_channel_blank(channel, peer));
+    for (int peer = 0; peer < plan->ranks; peer++) {
+        if (peer < bodies && sizes[peer] > 0)
+            write_body(engine, stage, peer, &cargo, pl_channel_blank(channel, peer));
+        if (peer != plan->rank)
+            *pl_channel_hold(channel, peer) = cargo;
+    }
     pl_channel_seal(channel);
     return true;
 }
 
-static bool read_section(pl_span *body, uint64_t *note, pl_span *packets, size_t count,
-                         size_t stride) {
-    if (count > 0 && !pl_take_into(body, note, sizeof *note))
+static bool read_packet(pl_span *body, pl_span *cargo, pl_span *packet) {
+    size_t size;
+    pl_span padding;
+    if (!pl_take_varint(body, &size))
         return false;
-    for (size_t i = 0; i < count; i++) {
-        size_t size;
-        if (!pl_take_varint(body, &size) || !pl_take(body, size, &packets[i * stride]))
-            return false;
-    }
-    return true;
+    if (!cargo)
+        return pl_take(body, size, packet);
+    *packet = (pl_span){0};
+    return size == 0 ||
+           (pl_take(cargo, pl_berth(size) - size, &padding) && pl_take(cargo, size, packet));
 }
 
-bool pl_unpack(pl_channel *channel, const pl_plan *plan, pl_stage stage, pl_packets *packets,
-               uint64_t *fingerprints, uint64_t *in_union) {
+static bool read_section(pl_span *body, pl_span *cargo, uint64_t *note, pl_span *packets,
+                         size_t count, size_t stride) {
+    if (count > 0 && !pl_take_into(body, note, sizeof *note))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (!read_packet(body, cargo, &packets[i * stride]))
+            return false;
+    return !cargo || cargo->size == 0;
+}
+
+bool pl_unpack(pl_channel *channel, pl_engine *engine, pl_stage stage, uint64_t *fingerprints,
+               uint64_t *in_union) {
+    const pl_plan *plan = &engine->plan;
+    pl_packets *packets = &engine->packets;
     size_t ours = pl_share(plan, stage.add_up, plan->rank).count;
     if (ours == 0 && stage.collect >= plan->windows)
         return true;
@@ -68,11 +94,12 @@ bool pl_unpack(pl_channel *channel, const pl_plan *plan, pl_stage stage, pl_pack
         pl_span body;
         if (!pl_channel_body(channel, peer, &body))
             return false;
+        pl_cargo cargo = *pl_channel_cargo(channel, peer);
         pl_range theirs = pl_share(plan, stage.collect, peer);
         uint64_t their_union = 0;
-        if (!read_section(&body, &fingerprints[peer], packets->entries_in + peer, ours,
-                          (size_t)plan->ranks) ||
-            !read_section(&body, &their_union,
+        if (!read_section(&body, engine->as_cargo ? &cargo.pieces[0] : NULL, &fingerprints[peer],
+                          packets->entries_in + peer, ours, (size_t)plan->ranks) ||
+            !read_section(&body, engine->as_cargo ? &cargo.pieces[1] : NULL, &their_union,
                           packets->sums_in + theirs.first % plan->window_chunks, theirs.count, 1) ||
             body.size > 0)
             return pl_fail(&channel->error, PULSE_ERROR_CORRUPT,

@@ -5,6 +5,7 @@
 /* 2^22 words of dense floats are 1 GiB, half of what MPI's int counts can address. */
 const pl_limits pl_default_limits = {.chunk_words = PL_CHUNK_WORDS,
                                      .min_window_chunks = 8,
+                                     .device_window_chunks = 512,
                                      .max_window_chunks = 512,
                                      .windows = 32,
                                      .exchange_words = (size_t)1 << 22};

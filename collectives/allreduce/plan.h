@@ -9,11 +9,12 @@
 
 /* Tests shrink these, to reach many windows with few elements. */
 typedef struct pl_limits {
-    size_t chunk_words;       /* the most, up to PL_CHUNK_WORDS */
-    size_t min_window_chunks; /* enough to keep threads busy */
-    size_t max_window_chunks; /* bounds memory in flight, and the time between signs of life */
-    size_t windows;           /* aimed for: more overlap better, but each costs a round trip */
-    size_t exchange_words;    /* the most that all messages of one exchange may cover */
+    size_t chunk_words;          /* the most, up to PL_CHUNK_WORDS */
+    size_t min_window_chunks;    /* enough to keep threads busy */
+    size_t device_window_chunks; /* the same for GPUs, whose launches cost more than a few chunks */
+    size_t max_window_chunks;    /* bounds memory in flight, and the time between signs of life */
+    size_t windows;              /* aimed for: more overlap better, but each costs a round trip */
+    size_t exchange_words;       /* the most that all messages of one exchange may cover */
 } pl_limits;
 
 extern const pl_limits pl_default_limits;

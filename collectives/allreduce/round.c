@@ -1,5 +1,6 @@
 /* The public calls that make a round: who drives the exchange, and then commit or abort. */
 #include <fenv.h>
+#include <math.h>
 
 #include "allreduce/log.h"
 #include "base/clock.h"
@@ -19,8 +20,15 @@ static pl_progress run_to_end(pulse_round *round) {
     return progress;
 }
 
+static _Thread_local bool in_background;
+
+bool pl_in_background(void) {
+    return in_background;
+}
+
 static void *run_in_background(void *argument) {
     pulse_round *round = argument;
+    in_background = true;
     atomic_store(&round->progress, run_to_end(round));
     return NULL;
 }
@@ -76,15 +84,15 @@ static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
     return PULSE_OK;
 }
 
-static pulse_status run_round(pulse_comm *comm, pl_call call) {
+pulse_status pl_run_round(pulse_comm *comm, pl_call call) {
     pulse_status status = open_round(comm, &call);
     return status == PULSE_OK ? pulse_round_commit(&comm->round) : status;
 }
 
-static pulse_status begin_round(pulse_comm *comm, pl_call call, pulse_round **handle) {
+pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle) {
     call.lacks_round = !handle;
     if (!handle)
-        return run_round(comm, call);
+        return pl_run_round(comm, call);
     pulse_status status = open_round(comm, &call);
     if (status != PULSE_OK) {
         /* It may be the caller's only handle on the round that is still open. */
@@ -102,52 +110,36 @@ static pulse_status begin_round(pulse_comm *comm, pl_call call, pulse_round **ha
     return PULSE_OK;
 }
 
-static pl_call allreduce_call(const pulse_allreduce_tensor *tensors, size_t count, bool is_list,
-                              pulse_op op) {
-    return (pl_call){.is_list = is_list, .list = tensors, .count = count, .op = op};
-}
-
-static pl_call step_call(const pulse_outer_step_tensor *tensors, size_t count, bool is_list,
-                         float lr, float mu) {
-    return (pl_call){.is_step = true,
-                     .is_list = is_list,
-                     .list = tensors,
-                     .count = count,
-                     .op = PULSE_MEAN,
-                     .lr = lr,
-                     .mu = mu};
-}
-
 pulse_status pulse_allreduce(const float *grad, float *out, const float *theta, float *residual,
                              size_t count, pulse_op op, pulse_comm *comm) {
     const pulse_allreduce_tensor tensor = {grad, out, theta, residual, count};
-    return run_round(comm, allreduce_call(&tensor, 1, false, op));
+    return pl_run_round(comm, pl_allreduce_call(&tensor, 1, false, op));
 }
 
 pulse_status pulse_outer_step(float *theta, float *local, float *momentum, float *residual,
                               size_t count, float lr, float mu, pulse_comm *comm) {
     const pulse_outer_step_tensor tensor = {theta, local, momentum, residual, count};
-    return run_round(comm, step_call(&tensor, 1, false, lr, mu));
+    return pl_run_round(comm, pl_step_call(&tensor, 1, false, lr, mu));
 }
 
 pulse_status pulse_allreduce_list(const pulse_allreduce_tensor *tensors, size_t tensor_count,
                                   pulse_op op, pulse_comm *comm) {
-    return run_round(comm, allreduce_call(tensors, tensor_count, true, op));
+    return pl_run_round(comm, pl_allreduce_call(tensors, tensor_count, true, op));
 }
 
 pulse_status pulse_outer_step_list(const pulse_outer_step_tensor *tensors, size_t tensor_count,
                                    float lr, float mu, pulse_comm *comm) {
-    return run_round(comm, step_call(tensors, tensor_count, true, lr, mu));
+    return pl_run_round(comm, pl_step_call(tensors, tensor_count, true, lr, mu));
 }
 
 pulse_status pulse_allreduce_begin(const pulse_allreduce_tensor *tensors, size_t tensor_count,
                                    pulse_op op, pulse_comm *comm, pulse_round **round) {
-    return begin_round(comm, allreduce_call(tensors, tensor_count, true, op), round);
+    return pl_begin_round(comm, pl_allreduce_call(tensors, tensor_count, true, op), round);
 }
 
 pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *tensors, size_t tensor_count,
                                     float lr, float mu, pulse_comm *comm, pulse_round **round) {
-    return begin_round(comm, step_call(tensors, tensor_count, true, lr, mu), round);
+    return pl_begin_round(comm, pl_step_call(tensors, tensor_count, true, lr, mu), round);
 }
 
 static pulse_status check_open(const pulse_round *round) {
@@ -186,13 +178,21 @@ pulse_status pulse_round_commit(pulse_round *round) {
     pulse_comm *comm = round->comm;
     fenv_t modes = enter_default_modes();
     double start = pl_now();
-    comm->stats.residual_norm = pl_engine_commit(&comm->engine);
-    comm->stats.commit_seconds = pl_now() - start;
-    comm->exchange.committed++;
-    round->state = PL_IDLE;
-    pl_log_commit(comm);
+    double squares = 0;
+    pl_error error = {0};
+    if (comm->engine.backend->commit(&comm->engine, &squares, &error)) {
+        comm->stats.residual_norm = sqrt(squares);
+        comm->stats.commit_seconds = pl_now() - start;
+        comm->exchange.committed++;
+        round->state = PL_IDLE;
+        pl_log_commit(comm);
+    } else if (error.status != PULSE_ERROR_STATE) {
+        comm->channel.error = error;
+        comm->channel.broken = true;
+        round->state = PL_FAILED;
+    }
     fesetenv(&modes);
-    return PULSE_OK;
+    return pl_report(&error);
 }
 
 pulse_status pulse_round_abort(pulse_round *round) {

@@ -19,7 +19,8 @@ typedef struct pl_terms {
     uint8_t mantissa_bits;
     uint8_t codec;
     uint8_t algorithm;
-    uint8_t zeros[7];
+    uint8_t on_device; /* ranks may differ in this one */
+    uint8_t zeros[6];
     pl_sketch sketch;
 } pl_terms;
 

@@ -2,9 +2,6 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
-
-static _Thread_local char last_error[PL_ERROR_TEXT];
 
 bool pl_fail(pl_error *error, pulse_status status, const char *format, ...) {
     if (error->status == PULSE_OK) {
@@ -15,40 +12,4 @@ bool pl_fail(pl_error *error, pulse_status status, const char *format, ...) {
         error->status = status;
     }
     return false;
-}
-
-pulse_status pl_report(const pl_error *error) {
-    if (error->status != PULSE_OK)
-        memcpy(last_error, error->text, sizeof last_error);
-    return error->status;
-}
-
-pulse_status pl_refuse(pulse_status status, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(last_error, sizeof last_error, format, arguments);
-    va_end(arguments);
-    return status;
-}
-
-const char *pulse_last_error(void) {
-    return last_error[0] ? last_error : "no error";
-}
-
-const char *pulse_status_name(pulse_status status) {
-#define NAME(enumerator) [enumerator] = #enumerator
-    static const char *const names[] = {
-        NAME(PULSE_OK),
-        NAME(PULSE_ERROR_ARGUMENT),
-        NAME(PULSE_ERROR_RANGE),
-        NAME(PULSE_ERROR_MISMATCH),
-        NAME(PULSE_ERROR_MEMORY),
-        NAME(PULSE_ERROR_CORRUPT),
-        NAME(PULSE_ERROR_TIMEOUT),
-        NAME(PULSE_ERROR_TRANSPORT),
-        NAME(PULSE_ERROR_ABORTED),
-        NAME(PULSE_ERROR_STATE),
-    };
-#undef NAME
-    return (size_t)status < sizeof names / sizeof *names ? names[status] : "unknown status";
 }

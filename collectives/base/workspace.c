@@ -18,22 +18,34 @@ static size_t whole_lines(size_t size) {
     return pl_ceil_div(PL_MAX(size, 1), LINE) * LINE;
 }
 
+bool pl_workspace_charge(pl_workspace *workspace, size_t size, size_t limit, pl_error *error) {
+    size_t used = atomic_fetch_add(&workspace->used, size) + size;
+    if (!limit || used <= limit)
+        return true;
+    pl_workspace_refund(workspace, size);
+    return pl_fail(error, PULSE_ERROR_MEMORY,
+                   "rank %d: the round needs more than its workspace_limit of %zu bytes; raise the "
+                   "limit, or reduce the model in parts",
+                   workspace->rank, limit);
+}
+
+void pl_workspace_refund(pl_workspace *workspace, size_t size) {
+    atomic_fetch_sub(&workspace->used, size);
+}
+
 static void *allocate(pl_buffer *buffer, size_t size, size_t limit, pl_workspace *workspace,
                       pl_error *error) {
     size = whole_lines(size);
-    size_t used = atomic_fetch_add(&workspace->used, size) + size;
-    if (limit && used > limit)
-        pl_fail(error, PULSE_ERROR_MEMORY,
-                "rank %d: the round needs more than its workspace_limit of %zu bytes; raise the "
-                "limit, or reduce the model in parts",
-                workspace->rank, limit);
-    else if (!(buffer->data = aligned_alloc(LINE, size)))
+    if (!pl_workspace_charge(workspace, size, limit, error))
+        return NULL;
+    buffer->data = aligned_alloc(LINE, size);
+    if (buffer->data) {
+        buffer->capacity = size;
+    } else {
+        pl_workspace_refund(workspace, size);
         pl_fail(error, PULSE_ERROR_MEMORY, "rank %d: out of memory, allocating %zu bytes",
                 workspace->rank, size);
-    if (buffer->data)
-        buffer->capacity = size;
-    else
-        atomic_fetch_sub(&workspace->used, size);
+    }
     return buffer->data;
 }
 
@@ -58,7 +70,7 @@ void *pl_buffer_force(pl_buffer *buffer, size_t size, pl_workspace *workspace) {
 }
 
 void pl_buffer_release(pl_buffer *buffer, pl_workspace *workspace) {
-    atomic_fetch_sub(&workspace->used, buffer->capacity);
+    pl_workspace_refund(workspace, buffer->capacity);
     free(buffer->data);
     *buffer = (pl_buffer){0};
 }

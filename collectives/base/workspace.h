@@ -14,6 +14,10 @@ typedef struct pl_workspace {
     int rank;     /* for messages */
 } pl_workspace;
 
+/* Count memory that comes from elsewhere. A limit of 0 is none. */
+bool pl_workspace_charge(pl_workspace *workspace, size_t size, size_t limit, pl_error *error);
+void pl_workspace_refund(pl_workspace *workspace, size_t size);
+
 /* Zero-initialise it. `data` is aligned to a cache line. */
 typedef struct pl_buffer {
     void *data;

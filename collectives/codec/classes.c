@@ -5,8 +5,7 @@
 #include "codec/modelled.h"
 
 enum {
-    OCTAVES = 10, /* limits are tried this far below the most distant entry */
-    ELEMENT_SAMPLES = 2 * PL_SAMPLES
+    OCTAVES = 10 /* limits are tried this far below the most distant entry */
 };
 
 /* A class must save its own head, and enough of the packet to be worth another pass at each end. */
@@ -20,16 +19,17 @@ typedef struct census {
     float elements[OCTAVES + 1];
 } census;
 
-static size_t sample_elements(const pl_chunk *chunk, uint16_t *histogram) {
-    size_t stride = pl_sample_stride(chunk->words * PL_WORD, ELEMENT_SAMPLES);
+void pl_sample_theta(const pl_chunk *chunk, pl_sample *sample) {
+    size_t stride = pl_sample_stride(chunk->words * PL_WORD, PL_THETA_SAMPLES);
     size_t samples = 0;
     size_t at = 0;
     for (const pl_theta_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
-        for (; at < run->words * PL_WORD; at += stride, samples++)
-            histogram[pl_distance_exponent(pl_load32(run->theta + at))]++;
+        for (; at < run->words * PL_WORD; at += stride)
+            sample->exponents[samples++] =
+                (uint8_t)pl_distance_exponent(pl_load32(run->theta + at));
         at -= run->words * PL_WORD;
     }
-    return samples;
+    sample->count = samples;
 }
 
 static size_t sample_entries(const float *weights, size_t count, uint16_t *histogram) {
@@ -50,18 +50,19 @@ static void add_up(const uint16_t *histogram, int lowest, float scale, float *be
     }
 }
 
-static census take_census(const pl_chunk *chunk, const float *weights, size_t count) {
+static census take_census(size_t words, const pl_sample *sample, const float *weights,
+                          size_t count) {
     uint16_t entries[256] = {0};
     uint16_t elements[256] = {0};
     size_t entry_samples = sample_entries(weights, count, entries);
-    size_t element_samples = sample_elements(chunk, elements);
+    for (size_t i = 0; i < sample->count; i++)
+        elements[sample->exponents[i]]++;
     int top = 255;
     while (top > OCTAVES && entries[top - 1] == 0)
         top--;
     census found = {.lowest = top - OCTAVES};
     add_up(entries, found.lowest, (float)count / (float)entry_samples, found.entries);
-    add_up(elements, found.lowest, (float)(chunk->words * PL_WORD) / (float)element_samples,
-           found.elements);
+    add_up(elements, found.lowest, (float)(words * PL_WORD) / (float)sample->count, found.elements);
     return found;
 }
 
@@ -84,14 +85,15 @@ static float bits_an_entry(pl_sparse entries) {
     return (float)bits / (float)samples;
 }
 
-pl_classes pl_choose_classes(const pl_chunk *chunk, pl_sparse entries, const float *weights) {
+pl_classes pl_choose_classes(size_t words, const pl_sample *sample, pl_sparse entries,
+                             const float *weights) {
     size_t count = entries.count;
     pl_classes best = {0};
-    float size = (float)(chunk->words * PL_WORD);
+    float size = (float)(words * PL_WORD);
     /* Positions that are nearly all set cost little as they are. */
-    if (chunk->run_count == 0 || (float)count > 0.8F * size)
+    if (sample->count == 0 || (float)count > 0.8F * size)
         return best;
-    census below = take_census(chunk, weights, count);
+    census below = take_census(words, sample, weights, count);
     float price = CLASS_BITS + CLASS_SHARE * bits_an_entry(entries) * (float)count;
     float best_bits = subset_bits((float)count, size);
 

@@ -3,6 +3,7 @@
 #define PL_CODEC_H
 
 #include "base/workspace.h"
+#include "codec/plain.h"
 #include "kernels/kernels.h"
 
 enum {
@@ -47,6 +48,10 @@ void pl_codec_release(pl_codec *codec);
  * one byte larger than the chunk as dense floats. Fails only for lack of memory. */
 bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
                pl_buffer *home, pl_span *packet, pl_error *error);
+
+/* A packet's kind and count. The reader consumes them, and returns false if they are impossible. */
+uint8_t *pl_write_head(uint8_t *out, pl_kind chosen, size_t count);
+bool pl_read_head(size_t words, pl_span *packet, pl_kind *found, size_t *count);
 
 /* The most entries that decoding this packet can give, whether or not it is valid. */
 size_t pl_packet_capacity(const pl_chunk *chunk, pl_span packet);

@@ -6,7 +6,10 @@
 #include "codec/codec.h"
 
 enum {
-    PL_SAMPLES = 256 /* entries that the encoder looks at to fit a model */
+    PL_SAMPLES = 256, /* entries that the encoder looks at to fit a model */
+    PL_THETA_SAMPLES = 2 * PL_SAMPLES,
+    /* Fewer entries than this do not pay for the models' parameters. */
+    PL_FEWEST_MODELLED = 24
 };
 
 /* Odd, so that it does not keep to the same columns of a matrix. */
@@ -20,8 +23,19 @@ typedef struct pl_classes {
     uint8_t limits[PL_CLASSES];
 } pl_classes;
 
+/* The distance exponents of elements from all over a chunk. None in a lossless round. */
+typedef struct pl_sample {
+    size_t count;
+    uint8_t exponents[PL_THETA_SAMPLES];
+} pl_sample;
+
+void pl_sample_theta(const pl_chunk *chunk, pl_sample *sample);
+
 /* In all of these, `weights` is theta at each entry. */
-pl_classes pl_choose_classes(const pl_chunk *chunk, pl_sparse entries, const float *weights);
+pl_classes pl_choose_classes(size_t words, const pl_sample *sample, pl_sparse entries,
+                             const float *weights);
+uint8_t *pl_write_classes(pl_classes classes, uint8_t *out);
+bool pl_read_classes(pl_span *packet, bool has_theta, pl_classes *classes, pl_error *error);
 
 size_t pl_positions_bound(size_t words, size_t count);
 uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes classes,

@@ -3,19 +3,6 @@
 
 #include "codec/modelled.h"
 
-typedef enum kind {
-    INDICES,
-    BITMAP,
-    DENSE,
-    MODELLED
-} kind;
-
-enum {
-    HEAD_BOUND = 4, /* the kind and the count */
-    /* Fewer entries than this do not pay for the models' parameters. */
-    FEWEST_MODELLED = 24
-};
-
 void pl_codec_release(pl_codec *codec) {
     pl_buffer_release(&codec->masks, codec->workspace);
     pl_buffer_release(&codec->weights, codec->workspace);
@@ -25,22 +12,6 @@ void pl_codec_release(pl_codec *codec) {
     ZSTD_freeDCtx(codec->decompressor);
     codec->compressor = NULL;
     codec->decompressor = NULL;
-}
-
-/* After the kind and the count. */
-static size_t plain_size(kind plain, size_t words, size_t count) {
-    if (plain == DENSE)
-        return words * PL_WORD * sizeof(float);
-    return count * sizeof(float) +
-           (plain == BITMAP ? words * sizeof(uint64_t) : count * sizeof(uint16_t));
-}
-
-/* A bitmap needs no work at either end, so indices must halve the positions to be chosen. */
-static kind best_plain(size_t words, size_t count) {
-    if (count <= 2 * words)
-        return INDICES;
-    bool shorter = HEAD_BOUND + plain_size(BITMAP, words, count) <= plain_size(DENSE, words, count);
-    return shorter ? BITMAP : DENSE;
 }
 
 /* Theta at each entry, or zeros in a lossless round. */
@@ -61,9 +32,9 @@ static float *gather_weights(pl_codec *codec, const pl_chunk *chunk, pl_sparse e
     return weights;
 }
 
-static uint8_t *write_head(uint8_t *out, kind chosen, size_t count) {
+uint8_t *pl_write_head(uint8_t *out, pl_kind chosen, size_t count) {
     *out++ = (uint8_t)chosen;
-    return chosen == DENSE ? out : pl_put_varint(out, count);
+    return chosen == PL_DENSE ? out : pl_put_varint(out, count);
 }
 
 static uint8_t *write_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
@@ -71,24 +42,26 @@ static uint8_t *write_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse
     const float *weights = gather_weights(codec, chunk, entries, error);
     if (!weights)
         return NULL;
-    pl_classes classes = pl_choose_classes(chunk, entries, weights);
-    out = write_head(out, MODELLED, entries.count);
+    pl_sample sample;
+    pl_sample_theta(chunk, &sample);
+    pl_classes classes = pl_choose_classes(chunk->words, &sample, entries, weights);
+    out = pl_write_head(out, PL_MODELLED, entries.count);
     out = pl_write_positions(codec, chunk, classes, entries.mask, out, error);
     return out ? pl_write_values(codec, entries, weights, chunk->gate_scale, out, error) : NULL;
 }
 
-static uint8_t *write_plain(const pl_kernels *kernels, kind plain, size_t words, pl_sparse entries,
-                            uint8_t *out) {
-    out = write_head(out, plain, entries.count);
-    uint8_t *end = out + plain_size(plain, words, entries.count);
-    if (plain == DENSE && entries.count < words * PL_WORD) {
+static uint8_t *write_plain(const pl_kernels *kernels, pl_kind plain, size_t words,
+                            pl_sparse entries, uint8_t *out) {
+    out = pl_write_head(out, plain, entries.count);
+    uint8_t *end = out + pl_plain_size(plain, words, entries.count);
+    if (plain == PL_DENSE && entries.count < words * PL_WORD) {
         memset(out, 0, (size_t)(end - out));
         kernels->accumulate((void *)out, words, entries.mask, entries.values);
         return end;
     }
-    if (plain == BITMAP)
+    if (plain == PL_BITMAP)
         memcpy(out, entries.mask, words * sizeof *entries.mask);
-    for (size_t word = 0; plain == INDICES && word < words; word++) {
+    for (size_t word = 0; plain == PL_INDICES && word < words; word++) {
         for (uint64_t bits = entries.mask[word]; bits; bits &= bits - 1) {
             uint16_t index = (uint16_t)(word * PL_WORD + (size_t)__builtin_ctzll(bits));
             out = (uint8_t *)memcpy(out, &index, sizeof index) + sizeof index;
@@ -101,7 +74,7 @@ static uint8_t *write_plain(const pl_kernels *kernels, kind plain, size_t words,
 /* In the codec's own scratch, since its bound is several times its size. */
 static bool draft_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
                            pl_span *packet, pl_error *error) {
-    size_t bound = HEAD_BOUND + pl_positions_bound(chunk->words, entries.count) +
+    size_t bound = PL_HEAD_BOUND + pl_positions_bound(chunk->words, entries.count) +
                    pl_values_bound(entries.count);
     uint8_t *start = pl_buffer_reserve(&codec->packet, bound, codec->workspace, error);
     uint8_t *end = start ? write_modelled(codec, chunk, entries, start, error) : NULL;
@@ -115,13 +88,13 @@ bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_spa
     *packet = (pl_span){0};
     if (entries.count == 0)
         return true;
-    kind plain = best_plain(chunk->words, entries.count);
-    size_t plain_bytes = plain_size(plain, chunk->words, entries.count);
+    pl_kind plain = pl_best_plain(chunk->words, entries.count);
+    size_t plain_bytes = pl_plain_size(plain, chunk->words, entries.count);
     pl_span modelled = {.size = SIZE_MAX};
-    if (level == PULSE_CODEC_SMALL && entries.count >= FEWEST_MODELLED &&
+    if (level == PULSE_CODEC_SMALL && entries.count >= PL_FEWEST_MODELLED &&
         !draft_modelled(codec, chunk, entries, &modelled, error))
         return false;
-    uint8_t *start = pl_buffer_reserve(home, HEAD_BOUND + PL_MIN(modelled.size, plain_bytes),
+    uint8_t *start = pl_buffer_reserve(home, PL_HEAD_BOUND + PL_MIN(modelled.size, plain_bytes),
                                        codec->workspace, error);
     if (!start)
         return false;
@@ -129,26 +102,26 @@ bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_spa
         *packet = (pl_span){memcpy(start, modelled.data, modelled.size), modelled.size};
         return true;
     }
-    start += plain == DENSE ? HEAD_BOUND - 1 : 0; /* which aligns the floats */
+    start += plain == PL_DENSE ? PL_HEAD_BOUND - 1 : 0; /* which aligns the floats */
     uint8_t *end = write_plain(codec->kernels, plain, chunk->words, entries, start);
     *packet = (pl_span){start, (size_t)(end - start)};
     return true;
 }
 
-static bool read_head(const pl_chunk *chunk, pl_span *packet, kind *found, size_t *count) {
+bool pl_read_head(size_t words, pl_span *packet, pl_kind *found, size_t *count) {
     uint8_t byte;
-    if (!pl_take_into(packet, &byte, 1) || byte > MODELLED)
+    if (!pl_take_into(packet, &byte, 1) || byte > PL_MODELLED)
         return false;
     *found = byte;
-    *count = chunk->words * PL_WORD;
-    return byte == DENSE ||
-           (pl_take_varint(packet, count) && *count > 0 && *count <= chunk->words * PL_WORD);
+    *count = words * PL_WORD;
+    return byte == PL_DENSE ||
+           (pl_take_varint(packet, count) && *count > 0 && *count <= words * PL_WORD);
 }
 
 size_t pl_packet_capacity(const pl_chunk *chunk, pl_span packet) {
-    kind found;
+    pl_kind found;
     size_t count;
-    return read_head(chunk, &packet, &found, &count) ? count : 0;
+    return pl_read_head(chunk->words, &packet, &found, &count) ? count : 0;
 }
 
 static bool check_count(const pl_codec *codec, const pl_chunk *chunk, pl_sparse entries,
@@ -185,21 +158,21 @@ bool pl_decode(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse
     entries->count = 0;
     if (packet.size == 0)
         return true;
-    kind found;
-    if (!read_head(chunk, &packet, &found, &entries->count))
+    pl_kind found;
+    if (!pl_read_head(chunk->words, &packet, &found, &entries->count))
         return pl_malformed(error, "its kind or its count is impossible");
-    if (found == MODELLED)
+    if (found == PL_MODELLED)
         return read_modelled(codec, chunk, packet, *entries, error);
-    if (packet.size != plain_size(found, chunk->words, entries->count))
+    if (packet.size != pl_plain_size(found, chunk->words, entries->count))
         return pl_malformed(error, "its size does not fit its count");
-    if (found == DENSE) {
+    if (found == PL_DENSE) {
         entries->count = pl_compact(codec->kernels, (const void *)packet.data, chunk->words,
                                     entries->mask, entries->values);
         return true;
     }
     size_t value_bytes = entries->count * sizeof(float);
     memcpy(entries->values, packet.data + packet.size - value_bytes, value_bytes);
-    if (found == INDICES)
+    if (found == PL_INDICES)
         return read_indices(packet.data, chunk->words, *entries, error);
     memcpy(entries->mask, packet.data, chunk->words * sizeof *entries->mask);
     return check_count(codec, chunk, *entries, error);

@@ -36,14 +36,18 @@ size_t pl_positions_bound(size_t words, size_t count) {
     return 1 + PL_CLASSES + (PL_CLASSES + 1) * 16 + 8 + PL_MIN(3 * count, 20 * words);
 }
 
+uint8_t *pl_write_classes(pl_classes classes, uint8_t *out) {
+    *out++ = (uint8_t)classes.count;
+    return (uint8_t *)memcpy(out, classes.limits, classes.count) + classes.count;
+}
+
 uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes classes,
                             const uint64_t *mask, uint8_t *out, pl_error *error) {
     const pl_kernels *kernels = codec->kernels;
     scratch *masks = find_members(codec, chunk, classes, error);
     if (!masks)
         return NULL;
-    *out++ = (uint8_t)classes.count;
-    out = (uint8_t *)memcpy(out, classes.limits, classes.count) + classes.count;
+    out = pl_write_classes(classes, out);
 
     memcpy(masks->set, mask, chunk->words * sizeof *mask);
     masks->set[chunk->words] = 0;
@@ -59,24 +63,23 @@ uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes c
     return out;
 }
 
-static bool read_classes(const pl_chunk *chunk, pl_span *packet, pl_classes *classes) {
-    uint8_t count;
-    if (!pl_take_into(packet, &count, 1) || count > (chunk->run_count ? PL_CLASSES : 0) ||
-        !pl_take_into(packet, classes->limits, count))
-        return false;
+bool pl_read_classes(pl_span *packet, bool has_theta, pl_classes *classes, pl_error *error) {
+    uint8_t count = 0;
+    *classes = (pl_classes){0};
+    bool possible = pl_take_into(packet, &count, 1) && count <= (has_theta ? PL_CLASSES : 0) &&
+                    pl_take_into(packet, classes->limits, count);
     classes->count = count;
-    for (size_t c = 1; c < count; c++)
-        if (classes->limits[c] <= classes->limits[c - 1])
-            return false;
-    return true;
+    for (size_t c = 1; possible && c < count; c++)
+        possible = classes->limits[c] > classes->limits[c - 1];
+    return possible || pl_malformed(error, "its classes are impossible");
 }
 
 bool pl_read_positions(pl_codec *codec, const pl_chunk *chunk, pl_span *packet, uint64_t *mask,
                        pl_error *error) {
     const pl_kernels *kernels = codec->kernels;
-    pl_classes classes = {0};
-    if (!read_classes(chunk, packet, &classes))
-        return pl_malformed(error, "its classes are impossible");
+    pl_classes classes;
+    if (!pl_read_classes(packet, chunk->run_count > 0, &classes, error))
+        return false;
     scratch *masks = find_members(codec, chunk, classes, error);
     if (!masks)
         return false;

@@ -6,6 +6,7 @@
  * Without a good copy a rank could not post its next receive, or even tell the others so. */
 typedef struct header {
     uint32_t next_size;
+    uint32_t next_cargo[PL_PIECES];
     uint32_t status;
     uint32_t check;
 } header;
@@ -37,19 +38,24 @@ static pl_mailbox *outbox(pl_channel *channel, uint64_t serial) {
 bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_workspace *workspace,
                      const pl_kernels *kernels) {
     size_t ranks = (size_t)transport->ranks;
-    size_t each = sizeof(size_t) + (OUTBOXES + INBOXES) * (2 * sizeof(size_t) + RESERVE);
-    pulse_exchange *exchange = calloc(1, sizeof *exchange + ranks * each);
-    if (!exchange)
+    size_t each = sizeof(size_t) + sizeof(pl_cargo) +
+                  (OUTBOXES + INBOXES) * (2 * sizeof(size_t) + sizeof(pl_cargo) + RESERVE);
+    pl_shipment *shipment = calloc(1, sizeof *shipment + ranks * each);
+    if (!shipment)
         return false;
-    *channel = (pl_channel){.link = {.transport = *transport, .exchange = exchange},
+    pl_cargo *cargo = (pl_cargo *)(shipment + 1);
+    *channel = (pl_channel){.link = {.transport = *transport, .shipment = shipment},
                             .workspace = workspace,
                             .kernels = kernels,
-                            .announced = (size_t *)(exchange + 1),
-                            .memory = exchange};
+                            .announced = (size_t *)(cargo + (1 + OUTBOXES + INBOXES) * ranks),
+                            .announced_cargo = cargo,
+                            .memory = shipment};
     size_t *next = channel->announced + ranks;
     for (int i = 0; i < OUTBOXES + INBOXES; i++) {
-        *mailbox(channel, i) = (pl_mailbox){
-            .sizes = next, .offsets = next + ranks, .reserve = (uint8_t *)(next + 2 * ranks)};
+        *mailbox(channel, i) = (pl_mailbox){.sizes = next,
+                                            .offsets = next + ranks,
+                                            .cargo = cargo + (size_t)(1 + i) * ranks,
+                                            .reserve = (uint8_t *)(next + 2 * ranks)};
         next += ranks * (2 + RESERVE / sizeof *next);
     }
     return true;
@@ -73,8 +79,8 @@ static uint64_t checksum(const pl_channel *channel, uint64_t content, uint64_t s
 }
 
 static uint32_t header_check(const pl_channel *channel, header head, uint64_t serial, int sender) {
-    return (uint32_t)checksum(channel, (uint64_t)head.status << 32 | head.next_size, serial,
-                              sender);
+    uint64_t content = channel->kernels->hash(&head, offsetof(header, check));
+    return (uint32_t)checksum(channel, content, serial, sender);
 }
 
 static uint64_t body_check(const pl_channel *channel, const pl_mailbox *box, int peer, int sender) {
@@ -95,6 +101,7 @@ static bool lay_out(const pl_channel *channel, pl_mailbox *box, uint64_t serial,
         size_t body = bodies ? bodies[shared ? 0 : peer] : 0;
         box->sizes[peer] = peer == own_rank(channel) ? 0 : body ? FRAMING + body : HEADERS;
         box->offsets[peer] = shared ? 0 : *total;
+        box->cargo[peer] = (pl_cargo){0};
         *total = shared ? FRAMING + body : *total + box->sizes[peer];
     }
     box->serial = serial;
@@ -129,6 +136,12 @@ static void draft_notice(pl_channel *channel, uint64_t serial, const void *body,
     seal(channel, outbox(channel, serial));
 }
 
+static void expect(pl_channel *channel, int peer, header head) {
+    channel->announced[peer] = head.next_size;
+    for (int piece = 0; piece < PL_PIECES; piece++)
+        channel->announced_cargo[peer].pieces[piece].size = head.next_cargo[piece];
+}
+
 void pl_channel_open(pl_channel *channel, const void *body, size_t size) {
     channel->error = (pl_error){0};
     channel->failed_rank = -1;
@@ -136,7 +149,7 @@ void pl_channel_open(pl_channel *channel, const void *body, size_t size) {
     channel->bytes_received = 0;
     draft_notice(channel, channel->posts, body, size);
     for (int peer = 0; peer < rank_count(channel); peer++)
-        channel->announced[peer] = size;
+        expect(channel, peer, (header){.next_size = (uint32_t)size});
 }
 
 bool pl_channel_draft(pl_channel *channel, const size_t *sizes, bool shared) {
@@ -150,6 +163,10 @@ uint8_t *pl_channel_blank(pl_channel *channel, int peer) {
 
 void pl_channel_seal(pl_channel *channel) {
     seal(channel, outbox(channel, channel->posts + 1));
+}
+
+pl_cargo *pl_channel_hold(pl_channel *channel, int peer) {
+    return &outbox(channel, channel->posts + 1)->cargo[peer];
 }
 
 static void fail_for_good(pl_channel *channel, const pl_error *error) {
@@ -177,6 +194,11 @@ static bool prepare_inbox(pl_channel *channel, pl_mailbox *box) {
     return false;
 }
 
+static size_t wire_bytes(const pl_mailbox *box, int peer) {
+    size_t cargo = pl_cargo_size(&box->cargo[peer]);
+    return box->sizes[peer] + (cargo ? cargo + PL_CARGO_CHECK : 0);
+}
+
 void pl_channel_post(pl_channel *channel) {
     uint64_t serial = channel->posts;
     pl_mailbox *in = &channel->inboxes[serial % INBOXES];
@@ -190,20 +212,27 @@ void pl_channel_post(pl_channel *channel) {
     for (int peer = 0; peer < rank_count(channel); peer++) {
         if (peer == own_rank(channel))
             continue;
-        header head = {(uint32_t)body_size(outbox(channel, serial + 1), peer),
-                       channel->posted_status, 0};
+        const pl_mailbox *next = outbox(channel, serial + 1);
+        header head = {.next_size = (uint32_t)body_size(next, peer),
+                       .status = channel->posted_status};
+        in->cargo[peer] = channel->announced_cargo[peer];
+        for (int piece = 0; piece < PL_PIECES; piece++)
+            head.next_cargo[piece] = (uint32_t)next->cargo[peer].pieces[piece].size;
         head.check = header_check(channel, head, serial, own_rank(channel));
         const header copies[2] = {head, head};
         memcpy(out->data + out->offsets[peer], copies, HEADERS);
-        channel->bytes_sent += out->sizes[peer];
-        channel->bytes_received += in->sizes[peer];
+        channel->bytes_sent += wire_bytes(out, peer);
+        channel->bytes_received += wire_bytes(in, peer);
     }
-    *channel->link.exchange = (pulse_exchange){.send = out->data,
-                                               .send_sizes = out->sizes,
-                                               .send_offsets = out->offsets,
-                                               .recv = in->data,
-                                               .recv_sizes = in->sizes,
-                                               .recv_offsets = in->offsets};
+    *channel->link.shipment = (pl_shipment){{.send = out->data,
+                                             .send_sizes = out->sizes,
+                                             .send_offsets = out->offsets,
+                                             .recv = in->data,
+                                             .recv_sizes = in->sizes,
+                                             .recv_offsets = in->offsets},
+                                            out->cargo,
+                                            in->cargo,
+                                            &channel->error};
     channel->posts++;
     pl_link_start(&channel->link);
 }
@@ -237,7 +266,7 @@ static bool read_headers(pl_channel *channel) {
         header head = {.status = channel->posted_status};
         if (peer != own_rank(channel) && !read_header(channel, peer, &head))
             return false;
-        channel->announced[peer] = head.next_size;
+        expect(channel, peer, head);
         if (head.status != PULSE_OK) {
             channel->failed_rank = peer;
             channel->failed_status = (pulse_status)head.status;
@@ -249,7 +278,8 @@ static bool read_headers(pl_channel *channel) {
 /* In place of the bodies that were announced, the lowest rank that failed sends its sentence. */
 static void ask_why(pl_channel *channel) {
     for (int peer = 0; peer < rank_count(channel); peer++)
-        channel->announced[peer] = peer == channel->failed_rank ? PL_ERROR_TEXT : 0;
+        expect(channel, peer,
+               (header){.next_size = peer == channel->failed_rank ? PL_ERROR_TEXT : 0});
     draft_notice(channel, channel->posts, channel->error.text,
                  channel->announced[own_rank(channel)]);
     pl_channel_post(channel);
@@ -281,6 +311,8 @@ pl_progress pl_channel_poll(pl_channel *channel) {
         channel->delivered = &channel->inboxes[(channel->posts - 1) % INBOXES];
         if (channel->failed_rank >= 0) {
             learn_why(channel);
+            /* A rank whose GPU has stopped can still say so, and timeouts are fatal. */
+            channel->broken = channel->failed_status == PULSE_ERROR_TIMEOUT;
             break;
         }
         if (!read_headers(channel))
@@ -306,6 +338,11 @@ bool pl_channel_body(pl_channel *channel, int peer, pl_span *body) {
     if (body->size == 0)
         return true;
     body->data += FRAMING;
-    return pl_load64(message + HEADERS) == body_check(channel, box, peer, peer) ||
-           damaged(&channel->error, channel, peer, "");
+    bool intact = pl_load64(message + HEADERS) == body_check(channel, box, peer, peer) &&
+                  !box->cargo[peer].damaged;
+    return intact || damaged(&channel->error, channel, peer, "");
+}
+
+const pl_cargo *pl_channel_cargo(const pl_channel *channel, int peer) {
+    return &channel->delivered->cargo[peer];
 }

@@ -23,6 +23,7 @@ typedef struct pl_mailbox {
     uint8_t *data;
     size_t *sizes; /* of each peer's message, framing included */
     size_t *offsets;
+    pl_cargo *cargo;
     uint64_t serial;  /* of the exchange that carries it */
     bool shared;      /* all peers get the same message */
     uint8_t *reserve; /* enough for openings and failures, so that those never allocate */
@@ -45,7 +46,8 @@ typedef struct pl_channel {
     pl_mailbox outboxes[3]; /* under way, announced, drafted */
     pl_mailbox inboxes[2];  /* under way, being read */
     size_t *announced;      /* the sizes of the bodies that come next */
-    uint64_t posts;         /* the serial number of the next exchange */
+    pl_cargo *announced_cargo;
+    uint64_t posts; /* the serial number of the next exchange */
     const pl_mailbox *delivered;
     pulse_status posted_status;
     int failed_rank; /* the lowest that has failed, or -1; its sentence is being exchanged */
@@ -76,6 +78,8 @@ void pl_channel_open(pl_channel *channel, const void *body, size_t size);
 bool pl_channel_draft(pl_channel *channel, const size_t *sizes, bool shared);
 uint8_t *pl_channel_blank(pl_channel *channel, int peer);
 void pl_channel_seal(pl_channel *channel);
+/* The drafted message's cargo, which starts empty. A shared body must have the same for all. */
+pl_cargo *pl_channel_hold(pl_channel *channel, int peer);
 
 void pl_channel_post(pl_channel *channel);
 /* Gives PL_ARRIVED once for each post. Never blocks, unless the transport does. */
@@ -85,5 +89,7 @@ pl_progress pl_channel_wait(pl_channel *channel);
 /* A peer's body in the last exchange that poll gave as arrived. It outlives the next post, but not
  * the one after. If it is damaged, this fails the channel and returns false. */
 bool pl_channel_body(pl_channel *channel, int peer, pl_span *body);
+/* The cargo that came with that body, and was checked with it. */
+const pl_cargo *pl_channel_cargo(const pl_channel *channel, int peer);
 
 #endif

@@ -24,8 +24,8 @@ static void transport_failed(pl_link *link, pulse_status status) {
 void pl_link_start(pl_link *link) {
     if (link->transport.ranks == 1)
         return;
-    link->exchange->timeout_ms = link->timeout_ms;
-    pulse_status status = link->transport.start(link->transport.context, link->exchange);
+    link->shipment->exchange.timeout_ms = link->timeout_ms;
+    pulse_status status = link->transport.start(link->transport.context, &link->shipment->exchange);
     link->in_flight = status == PULSE_OK && link->transport.test;
     link->waited = 0;
     link->last_poll = pl_now();

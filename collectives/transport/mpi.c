@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "base/private.h"
+#include "allreduce/private.h"
 #include "pulseloco_mpi.h"
 
 typedef struct mpi_transport {
@@ -82,13 +82,6 @@ static const char *unusable(MPI_Comm mpi) {
     return inter ? "the MPI communicator is an intercommunicator" : NULL;
 }
 
-/* A config that is not valid is refused later, on all ranks together. */
-static int64_t timeout_of(const pulse_config *config) {
-    const pulse_config defaults = PULSE_CONFIG_INIT;
-    bool usable = config && config->size >= sizeof *config && config->timeout_ms >= 0;
-    return (usable ? config : &defaults)->timeout_ms;
-}
-
 static pulse_status duplicate(mpi_transport *self, MPI_Comm mpi, int64_t timeout_ms) {
     double start_time = MPI_Wtime();
     int done = 0;
@@ -126,7 +119,7 @@ pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config, pulse
         return core->refuse(PULSE_ERROR_MEMORY, "rank %d: out of memory", transport.rank);
     self->ranks = transport.ranks;
     self->request = MPI_REQUEST_NULL;
-    pulse_status status = duplicate(self, mpi, timeout_of(config));
+    pulse_status status = duplicate(self, mpi, pl_timeout_of(config));
     if (status != PULSE_OK) {
         core->refuse(status, "rank %d: %s", transport.rank, self->error);
         if (self->request == MPI_REQUEST_NULL)

@@ -1,0 +1,44 @@
+/* The kinds of packet, and the sizes of the plain ones. Device code includes this too. */
+#ifndef PL_PLAIN_H
+#define PL_PLAIN_H
+
+#include <stddef.h>
+
+#ifdef __CUDACC__
+#define PL_ANYWHERE static inline __host__ __device__
+#else
+#define PL_ANYWHERE static inline
+#endif
+
+typedef enum pl_kind {
+    PL_INDICES,
+    PL_BITMAP,
+    PL_DENSE,
+    PL_MODELLED
+} pl_kind;
+
+enum {
+    PL_HEAD_BOUND = 4 /* the kind and the count */
+};
+
+/* After the kind and the count. */
+PL_ANYWHERE size_t pl_plain_size(pl_kind plain, size_t words, size_t count) {
+    if (plain == PL_DENSE)
+        return 256 * words;
+    return 4 * count + (plain == PL_BITMAP ? 8 * words : 2 * count);
+}
+
+/* A bitmap needs no work at either end, so indices must halve the positions to be chosen. */
+PL_ANYWHERE pl_kind pl_best_plain(size_t words, size_t count) {
+    if (count <= 2 * words)
+        return PL_INDICES;
+    size_t bitmap = PL_HEAD_BOUND + pl_plain_size(PL_BITMAP, words, count);
+    return bitmap <= pl_plain_size(PL_DENSE, words, count) ? PL_BITMAP : PL_DENSE;
+}
+
+/* On a device, a packet lies at the end of a berth of this size, which aligns all its fields. */
+PL_ANYWHERE size_t pl_berth(size_t size) {
+    return (size + 15) / 16 * 16;
+}
+
+#endif
