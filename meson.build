@@ -32,11 +32,14 @@ endif
 launch = find_program('scripts/launch')
 public_include = include_directories('include')
 subdir('collectives')
+subdir('cuda')
 if mpi.found()
   subdir('mpi_shim')
 endif
 if mpi.found() and not meson.is_subproject()
   subdir('examples')
+endif
+if (mpi.found() or has_cuda) and not meson.is_subproject()
   subdir('benchmarks')
 endif
 
@@ -45,8 +48,9 @@ emulates_neon = meson.is_cross_build() and cpu == 'aarch64' and get_option('test
 criterion = dependency(emulates_neon ? '' : 'criterion',
   required: emulates_neon ? false : get_option('tests'),
 )
-if criterion.found() or emulates_neon
+# Nor do the GPU's tests need it.
+if criterion.found() or emulates_neon or (has_cuda and not get_option('tests').disabled())
   subdir('tests')
 endif
 
-summary({'MPI': mpi.found(), 'tests': criterion.found()}, bool_yn: true)
+summary({'MPI': mpi.found(), 'CUDA': has_cuda, 'tests': criterion.found()}, bool_yn: true)

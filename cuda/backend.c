@@ -1,0 +1,148 @@
+/* The back end for device memory: a round's start and its commit. stage.c has what lies between. */
+#include "backend.h"
+
+#include "batch.h"
+#include "buffers.h"
+#include "stage.h"
+
+/* From open_visit to close_visit the GPU is current, and its queue collects failures. */
+typedef struct visit {
+    pl_gpu *gpu;
+    pl_scope previous;
+} visit;
+
+static visit open_visit(pl_engine *engine, int device) {
+    pl_gpu *gpu = (pl_gpu *)engine->device;
+    gpu->queue.error.status = PULSE_OK;
+    return (visit){gpu, pl_enter(&gpu->queue, device < 0 ? gpu->source.device : device)};
+}
+
+static bool close_visit(visit own, pl_error *error) {
+    const pl_queue *queue = &own.gpu->queue;
+    pl_leave(own.previous);
+    return pl_healthy(queue) || pl_fail(error, queue->error.status, "%s", queue->error.text);
+}
+
+/* Puts the queue behind the work that is now in the caller's stream. */
+static void follow_caller(pl_gpu *gpu, pulse_status if_capturing) {
+    pl_queue *queue = &gpu->queue;
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaError_t code = cudaStreamIsCapturing(gpu->callers, &capture);
+    /* That is the default stream, while a stream that it would wait for is capturing. */
+    bool implied = code == cudaErrorStreamCaptureImplicit;
+    pl_cuda_worked(code, "cudaStreamIsCapturing", queue->rank,
+                   implied ? &(pl_error){0} : &queue->error);
+    if (implied || capture != cudaStreamCaptureStatusNone)
+        pl_fail(&queue->error, if_capturing,
+                "rank %d: the stream is capturing a CUDA graph, which cannot hold a round, since "
+                "the sizes of its messages depend on the data",
+                queue->rank);
+    (void)PL_CUDA(queue, cudaEventRecord, gpu->event, gpu->callers);
+    (void)PL_CUDA(queue, cudaStreamWaitEvent, queue->stream, gpu->event, 0);
+}
+
+static bool accept(pl_engine *engine, void *stream, pl_error *error) {
+    int rank = engine->workspace->rank;
+    int current;
+    pl_gpu *gpu = pl_gpu_of(engine, error);
+    if (!gpu || !pl_find_gpu(pl_rank_prefix(rank).text, &current, error))
+        return false;
+    int device = gpu->source.device;
+    if (!pl_locate_buffers(engine->tensors, rank, &device, error))
+        return false;
+    device = device < 0 ? current : device;
+    visit own = open_visit(engine, device);
+    gpu->callers = stream;
+    if (pl_open_gpu(gpu, device))
+        follow_caller(gpu, PULSE_ERROR_ARGUMENT);
+    return close_visit(own, error);
+}
+
+/* The wait comes first: if the caller's stream is stuck, no kernel is then left behind it. */
+static void start_afresh(pl_gpu *gpu, size_t chunks, size_t most) {
+    if (!pl_finish(gpu))
+        return;
+    pl_heap_reset(&gpu->heaps[PL_SCRATCH]);
+    pl_heap_reset(&gpu->heaps[PL_ROUND]);
+    pl_heap_reset(&gpu->heaps[PL_PINNED_STAGE]);
+    pl_heap_reset(&gpu->heaps[PL_PINNED_ROUND]);
+    pl_describe_buffers(gpu, chunks, most);
+}
+
+static void read_stratum(const uint16_t *lanes, size_t stratum, pl_sketch *found) {
+    unsigned count = 0;
+    for (unsigned at = 0; at < PL_STRATUM_WORDS * PL_WORD; at++)
+        if (lanes[at % PL_ROW / 4] >> (at / PL_ROW * 4 + at % 4) & 1 && count++ == 0)
+            found->first[stratum] = (uint8_t)at;
+    found->count[stratum] = (uint8_t)PL_MIN(count, UINT8_MAX);
+}
+
+static bool sketch(pl_engine *engine, pl_sketch *found, pl_error *error) {
+    visit own = open_visit(engine, -1);
+    pl_gpu *gpu = own.gpu;
+    start_afresh(gpu, PL_STRATA, PL_STRATUM_WORDS);
+    pl_mirror bits = pl_take_mirror(gpu, PL_SCRATCH, PL_STRATA * PL_THREADS * sizeof(uint16_t));
+    const pl_tally *tallies;
+    pl_gate(gpu, (pl_range){0, PL_STRATA}, bits.device, &tallies);
+    pl_download(&gpu->queue, bits);
+    if (pl_finish(gpu))
+        for (size_t stratum = 0; stratum < PL_STRATA; stratum++)
+            read_stratum((const uint16_t *)bits.host + stratum * PL_THREADS, stratum, found);
+    return close_visit(own, error);
+}
+
+static bool begin(pl_engine *engine, pl_error *error) {
+    const pl_plan *plan = &engine->plan;
+    visit own = open_visit(engine, -1);
+    pl_gpu *gpu = own.gpu;
+    start_afresh(gpu, plan->chunks, PL_CHUNK_WORDS);
+    size_t squares = plan->chunks * gpu->common.tiles * sizeof(double);
+    gpu->sent = pl_take_from(gpu, PL_ROUND,
+                             pl_slot_count(gpu, plan->chunks) * PL_LANES * sizeof *gpu->sent);
+    gpu->sums = pl_take_from(gpu, PL_ROUND, plan->chunks * sizeof *gpu->sums);
+    gpu->own =
+        pl_take_from(gpu, PL_PINNED_ROUND, PL_KEPT_WINDOWS * plan->window_chunks * sizeof(pl_span));
+    gpu->squares.device = pl_take_from(gpu, PL_ROUND, squares);
+    gpu->squares.host = pl_take_from(gpu, PL_PINNED_ROUND, squares);
+    gpu->squares.size = squares;
+    pl_finish(gpu);
+    return close_visit(own, error);
+}
+
+static bool run(pl_engine *engine, pl_stage stage, double *seconds, pl_error *error) {
+    visit own = open_visit(engine, -1);
+    pl_run_stage(own.gpu, stage, seconds);
+    pl_finish(own.gpu);
+    return close_visit(own, error);
+}
+
+static void write_results(pl_gpu *gpu, double *squares) {
+    pl_queue *queue = &gpu->queue;
+    size_t blocks = gpu->squares.size / sizeof(double);
+    pl_launch launch = gpu->common;
+    launch.bits = gpu->sent;
+    launch.views = gpu->sums;
+    launch.squares = gpu->squares.device;
+    pl_enqueue(queue, PL_COMMIT_KERNEL, blocks, launch);
+    pl_download(queue, gpu->squares);
+    /* With no deadline, since a timeout promises that nothing has changed. */
+    if (!pl_cuda_worked(cudaStreamSynchronize(queue->stream),
+                        "the GPU failed during commit, which leaves the buffers in no known state",
+                        queue->rank, &queue->error) ||
+        !pl_healthy(queue))
+        return;
+    for (size_t block = 0; block < blocks; block++)
+        *squares += ((const double *)gpu->squares.host)[block];
+    for (pl_heap *heap = gpu->heaps; heap < gpu->heaps + PL_HEAPS; heap++)
+        pl_heap_trim(heap);
+}
+
+static bool commit(pl_engine *engine, double *squares, pl_error *error) {
+    visit own = open_visit(engine, -1);
+    follow_caller(own.gpu, PULSE_ERROR_STATE);
+    if (pl_healthy(&own.gpu->queue) && pl_finish(own.gpu))
+        write_results(own.gpu, squares);
+    return close_visit(own, error);
+}
+
+const pl_backend pl_cuda_backend = {"cuda", accept, sketch, begin, run, commit};

@@ -1,0 +1,68 @@
+/* The packets that one launch works on, and the scratch of their strips. */
+#ifndef PL_CUDA_BATCH_H
+#define PL_CUDA_BATCH_H
+
+#include "gpu.h"
+
+typedef struct pl_batch {
+    pl_item *items; /* the host's side of the mirror */
+    size_t count;
+    pl_mirror mirror;
+} pl_batch;
+
+/* Of zeroed items, or of none if the queue has failed. */
+static inline pl_batch pl_make_batch(pl_gpu *gpu, size_t count) {
+    pl_mirror mirror = pl_take_mirror(gpu, PL_SCRATCH, count * sizeof(pl_item));
+    if (!mirror.host)
+        return (pl_batch){0};
+    return (pl_batch){memset(mirror.host, 0, mirror.size), count, mirror};
+}
+
+/* Enqueues a kernel that has a block for each tile of each item. */
+static inline void pl_for_tiles(pl_gpu *gpu, pl_kernel kernel, pl_launch launch, pl_batch batch) {
+    launch.items = batch.mirror.device;
+    pl_enqueue(&gpu->queue, kernel, batch.count * launch.tiles, launch);
+}
+
+static inline size_t pl_slot_count(const pl_gpu *gpu, size_t chunks) {
+    return chunks * gpu->common.tiles * PL_WARPS;
+}
+
+/* Scratch of this many bytes for each slot of some chunks. */
+static inline void *pl_take_slots(pl_gpu *gpu, size_t chunks, size_t bytes) {
+    return pl_take_from(gpu, PL_SCRATCH, pl_slot_count(gpu, chunks) * bytes);
+}
+
+static inline size_t pl_item_words(const pl_gpu *gpu, const pl_item *item) {
+    return pl_chunk_words(&gpu->engine->plan, item->chunk).count;
+}
+
+/* Sets the head and the size of the plain packet for an item's count. */
+static inline void pl_choose_plain(const pl_gpu *gpu, pl_item *item) {
+    if (item->count == 0)
+        return;
+    size_t words = pl_item_words(gpu, item);
+    pl_kind plain = pl_best_plain(words, item->count);
+    size_t head = (size_t)(pl_write_head(item->head, plain, item->count) - item->head);
+    item->size = (uint32_t)(head + pl_plain_size(plain, words, item->count));
+}
+
+static inline uint8_t *pl_berth_of(const pl_item *item) {
+    return item->packet + item->size - pl_berth(item->size);
+}
+
+/* Gives the items berths that lie end to end, by their sizes, and returns all of those. */
+static inline pl_mirror pl_assign_berths(pl_gpu *gpu, pl_batch batch, pl_heap_name heap) {
+    size_t total = 0;
+    for (size_t i = 0; i < batch.count; i++)
+        total += pl_berth(batch.items[i].size);
+    uint8_t *start = pl_take_from(gpu, heap, total);
+    uint8_t *end = start;
+    for (size_t i = 0; start && i < batch.count; i++) {
+        end += pl_berth(batch.items[i].size);
+        batch.items[i].packet = end - batch.items[i].size;
+    }
+    return (pl_mirror){.device = start, .size = total};
+}
+
+#endif

@@ -1,0 +1,165 @@
+#include "buffers.h"
+
+#include <stdio.h>
+
+_Static_assert((int)PL_GPU_THETA == PL_THETA && (int)PL_GPU_OUTPUT == PL_OUTPUT &&
+                   (int)PL_GPU_RESIDUAL == PL_RESIDUAL && (int)PL_GPU_STEP == PL_FORM_STEP &&
+                   (int)PL_GPU_LOSSLESS == PL_FORM_LOSSLESS,
+               "the kernels number arrays and forms as the host does");
+_Static_assert(PL_TILE == PL_BLOCK_WORDS * PL_WORD, "a tile is a block of the fingerprint");
+
+pl_label pl_rank_prefix(int rank) {
+    pl_label prefix;
+    snprintf(prefix.text, sizeof prefix.text, "rank %d: ", rank);
+    return prefix;
+}
+
+static bool on_device(const struct cudaPointerAttributes *where) {
+    return where->type == cudaMemoryTypeDevice || where->type == cudaMemoryTypeManaged;
+}
+
+static bool locate(const pl_tensors *tensors, size_t index, unsigned array, int rank, int *device,
+                   pl_error *error) {
+    const pulse_status bad = PULSE_ERROR_ARGUMENT;
+    const float *start = tensors->items[index].arrays.all[array];
+    size_t count = tensors->items[index].count;
+    if ((uintptr_t)start % sizeof(float) != 0)
+        return pl_fail(error, bad, "rank %d: %s is not aligned to a float", rank,
+                       pl_name(tensors, index, array).text);
+    struct cudaPointerAttributes first;
+    struct cudaPointerAttributes last;
+    const char *what = "cudaPointerGetAttributes";
+    if (!pl_cuda_worked(cudaPointerGetAttributes(&first, start), what, rank, error) ||
+        !pl_cuda_worked(cudaPointerGetAttributes(&last, start + count - 1), what, rank, error))
+        return false;
+    if (!on_device(&first))
+        return pl_fail(error, bad, "rank %d: %s is host memory; the CUDA calls take device memory",
+                       rank, pl_name(tensors, index, array).text);
+    if (!on_device(&last))
+        return pl_fail(error, bad, "rank %d: %s ends before its count of %zu", rank,
+                       pl_name(tensors, index, array).text, count);
+    if (*device < 0)
+        *device = first.device;
+    if (first.type == cudaMemoryTypeDevice && first.device != *device)
+        return pl_fail(error, bad,
+                       "rank %d: %s is on GPU %d, and this communicator works on GPU %d", rank,
+                       pl_name(tensors, index, array).text, first.device, *device);
+    return true;
+}
+
+bool pl_locate_buffers(const pl_tensors *tensors, int rank, int *device, pl_error *error) {
+    for (size_t index = 0; index < tensors->count; index++)
+        for (unsigned array = 0; array < PL_ARRAYS && tensors->items[index].count > 0; array++)
+            if (tensors->items[index].arrays.all[array] &&
+                !locate(tensors, index, array, rank, device, error))
+                return false;
+    return true;
+}
+
+bool pl_refuse_device_buffers(pl_engine *engine, pl_error *error) {
+    const pl_tensors *tensors = engine->tensors;
+    if (((const pl_gpu *)engine->device)->source.device < 0)
+        return true;
+    for (size_t index = 0; index < tensors->count; index++) {
+        for (unsigned array = 0; array < PL_ARRAYS && tensors->items[index].count > 0; array++) {
+            const float *start = tensors->items[index].arrays.all[array];
+            struct cudaPointerAttributes where;
+            if (start &&
+                pl_cuda_worked(cudaPointerGetAttributes(&where, start), "", 0, &(pl_error){0}) &&
+                where.type == cudaMemoryTypeDevice)
+                return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                               "rank %d: %s is device memory; use the calls of pulseloco_cuda.h",
+                               engine->workspace->rank, pl_name(tensors, index, array).text);
+        }
+    }
+    return true;
+}
+
+/* One copy takes all of this to the device. The chunks' first tensors come last. */
+typedef struct tables {
+    unsigned long long first_bad;
+    pl_hash_keys keys;
+    pl_gpu_tensor tensors[];
+} tables;
+
+static void fill_tables(const pl_tensors *tensors, size_t chunks, tables *out) {
+    out->first_bad = ~0ULL;
+    pl_fill_keys(&out->keys);
+    pl_gpu_tensor *next = out->tensors;
+    for (const pl_tensor *t = tensors->items; t < tensors->items + tensors->count; t++) {
+        if (t->count == 0)
+            continue;
+        *next = (pl_gpu_tensor){.first = t->first, .end = t->first + t->count};
+        memcpy(next++->arrays, t->arrays.all, sizeof t->arrays.all);
+    }
+    *next = (pl_gpu_tensor){.first = tensors->elements, .end = UINT64_MAX};
+
+    uint32_t *first_tensors = (uint32_t *)(out->tensors + tensors->count + 1);
+    size_t words = pl_ceil_div(tensors->elements, PL_WORD);
+    uint32_t tensor = 0;
+    for (size_t chunk = 0; chunk <= chunks; chunk++) {
+        while (out->tensors[tensor].end <= pl_even_part(words, chunks, chunk).first * PL_WORD)
+            tensor++;
+        first_tensors[chunk] = tensor;
+    }
+}
+
+void pl_describe_buffers(pl_gpu *gpu, size_t chunks, size_t most) {
+    const pl_tensors *tensors = gpu->engine->tensors;
+    const pl_rule *rule = &gpu->engine->rule;
+    pl_mirror mirror =
+        pl_take_mirror(gpu, PL_ROUND,
+                       sizeof(tables) + (tensors->count + 1) * sizeof(pl_gpu_tensor) +
+                           (chunks + 1) * sizeof(uint32_t));
+    if (!pl_healthy(&gpu->queue))
+        return;
+    fill_tables(tensors, chunks, mirror.host);
+    pl_upload(&gpu->queue, mirror);
+
+    tables *there = mirror.device;
+    size_t words = pl_ceil_div(tensors->elements, PL_WORD);
+    size_t longest = PL_MIN(pl_ceil_div(words, chunks), most);
+    gpu->common =
+        (pl_launch){.tensors = there->tensors,
+                    .first_tensors = (const uint32_t *)(there->tensors + tensors->count + 1),
+                    .words = words / chunks,
+                    .longer = words % chunks,
+                    .most = (uint32_t)most,
+                    .tiles = (uint32_t)PL_MAX(pl_ceil_div(longest, PL_BLOCK_WORDS), 1),
+                    .form = rule->form,
+                    .unit = 1U << (23 - rule->mantissa_bits),
+                    .gate_scale = rule->gate_scale,
+                    .divisor = rule->divisor,
+                    .lr = rule->lr,
+                    .mu = rule->mu,
+                    .keys = rule->form == PL_FORM_LOSSLESS ? NULL : &there->keys,
+                    .first_bad = &there->first_bad};
+}
+
+bool pl_blame_element(pl_gpu *gpu) {
+    const pl_tensors *tensors = gpu->engine->tensors;
+    pl_queue *queue = &gpu->queue;
+    struct {
+        unsigned long long element;
+        float values[PL_ARRAYS];
+    } *found = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *found);
+    if (!found)
+        return false;
+    pl_copy(queue, &found->element, gpu->common.first_bad, sizeof found->element);
+    if (!pl_finish(gpu))
+        return false;
+
+    size_t index = pl_tensor_at(tensors, found->element);
+    const pl_tensor *tensor = &tensors->items[index];
+    size_t i = found->element - tensor->first;
+    pl_arrays values = {0};
+    for (unsigned array = 0; array < PL_ARRAYS; array++) {
+        if (array == PL_OUTPUT || !tensor->arrays.all[array])
+            continue;
+        values.all[array] = &found->values[array];
+        pl_copy(queue, values.all[array], tensor->arrays.all[array] + i, sizeof(float));
+    }
+    return pl_finish(gpu) &&
+           pl_check_element(tensors, index, i, values, queue->rank, &queue->error) &&
+           pl_blame_change(queue->rank, &queue->error);
+}

@@ -1,0 +1,23 @@
+/* The caller's buffers: where they lie, and how the kernels find them. */
+#ifndef PL_CUDA_BUFFERS_H
+#define PL_CUDA_BUFFERS_H
+
+#include "gpu.h"
+
+/* "rank 3: " */
+pl_label pl_rank_prefix(int rank);
+
+/* Checks that all are on one GPU, and on *device unless that is -1. Sets it if there are any. */
+bool pl_locate_buffers(const pl_tensors *tensors, int rank, int *device, pl_error *error);
+
+/* For pl_device. */
+bool pl_refuse_device_buffers(pl_engine *engine, pl_error *error);
+
+/* Sets gpu->common up for elements that are cut into this many chunks, of which the kernels see at
+ * most `most` words each. It lasts as long as the heap PL_ROUND. */
+void pl_describe_buffers(pl_gpu *gpu, size_t chunks, size_t most);
+
+/* Fails the queue with the first element that the gate found out of range. */
+bool pl_blame_element(pl_gpu *gpu);
+
+#endif

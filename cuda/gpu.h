@@ -1,0 +1,73 @@
+/* What a communicator keeps of its GPU. */
+#ifndef PL_CUDA_GPU_H
+#define PL_CUDA_GPU_H
+
+#include "allreduce/engine.h"
+#include "heap.h"
+#include "queue.h"
+
+/* By how long their pieces last. */
+typedef enum pl_heap_name {
+    PL_SCRATCH, /* one part of a stage */
+    PL_ROUND,
+    PL_KEPT,                             /* a window's own packets, until they are added up */
+    PL_HOLD = PL_KEPT + PL_KEPT_WINDOWS, /* the NCCL transport's, for even and odd exchanges */
+    PL_PINNED_STAGE = PL_HOLD + 2,
+    PL_PINNED_ROUND,
+    PL_PINNED_HOLD,
+    PL_HEAPS = PL_PINNED_HOLD + 2
+} pl_heap_name;
+
+typedef struct pl_gpu {
+    pl_device base;
+    pl_engine *engine; /* NULL while an NCCL communicator is being made */
+    pl_source source;  /* its device is -1 until one is opened */
+    pl_heap heaps[PL_HEAPS];
+    pl_queue queue;
+    cudaEvent_t event;
+    bool stuck; /* work was given up, and may yet use the heaps */
+
+    /* The round. */
+    cudaStream_t callers;
+    pl_launch common; /* what all its launches share */
+    uint16_t *sent;   /* the gate's bits, for all slots */
+    pl_view *sums;    /* for each chunk */
+    pl_span *own;     /* in host memory: the packets of PL_KEPT_WINDOWS windows */
+    pl_mirror squares;
+} pl_gpu;
+
+/* Makes no CUDA call. Returns NULL if out of memory. */
+pl_gpu *pl_make_gpu(pl_workspace *workspace);
+/* The engine's, which is made if need be. */
+pl_gpu *pl_gpu_of(pl_engine *engine, pl_error *error);
+
+/* Fails if there is no driver or GPU. The sentence starts with `prefix`. */
+bool pl_find_gpu(const char *prefix, int *current, pl_error *error);
+/* Fails if the current device cannot run the kernels. Loading one on first use would wait for the
+ * whole GPU, NCCL's receives included, so this loads them all. */
+bool pl_load_kernels(const char *prefix, pl_error *error);
+/* Binds it to the current device, if it has none yet. */
+bool pl_open_gpu(pl_gpu *gpu, int device);
+
+/* What pl_leave puts back. */
+typedef struct pl_scope {
+    int device; /* or -1 */
+    enum cudaStreamCaptureMode mode;
+} pl_scope;
+
+/* Makes a device current, and lets this thread allocate and poll while a graph is being captured in
+ * some other stream, which by default would fail and spoil the graph. */
+pl_scope pl_enter(pl_queue *queue, int device);
+void pl_leave(pl_scope previous);
+
+/* These give NULL pointers once the queue has failed. */
+void *pl_take_from(pl_gpu *gpu, pl_heap_name heap, size_t size);
+pl_mirror pl_take_mirror(pl_gpu *gpu, pl_heap_name heap, size_t size);
+
+/* Waits for the queue, even if it has failed, and returns whether it is healthy. */
+bool pl_finish(pl_gpu *gpu);
+
+/* The constants of the kernels' hash. */
+void pl_fill_keys(pl_hash_keys *keys);
+
+#endif

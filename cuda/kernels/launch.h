@@ -1,0 +1,167 @@
+/* What the host and the kernels share.
+ *
+ * A warp works on a *strip* of 512 elements, as four rows of 128 in which each lane has four
+ * neighbours. A block works on a *tile* of eight strips. A launch covers a list of chunks, or of
+ * items that each name a chunk, with `tiles` blocks for each. Kernels hand a sparse strip to one
+ * another through a *slot*: block * 8 + warp. */
+#ifndef PL_CUDA_LAUNCH_H
+#define PL_CUDA_LAUNCH_H
+
+#include <stdint.h>
+
+#include "codec/plain.h"
+
+enum {
+    PL_LANES = 32,
+    PL_ROWS = 4,
+    PL_ROW = 4 * PL_LANES,
+    PL_HELD = 4 * PL_ROWS, /* elements of one lane */
+    PL_STRIP = PL_ROWS * PL_ROW,
+    PL_WARPS = 8,
+    PL_THREADS = PL_WARPS * PL_LANES,
+    PL_TILE = PL_WARPS * PL_STRIP,
+    PL_CHUNK_STRIPS = 128,
+    PL_LIMITS = 3
+};
+
+/* The same numbers as the host's arrays and forms have. */
+enum {
+    PL_GPU_INPUT,
+    PL_GPU_OUTPUT,
+    PL_GPU_THETA,
+    PL_GPU_RESIDUAL,
+    PL_GPU_ARRAYS
+};
+
+enum {
+    PL_GPU_LOSSLESS,
+    PL_GPU_GATED,
+    PL_GPU_STEP
+};
+
+/* The table has no empty tensors, and ends with one without arrays that stands for the padding. */
+typedef struct pl_gpu_tensor {
+    float *arrays[PL_GPU_ARRAYS];
+    uint64_t first;
+    uint64_t end;
+} pl_gpu_tensor;
+
+/* XXH3's constants, as its long form uses them. */
+typedef struct pl_hash_keys {
+    uint64_t stripes[24]; /* stripe n uses eight from n on, and the scrambler the last eight */
+    uint64_t last_stripe[8];
+    uint64_t merge[8];
+    uint64_t start[8];
+} pl_hash_keys;
+
+/* A packet that has been found sound, in a form that any warp can read its strip from. */
+typedef struct pl_view {
+    const uint8_t *positions;
+    const float *values;
+    uint32_t kind;
+    uint32_t starts[PL_CHUNK_STRIPS + 1]; /* entries before each strip */
+} pl_view;
+
+typedef enum pl_verdict {
+    PL_SOUND,
+    PL_BAD_HEAD,
+    PL_BAD_SIZE,
+    PL_BAD_INDEX,
+    PL_BAD_COUNT
+} pl_verdict;
+
+/* One packet. Results start as zeros. */
+typedef struct pl_item {
+    uint64_t chunk;
+    uint8_t *packet;
+    uint32_t size;
+    uint32_t count;
+    uint32_t source; /* the chunk or item whose slots hold its entries, counted in that launch */
+    uint8_t head[PL_HEAD_BOUND];
+    pl_view *view;
+
+    /* For the modelled codec. The lists have a place for each entry. */
+    float *values;
+    float *weights;
+    uint16_t *ordinals;
+    uint8_t *sample; /* a distance exponent for each row */
+    uint8_t limits[PL_LIMITS];
+    uint32_t ends[PL_LIMITS + 1]; /* of each subset in the ordinals */
+
+    unsigned long long *digest;
+
+    uint32_t verdict;
+    uint32_t found;              /* entries that the ordinals gave */
+    uint32_t members[PL_LIMITS]; /* of each class */
+} pl_item;
+
+/* What a tile tells the host. */
+typedef struct pl_tally {
+    uint64_t hash;
+    uint32_t count;
+    uint32_t other; /* the union, or the warps that saw a value out of range */
+} pl_tally;
+
+/* Every kernel's one argument. All pointers are to device memory. */
+typedef struct pl_launch {
+    /* The elements. The first `longer` chunks have `words` + 1 words, but none above `most`. */
+    const pl_gpu_tensor *tensors;
+    const uint32_t *first_tensors; /* that of each chunk's first element, and one more */
+    uint64_t words;
+    uint64_t longer;
+    uint32_t most;
+    uint32_t tiles;
+
+    /* The arithmetic. */
+    uint32_t form;
+    uint32_t unit; /* the last mantissa bit that is sent */
+    float gate_scale;
+    float divisor;
+    float lr;
+    float mu;
+    uint32_t ranks;
+    const pl_hash_keys *keys; /* NULL for no fingerprint */
+
+    uint64_t first_chunk;
+    pl_item *items;
+    const pl_view *views;
+    pl_tally *tallies; /* for each block, as are the squares */
+    double *squares;
+    unsigned long long *first_bad; /* the first element that is out of range */
+
+    /* For each slot. */
+    uint16_t *bits;    /* PL_LANES, where bit 4 * row + k is a lane's element */
+    uint16_t *counts;  /* one */
+    float *values;     /* PL_STRIP, packed */
+    uint16_t *members; /* PL_LIMITS */
+
+    uint32_t *sets; /* for each item and subset, a bit for each element of `tiles` */
+} pl_launch;
+
+typedef enum pl_kernel {
+    PL_GATE_KERNEL,
+    PL_ADD_UP_KERNEL,
+    PL_COMMIT_KERNEL,
+    PL_PACK_KERNEL,
+    PL_INSPECT_KERNEL,
+    PL_DIGEST_KERNEL,
+    PL_GATHER_KERNEL,
+    PL_CENSUS_KERNEL,
+    PL_NUMBER_KERNEL,
+    PL_SCATTER_KERNEL,
+    PL_RESOLVE_KERNEL,
+    PL_KERNEL_COUNT
+} pl_kernel;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* For cudaLaunchKernel, with blocks of PL_THREADS. */
+const void *pl_kernel_function(pl_kernel kernel);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

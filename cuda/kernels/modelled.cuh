@@ -1,0 +1,142 @@
+/* All that the modelled codec needs of theta, so that theta stays on the device. Positions become
+ * ordinals and back: see collectives/codec/listed.h. */
+#ifndef PL_CUDA_MODELLED_CUH
+#define PL_CUDA_MODELLED_CUH
+
+#include "kernels/strip.cuh"
+
+PL_DEVICE unsigned distance_exponent(float theta) {
+    float boundary = __uint_as_float((__float_as_uint(theta) & 0xFFFF0000U) | 0x8000U);
+    return __float_as_uint(__fsub_rn(theta, boundary)) >> 23 & 0xFF;
+}
+
+/* Lists theta at each entry. For the encoder, also the values and a sample. */
+PL_KERNEL gather_kernel(const pl_launch launch) {
+    const pl_item *item = launch.items + own_place(&launch);
+    strip own = own_strip(&launch, item->chunk);
+    if (own.size == 0)
+        return;
+    float theta[PL_HELD];
+    load(find_tensor(&launch, own), PL_GPU_THETA, own, theta);
+    kept entries = find_kept(&launch, item, own);
+    compress(&entries.set, theta, item->weights + entries.start);
+    if (!item->sample)
+        return;
+    copy_packed(item->values + entries.start, launch.values + entries.slot * PL_STRIP,
+                entries.set.count, own);
+    PL_UNROLL
+    for (unsigned row = 0; row < PL_ROWS; row++) /* not from the same columns of a matrix */
+        if (own.lane == (own.index * 5 + row) % 16 && row * PL_ROW < own.size)
+            item->sample[own.index * PL_ROWS + row] = (uint8_t)distance_exponent(theta[5 * row]);
+}
+
+/* A lane's members of each class. Limits that are not in use are 0. */
+PL_DEVICE void classify(const pl_launch *launch, const pl_item *item, strip own,
+                        unsigned *members) {
+    float theta[PL_HELD];
+    load(find_tensor(launch, own), PL_GPU_THETA, own, theta);
+    unsigned taken = 0;
+    PL_UNROLL
+    for (unsigned c = 0; c < PL_LIMITS; c++) {
+        unsigned limit = item->limits[c];
+        unsigned near = 0;
+        PL_UNROLL
+        for (unsigned i = 0; i < PL_HELD; i++)
+            near |= (unsigned)(offset_of(own, i) < own.size && distance_exponent(theta[i]) < limit)
+                    << i;
+        members[c] = near & ~taken;
+        taken |= near;
+    }
+}
+
+/* Counts each class's members, by strip and by item. */
+PL_KERNEL census_kernel(const pl_launch launch) {
+    pl_item *item = launch.items + own_place(&launch);
+    strip own = own_strip(&launch, item->chunk);
+    if (own.size == 0)
+        return;
+    unsigned members[PL_LIMITS];
+    classify(&launch, item, own, members);
+    PL_UNROLL
+    for (unsigned c = 0; c < PL_LIMITS; c++) {
+        unsigned count = warp_sum(__popc(members[c]));
+        if (own.lane == 0) {
+            launch.members[own.slot * PL_LIMITS + c] = (uint16_t)count;
+            atomicAdd(&item->members[c], count);
+        }
+    }
+}
+
+/* Gives each element its subset * 65536 + its ordinal. Needs the census of the same items. */
+PL_DEVICE void find_addresses(const pl_launch *launch, const pl_item *item, strip own,
+                              unsigned *addresses) {
+    unsigned members[PL_LIMITS];
+    classify(launch, item, own, members);
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i++)
+        addresses[i] = own.index * PL_STRIP + offset_of(own, i);
+    PL_UNROLL
+    for (unsigned c = 0; c < PL_LIMITS; c++) {
+        if (item->limits[c] == 0)
+            continue;
+        unsigned start = sum_before(launch->members + own.slot * PL_LIMITS + c, PL_LIMITS, own);
+        ranking set = rank_members(members[c], own);
+        PL_UNROLL
+        for (unsigned i = 0; i < PL_HELD; i++)
+            if (has(set.bits, i))
+                addresses[i] = (c + 1) << 16 | (start + rank_of(&set, i));
+    }
+}
+
+/* Lists each entry's ordinal. */
+PL_KERNEL number_kernel(const pl_launch launch) {
+    const pl_item *item = launch.items + own_place(&launch);
+    strip own = own_strip(&launch, item->chunk);
+    if (own.size == 0)
+        return;
+    unsigned addresses[PL_HELD];
+    find_addresses(&launch, item, own, addresses);
+    kept entries = find_kept(&launch, item, own);
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i++)
+        if (has(entries.set.bits, i))
+            item->ordinals[entries.start + rank_of(&entries.set, i)] = (uint16_t)addresses[i];
+}
+
+PL_DEVICE uint32_t *find_mask(const pl_launch *launch, unsigned address) {
+    size_t set = (size_t)own_place(launch) * (PL_LIMITS + 1) + (address >> 16);
+    return launch->sets + set * launch->tiles * (PL_TILE / 32) + (address & 0xFFFF) / 32;
+}
+
+/* Marks each item's ordinals in its sets, which start empty. */
+PL_KERNEL scatter_kernel(const pl_launch launch) {
+    const pl_item *item = launch.items + own_place(&launch);
+    unsigned first = blockIdx.x % launch.tiles * PL_THREADS + threadIdx.x;
+    for (unsigned i = first; i < item->count; i += launch.tiles * PL_THREADS) {
+        unsigned subset = 0;
+        while (i >= item->ends[subset])
+            subset++;
+        unsigned address = subset << 16 | item->ordinals[i];
+        atomicOr(find_mask(&launch, address), 1U << address % 32);
+    }
+}
+
+/* Looks each element up in the sets, and leaves the positions in its slot. */
+PL_KERNEL resolve_kernel(const pl_launch launch) {
+    pl_item *item = launch.items + own_place(&launch);
+    strip own = own_strip(&launch, item->chunk);
+    if (own.size == 0)
+        return;
+    unsigned addresses[PL_HELD];
+    find_addresses(&launch, item, own, addresses);
+    unsigned bits = 0;
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i++)
+        bits |= (*find_mask(&launch, addresses[i]) >> addresses[i] % 32 & 1) << i;
+    unsigned count = warp_sum(__popc(bits));
+    keep_positions(&launch, own, bits, count);
+    if (own.lane == 0)
+        atomicAdd(&item->found, count);
+}
+
+#endif

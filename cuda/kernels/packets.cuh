@@ -1,0 +1,178 @@
+/* Plain packets: writing them from slots, checking them, and reading a strip of one. */
+#ifndef PL_CUDA_PACKETS_CUH
+#define PL_CUDA_PACKETS_CUH
+
+#include "kernels/strip.cuh"
+
+enum {
+    STRIP_MASKS = PL_STRIP / 32 /* 32-bit parts of a bitmap */
+};
+
+PL_DEVICE void write_bitmap(uint32_t *masks, unsigned bits, strip own) {
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i += 4) {
+        unsigned mask = (bits >> i & 15) << offset_of(own, i) % 32;
+        PL_UNROLL
+        for (int step = 1; step < 8; step *= 2)
+            mask |= __shfl_xor_sync(PL_ALL_LANES, mask, step);
+        if (own.lane % 8 == 0 && offset_of(own, i) < own.size)
+            masks[offset_of(own, i) / 32] = mask;
+    }
+}
+
+PL_DEVICE unsigned read_bitmap(const uint32_t *masks, strip own) {
+    unsigned bits = 0;
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i += 4)
+        if (offset_of(own, i) < own.size)
+            bits |= (masks[offset_of(own, i) / 32] >> offset_of(own, i) % 32 & 15) << i;
+    return bits;
+}
+
+PL_DEVICE void write_indices(uint16_t *indices, const ranking *set, strip own) {
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i++)
+        if (has(set->bits, i))
+            indices[rank_of(set, i)] = (uint16_t)(own.index * PL_STRIP + offset_of(own, i));
+}
+
+PL_DEVICE unsigned read_indices(const uint16_t *indices, unsigned count, strip own) {
+    unsigned bits = 0;
+    for (unsigned i = 0; i < count; i++) {
+        unsigned offset = indices[i] % PL_STRIP;
+        bits |= (unsigned)(offset % PL_ROW / 4 == own.lane) << (offset / PL_ROW * 4 + offset % 4);
+    }
+    return bits;
+}
+
+/* Fills each item's berth. The values come from item->values, or else from the slots. */
+PL_KERNEL pack_kernel(const pl_launch launch) {
+    const pl_item *item = launch.items + own_place(&launch);
+    strip own = own_strip(&launch, item->chunk);
+    if (item->size == 0 || own.size == 0)
+        return;
+    pl_kind kind = (pl_kind)item->head[0];
+    uint8_t *end = item->packet + item->size;
+    uint8_t *body = end - pl_plain_size(kind, own.chunk_words, item->count);
+    uint8_t *berth = end - pl_berth(item->size);
+    if (own.index == 0 && berth + own.lane < body) {
+        uint8_t *byte = berth + own.lane;
+        *byte = byte < item->packet ? 0 : item->head[byte - item->packet];
+    }
+
+    kept entries = find_kept(&launch, item, own);
+    const float *values =
+        item->values ? item->values + entries.start : launch.values + entries.slot * PL_STRIP;
+    if (kind == PL_DENSE) {
+        float held[PL_HELD];
+        expand(&entries.set, values, held);
+        store_rows((float *)body + own.index * PL_STRIP, own, held);
+        return;
+    }
+    if (kind == PL_BITMAP)
+        write_bitmap((uint32_t *)body + own.index * STRIP_MASKS, entries.set.bits, own);
+    else
+        write_indices((uint16_t *)body + entries.start, &entries.set, own);
+    copy_packed((float *)end - item->count + entries.start, values, entries.set.count, own);
+}
+
+typedef struct head {
+    pl_verdict verdict;
+    pl_kind kind;
+    unsigned count;
+    const uint8_t *body;
+} head;
+
+/* A packet that is empty, or that is refused, reads as a list of no indices. */
+PL_DEVICE head read_head(const pl_item *item, unsigned words) {
+    head none = {PL_SOUND, PL_INDICES, 0, NULL};
+    if (item->size == 0)
+        return none;
+    none.verdict = PL_BAD_HEAD;
+    unsigned kind = item->packet[0];
+    unsigned count = 0;
+    unsigned length = 1;
+    for (bool more = kind != PL_DENSE; more; length++) {
+        if (length == item->size || length > 4)
+            return none;
+        count |= (item->packet[length] & 0x7FU) << 7 * (length - 1);
+        more = item->packet[length] >= 0x80;
+    }
+    if (kind > PL_DENSE || (kind != PL_DENSE && (count == 0 || count > 64 * words)))
+        return none;
+    none.verdict = PL_BAD_SIZE;
+    head found = {PL_SOUND, (pl_kind)kind, count, item->packet + length};
+    return item->size - length == pl_plain_size(found.kind, words, count) ? found : none;
+}
+
+/* Adds this thread's part of the entries to their strips. Returns false at a bad index. */
+PL_DEVICE bool count_entries(head found, unsigned words, unsigned *counts) {
+    if (found.kind == PL_BITMAP)
+        for (unsigned i = threadIdx.x; i < 2 * words; i += PL_THREADS)
+            atomicAdd(&counts[i / STRIP_MASKS],
+                      (unsigned)__popc(((const uint32_t *)found.body)[i]));
+    const uint16_t *indices = (const uint16_t *)found.body;
+    for (unsigned i = threadIdx.x; found.kind == PL_INDICES && i < found.count; i += PL_THREADS) {
+        if (indices[i] >= 64 * words || (i > 0 && indices[i] <= indices[i - 1]))
+            return false;
+        atomicAdd(&counts[indices[i] / PL_STRIP], 1U);
+    }
+    return true;
+}
+
+/* One block for each item: gives its verdict and its view. Any bytes are safe. */
+PL_KERNEL inspect_kernel(const pl_launch launch) {
+    __shared__ unsigned counts[PL_CHUNK_STRIPS + 1]; /* the last one counts bad indices */
+    pl_item *item = launch.items + blockIdx.x;
+    unsigned words = words_of(&launch, item->chunk);
+    head found = read_head(item, words);
+    if (threadIdx.x <= PL_CHUNK_STRIPS)
+        counts[threadIdx.x] = 0;
+    __syncthreads();
+    if (!count_entries(found, words, counts))
+        atomicAdd(&counts[PL_CHUNK_STRIPS], 1U);
+    __syncthreads();
+    if (threadIdx.x > PL_CHUNK_STRIPS)
+        return;
+
+    unsigned before = 0;
+    unsigned total = 0;
+    for (unsigned index = 0; index < PL_CHUNK_STRIPS; index++) {
+        before += index < threadIdx.x ? counts[index] : 0;
+        total += counts[index];
+    }
+    pl_verdict verdict = counts[PL_CHUNK_STRIPS] ? PL_BAD_INDEX
+                         : total != found.count  ? PL_BAD_COUNT
+                                                 : found.verdict;
+    item->view->starts[threadIdx.x] = verdict == PL_SOUND ? before : 0;
+    if (threadIdx.x > 0)
+        return;
+    item->verdict = verdict;
+    item->view->kind = found.kind;
+    item->view->positions = found.body;
+    item->view->values =
+        found.count ? (const float *)(item->packet + item->size) - found.count : NULL;
+}
+
+/* Gives a strip of a packet, with zeros where it has no entry, and returns where it has. */
+PL_DEVICE unsigned read_strip(const pl_view *view, strip own, float *held) {
+    unsigned start = view->starts[own.index];
+    unsigned count = view->starts[own.index + 1] - start;
+    if (view->kind == PL_DENSE && own.size > 0) {
+        load_rows((const float *)view->positions + own.index * PL_STRIP, own, held);
+        return non_zeros(held);
+    }
+    if (count == 0) {
+        clear(held);
+        return 0;
+    }
+    unsigned bits =
+        view->kind == PL_BITMAP
+            ? read_bitmap((const uint32_t *)view->positions + own.index * STRIP_MASKS, own)
+            : read_indices((const uint16_t *)view->positions + start, count, own);
+    ranking set = rank_members(bits, own);
+    expand(&set, view->values + start, held);
+    return bits;
+}
+
+#endif

@@ -1,0 +1,134 @@
+#include "transfer.h"
+
+#include "allreduce/workers.h"
+#include "modelled.h"
+
+void pl_give_out(pl_gpu *gpu, pl_launch launch, pl_batch batch, pl_mirror berths, pl_range unwanted,
+                 pl_span *out) {
+    const pl_engine *engine = gpu->engine;
+    const uint8_t *device = berths.device;
+    if (engine->as_cargo) {
+        for (size_t i = 0; i < batch.count; i++)
+            out[i] = (pl_span){batch.items[i].packet, batch.items[i].size};
+        return;
+    }
+    uint8_t *host = pl_take_from(gpu, PL_PINNED_STAGE, berths.size);
+    if (!host)
+        return;
+    for (size_t i = 0; i < batch.count; i++)
+        out[i] = (pl_span){host + (batch.items[i].packet - device),
+                           pl_contains(unwanted, i) ? 0 : batch.items[i].size};
+    if (engine->level == PULSE_CODEC_SMALL)
+        pl_model_packets(gpu, launch, batch, out);
+
+    pl_copier copier = {0};
+    for (size_t i = 0; i < batch.count; i++) {
+        const uint8_t *berth = pl_berth_of(&batch.items[i]);
+        if (out[i].size == batch.items[i].size)
+            pl_copy_later(&gpu->queue, &copier, host + (berth - device), berth,
+                          pl_berth(out[i].size));
+    }
+    pl_flush(&gpu->queue, &copier);
+}
+
+static bool is_own(const pl_gpu *gpu, const pl_arrival *arrival) {
+    return arrival->sender == gpu->engine->plan.rank;
+}
+
+static bool is_modelled(const pl_gpu *gpu, const pl_arrival *arrival) {
+    return !is_own(gpu, arrival) && !gpu->engine->as_cargo && arrival->packet.size > 0 &&
+           arrival->packet.data[0] == PL_MODELLED;
+}
+
+/* The items that have a size are copied into new berths. */
+static void copy_in(pl_gpu *gpu, const pl_arrival *arrivals, pl_batch batch, pl_heap_name heap) {
+    bool from_host = !gpu->engine->as_cargo;
+    pl_mirror berths = pl_assign_berths(gpu, batch, heap);
+    if (from_host)
+        berths.host = pl_take_from(gpu, PL_PINNED_STAGE, berths.size);
+    if (!pl_healthy(&gpu->queue))
+        return;
+    pl_copier copier = {0};
+    for (size_t i = 0; i < batch.count; i++) {
+        const pl_item *item = &batch.items[i];
+        if (item->size == 0)
+            continue;
+        size_t padding = pl_berth(item->size) - item->size;
+        if (from_host)
+            memcpy((uint8_t *)berths.host + (item->packet - (uint8_t *)berths.device),
+                   arrivals[i].packet.data, item->size);
+        else
+            pl_copy_later(&gpu->queue, &copier, item->packet - padding,
+                          arrivals[i].packet.data - padding, padding + item->size);
+    }
+    if (from_host)
+        pl_upload(&gpu->queue, berths);
+    pl_flush(&gpu->queue, &copier);
+}
+
+/* Gives those items plain packets, and leaves the others alone. */
+static void decode(pl_gpu *gpu, const pl_arrival *arrivals, pl_batch batch, pl_heap_name heap) {
+    pl_arrival *modelled = pl_take_from(gpu, PL_PINNED_STAGE, batch.count * sizeof *modelled);
+    size_t count = 0;
+    for (size_t i = 0; modelled && i < batch.count; i++)
+        if (is_modelled(gpu, &arrivals[i]))
+            modelled[count++] = arrivals[i];
+    if (count == 0)
+        return;
+    const pl_item *plain = pl_unmodel_packets(gpu, modelled, count, heap);
+    for (size_t i = 0; plain && i < batch.count; i++) {
+        if (is_modelled(gpu, &arrivals[i])) {
+            batch.items[i].packet = plain->packet;
+            batch.items[i].size = plain++->size;
+        }
+    }
+}
+
+void pl_inspect(pl_gpu *gpu, pl_batch batch) {
+    pl_launch launch = gpu->common;
+    launch.items = batch.mirror.device;
+    pl_enqueue(&gpu->queue, PL_INSPECT_KERNEL, batch.count, launch);
+}
+
+pl_batch pl_take_in(pl_gpu *gpu, const pl_arrival *arrivals, size_t count, pl_heap_name heap) {
+    /* Cargo lasts until the exchange after next. */
+    bool cargo_will_do = gpu->engine->as_cargo && heap == PL_SCRATCH;
+    pl_batch batch = pl_make_batch(gpu, count);
+    for (size_t i = 0; i < batch.count; i++) {
+        const pl_arrival *arrival = &arrivals[i];
+        bool copied = !cargo_will_do && !is_own(gpu, arrival) && !is_modelled(gpu, arrival);
+        batch.items[i] = (pl_item){.chunk = arrival->chunk,
+                                   .size = copied ? (uint32_t)arrival->packet.size : 0,
+                                   .view = arrival->view};
+    }
+    copy_in(gpu, arrivals, batch, heap);
+    decode(gpu, arrivals, batch, heap);
+    for (size_t i = 0; i < batch.count; i++) {
+        if (cargo_will_do || is_own(gpu, &arrivals[i])) {
+            batch.items[i].packet = (uint8_t *)arrivals[i].packet.data;
+            batch.items[i].size = (uint32_t)arrivals[i].packet.size;
+        }
+    }
+    pl_upload(&gpu->queue, batch.mirror);
+    pl_inspect(gpu, batch);
+    pl_download(&gpu->queue, batch.mirror);
+    return batch;
+}
+
+bool pl_check_verdicts(pl_gpu *gpu, const pl_arrival *arrivals, pl_batch batch) {
+    static const char *const clauses[] = {
+        [PL_BAD_HEAD] = "its kind or its count is impossible",
+        [PL_BAD_SIZE] = "its size does not fit its count",
+        [PL_BAD_INDEX] = "an index is out of order or out of range",
+        [PL_BAD_COUNT] = "its positions do not add up to its count"};
+    if (!pl_finish(gpu))
+        return false;
+    for (size_t i = 0; i < batch.count; i++) {
+        pl_error cause = {0};
+        if (batch.items[i].verdict == PL_SOUND)
+            continue;
+        pl_fail(&cause, PULSE_ERROR_CORRUPT, "%s", clauses[batch.items[i].verdict]);
+        return pl_blame_packet(gpu->engine, arrivals[i].sender, &cause, &gpu->queue.error);
+    }
+    return true;
+}
