@@ -31,7 +31,8 @@ static inline int pulse_shim_mpi_is_running_(void) {
 /* From now on, an MPI_Allreduce of MPI_FLOAT with MPI_SUM into recvbuf[0..count), or into a slice
  * of it, is pulse_allreduce with PULSE_SUM and the same slice of theta and residual. The caller
  * owns all three, keeps them alive until unbinding, and starts the residual as zeros. With theta
- * and residual both NULL, the reduction is sparse but lossless.
+ * and residual both NULL, the reduction is sparse but lossless. The buffers may be all in host
+ * memory, or all on one GPU.
  *
  * Every rank of the communicator must bind. If only some do, the reduction hangs.
  *

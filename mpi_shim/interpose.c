@@ -1,10 +1,13 @@
 /* The MPI functions that the shim stands in for. */
+#include <limits.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "base/bytes.h"
 #include "bindings.h"
+#include "device.h"
 #include "groups.h"
 #include "report.h"
 #include "settings.h"
@@ -85,12 +88,38 @@ PULSE_API int MPI_Pcontrol(const int level, ...) {
 }
 
 static shim_tally sample(const float *values, size_t count) {
-    shim_tally tally = {.samples = LOSSLESS_SAMPLES};
     size_t stride = count / LOSSLESS_SAMPLES;
-    for (size_t i = 0; i < LOSSLESS_SAMPLES; i++) /* scattered, so as not to follow a pattern */
-        tally.non_zeros +=
-            pl_load32(values + i * stride + (i * 2654435761U >> 7) % stride) << 1 != 0;
+    float samples[LOSSLESS_SAMPLES];
+    /* Scattered, or at least an odd way apart, so as not to follow a pattern. */
+    if (!shim_on_device(values))
+        for (size_t i = 0; i < LOSSLESS_SAMPLES; i++)
+            memcpy(&samples[i], values + i * stride + (i * 2654435761U >> 7) % stride,
+                   sizeof(float));
+    else if (!shim_device_sample(samples, values, LOSSLESS_SAMPLES, (stride - 1) | 1))
+        return (shim_tally){.non_zeros = INT_MAX}; /* which outvotes all other ranks */
+    shim_tally tally = {.samples = LOSSLESS_SAMPLES};
+    for (size_t i = 0; i < LOSSLESS_SAMPLES; i++)
+        tally.non_zeros += pl_bits(samples[i]) << 1 != 0;
     return tally;
+}
+
+/* The dense call, for an MPI that may not take device memory. */
+static int reduce_through_host(const float *values, float *sums, size_t count, MPI_Comm comm) {
+    float *staged = malloc(count * sizeof *staged);
+    bool copied = staged && shim_device_copy(staged, values, count);
+    int code = MPI_SUCCESS;
+#if MPI_VERSION >= 4
+    if (copied)
+        code = PMPI_Allreduce_c(MPI_IN_PLACE, staged, (MPI_Count)count, MPI_FLOAT, MPI_SUM, comm);
+#else
+    if (copied)
+        code = PMPI_Allreduce(MPI_IN_PLACE, staged, (int)count, MPI_FLOAT, MPI_SUM, comm);
+#endif
+    copied = copied && (code != MPI_SUCCESS || shim_device_copy(sums, staged, count));
+    free(staged);
+    return copied ? code
+                  : shim_raise(comm, "a buffer with NaN or Inf could not be copied between the GPU "
+                                     "and the host, for the dense call");
 }
 
 static int reduce(const float *values, float *sums, size_t count, bool bound, shim_group *group) {
@@ -108,11 +137,17 @@ static int reduce(const float *values, float *sums, size_t count, bool bound, sh
     if (!group->comm && !shim_connect(group, &settings.config))
         return shim_raise(group->mpi, group->error);
 
-    pulse_status status =
-        pulse_allreduce(values, sums, slice.theta, slice.residual, count, PULSE_SUM, group->comm);
+    const pulse_allreduce_tensor tensor = {values, sums, slice.theta, slice.residual, count};
+    /* If only some are there, that call names the first that is not. */
+    bool on_device =
+        shim_on_device(values) || shim_on_device(sums) ||
+        (slice.theta && (shim_on_device(slice.theta) || shim_on_device(slice.residual)));
+    pulse_status status = on_device ? shim_device_allreduce(&tensor, group->comm)
+                                    : pulse_allreduce(values, sums, slice.theta, slice.residual,
+                                                      count, PULSE_SUM, group->comm);
     if (status == PULSE_ERROR_RANGE) {
         shim_count_dense(SHIM_NOT_FINITE);
-        return PASS_THROUGH;
+        return on_device ? reduce_through_host(values, sums, count, group->mpi) : PASS_THROUGH;
     }
     if (status != PULSE_OK)
         return shim_raise(group->mpi, pulse_last_error());
