@@ -54,7 +54,7 @@ def rate_label(rate: int) -> str:
 
 def table_row(rate: int, variant: str, result: Result) -> str:
     return (
-        f"| {rate_label(rate)} | {variant} | {result['mpi_latency_us'] / 1e3:.0f} "
+        f"| {rate_label(rate)} | {variant} | {result['dense_latency_us'] / 1e3:.0f} "
         f"| {result['avg_latency_us'] / 1e3:.0f} | {result['speedup']:.3g}× "
         f"| {result['bytes_sent'] / 1e6:.2f} |"
     )

@@ -8,3 +8,8 @@ finetune = executable('finetune',
   c_args: ['-fno-math-errno', '-fno-trapping-math'],
   dependencies: [pulseloco_mpi_dep, math],
 )
+
+if has_cuda
+  gpu_example_source = files('gpu.c')
+  gpu_example = executable('gpu', gpu_example_source, dependencies: [pulseloco_cuda_dep, mpi, math])
+endif

@@ -1,45 +1,49 @@
 #include "contenders.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/bytes.h"
 #include "support/data.h"
 #include "support/definition.h"
+#include "world.h"
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define VECTORISED __attribute__((target_clones("avx512f", "fma", "default")))
-#else
-#define VECTORISED
-#endif
-
-static const float LR = 0.7F;
-static const float MU = 0.9F;
-
-arena make_arena(const options *settings, pulse_comm *comm) {
+arena make_arena(const options *settings, const place *where, pulse_comm *comm) {
     size_t most = settings->max_size / sizeof(float);
     size_t fused = settings->fused ? most : 0;
+    const buffers host = {.data = make_workload(most, world_rank(), settings->density),
+                          .out = allocate_touched(most, sizeof(float)),
+                          .residual = allocate_touched(most, sizeof(float)),
+                          .theta = allocate_touched(fused, sizeof(float)),
+                          .local = allocate_touched(fused, sizeof(float))};
     return (arena){
         .settings = settings,
+        .place = where,
         .comm = comm,
-        .data = make_workload(most, pulse_comm_rank(comm), settings->density),
-        .out = allocate_touched(most, sizeof(float)),
-        .residual = allocate_touched(most, sizeof(float)),
-        .theta = allocate_touched(fused, sizeof(float)),
-        .local = allocate_touched(fused, sizeof(float)),
+        .host = host,
+        .work = {.data = {.theta = where->adopt(host.data.theta, most),
+                          .local = where->adopt(host.data.local, fused),
+                          .grad = where->adopt(host.data.grad, most)},
+                 .out = where->adopt(host.out, most),
+                 .residual = where->adopt(host.residual, most),
+                 .theta = where->adopt(host.theta, fused),
+                 .local = where->adopt(host.local, fused)},
         .scratch = allocate_touched(settings->validate ? most : fused, sizeof(float)),
         .reduce_list = allocate_touched(settings->tensors, sizeof(pulse_allreduce_tensor)),
         .step_list = allocate_touched(settings->tensors, sizeof(pulse_outer_step_tensor))};
 }
 
 void free_arena(arena *self) {
-    free_workload(&self->data);
-    free(self->out);
-    free(self->residual);
-    free(self->theta);
-    free(self->local);
+    const buffers *b = &self->work;
+    float *const all[] = {b->data.theta, b->data.local, b->data.grad, b->out,
+                          b->residual,   b->theta,      b->local};
+    for (size_t i = 0; i < sizeof all / sizeof *all; i++)
+        self->place->disown(all[i]);
+    free_workload(&self->host.data);
+    free(self->host.out);
+    free(self->host.residual);
+    free(self->host.theta);
+    free(self->host.local);
     free(self->scratch);
     free(self->reduce_list);
     free(self->step_list);
@@ -52,6 +56,7 @@ static double tensor_weight(rng *random) {
 
 void set_count(arena *self, size_t count) {
     size_t tensors = self->settings->tensors;
+    const buffers *b = &self->work;
     self->count = count;
     rng random = {0};
     double total = 0;
@@ -63,110 +68,71 @@ void set_count(arena *self, size_t count) {
         so_far += tensor_weight(&random);
         size_t size = (size_t)(so_far / total * (double)count) - at;
         if (self->settings->fused)
-            self->step_list[t] = (pulse_outer_step_tensor){
-                self->theta + at, self->local + at, self->out + at, self->residual + at, size};
+            self->step_list[t] = (pulse_outer_step_tensor){b->theta + at, b->local + at,
+                                                           b->out + at, b->residual + at, size};
         else
-            self->reduce_list[t] =
-                (pulse_allreduce_tensor){self->data.grad + at, self->out + at,
-                                         self->data.theta + at, self->residual + at, size};
+            self->reduce_list[t] = (pulse_allreduce_tensor){
+                b->data.grad + at, b->out + at, b->data.theta + at, b->residual + at, size};
         at += size;
     }
 }
 
 void reset(const arena *self) {
-    size_t bytes = self->count * sizeof(float);
-    memset(self->residual, 0, bytes);
+    const buffers *b = &self->work;
+    self->place->copy(b->residual, NULL, self->count);
     if (self->settings->fused) {
-        memcpy(self->theta, self->data.theta, bytes);
-        memcpy(self->local, self->data.local, bytes);
-        memset(self->out, 0, bytes);
+        self->place->copy(b->theta, b->data.theta, self->count);
+        self->place->copy(b->local, b->data.local, self->count);
+        self->place->copy(b->out, NULL, self->count);
     }
-}
-
-VECTORISED static void subtract(float *restrict grad, const float *restrict theta,
-                                const float *restrict local, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        grad[i] = theta[i] - local[i];
-}
-
-VECTORISED static void nesterov(float *restrict theta, float *restrict local,
-                                float *restrict momentum, const float *restrict sum, size_t count,
-                                float scale) {
-    for (size_t i = 0; i < count; i++) {
-        float g = sum[i] * scale;
-        momentum[i] = MU * momentum[i] + g;
-        local[i] = theta[i] = fmaf(-LR, fmaf(MU, momentum[i], g), theta[i]);
-    }
-}
-
-void run_dense(const arena *self) {
-    int count = (int)self->count;
-    if (!self->settings->fused) {
-        MPI_Allreduce(self->data.grad, self->out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-        return;
-    }
-    subtract(self->scratch, self->theta, self->local, self->count);
-    MPI_Allreduce(MPI_IN_PLACE, self->scratch, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    nesterov(self->theta, self->local, self->out, self->scratch, self->count,
-             1.0F / (float)pulse_comm_size(self->comm));
-}
-
-static void check(pulse_status status) {
-    if (status == PULSE_OK)
-        return;
-    fprintf(stderr, "pulseloco-bench: %s\n", pulse_last_error());
-    MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
 void run_flat(const arena *self) {
-    check(self->settings->fused
-              ? pulse_outer_step(self->theta, self->local, self->out, self->residual, self->count,
-                                 LR, MU, self->comm)
-              : pulse_allreduce(self->data.grad, self->out, self->data.theta, self->residual,
-                                self->count, PULSE_SUM, self->comm));
+    if (self->place->run_flat(self) != PULSE_OK)
+        world_abort(pulse_last_error());
 }
 
 void run_list(const arena *self) {
-    size_t tensors = self->settings->tensors;
-    check(self->settings->fused
-              ? pulse_outer_step_list(self->step_list, tensors, LR, MU, self->comm)
-              : pulse_allreduce_list(self->reduce_list, tensors, PULSE_SUM, self->comm));
+    if (self->place->run_list(self) != PULSE_OK)
+        world_abort(pulse_last_error());
 }
 
 static bool same(float a, float b) {
     return pl_bits(a) == pl_bits(b);
 }
 
-/* The sums pass from rank to rank, since MPI_Allreduce adds in an order of its own. */
+static const buffers *fetch_results(const arena *self) {
+    self->place->copy(self->host.out, self->work.out, self->count);
+    self->place->copy(self->host.residual, self->work.residual, self->count);
+    if (self->settings->fused) {
+        self->place->copy(self->host.theta, self->work.theta, self->count);
+        self->place->copy(self->host.local, self->work.local, self->count);
+    }
+    return &self->host;
+}
+
 bool results_are_exact(const arena *self) {
     const pulse_config *config = &self->settings->config;
-    int rank = pulse_comm_rank(self->comm);
-    int ranks = pulse_comm_size(self->comm);
-    int count = (int)self->count;
-    float *sums = memset(self->scratch, 0, self->count * sizeof *sums);
-    int exact = 1;
-    if (rank > 0)
-        MPI_Recv(sums, count, MPI_FLOAT, rank - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    for (int i = 0; i < count; i++) {
-        float s = self->data.grad[i];
-        float sent = define_sent(s, self->data.theta[i], config->mantissa_bits, config->gate_scale);
-        exact &= same(self->residual[i], s - sent);
-        sums[i] += sent;
+    const buffers *b = fetch_results(self);
+    float *sums = self->scratch;
+    bool exact = true;
+    for (size_t i = 0; i < self->count; i++) {
+        float s = b->data.grad[i];
+        float sent = define_sent(s, b->data.theta[i], config->mantissa_bits, config->gate_scale);
+        exact &= same(b->residual[i], s - sent);
+        sums[i] = 0 + sent;
     }
-    if (rank + 1 < ranks)
-        MPI_Send(sums, count, MPI_FLOAT, rank + 1, 0, MPI_COMM_WORLD);
-    MPI_Bcast(sums, count, MPI_FLOAT, ranks - 1, MPI_COMM_WORLD);
+    world_sum_in_order(sums, self->count);
 
-    for (int i = 0; i < count; i++) {
+    for (size_t i = 0; i < self->count; i++) {
         float out = sums[i];
         if (self->settings->fused) {
-            float theta = self->data.theta[i];
+            float theta = b->data.theta[i];
             out = 0;
-            define_nesterov(&theta, &out, sums[i] / (float)ranks, LR, MU);
-            exact &= same(self->theta[i], theta) && same(self->local[i], theta);
+            define_nesterov(&theta, &out, sums[i] / (float)world_size(), LR, MU);
+            exact &= same(b->theta[i], theta) && same(b->local[i], theta);
         }
-        exact &= same(self->out[i], out);
+        exact &= same(b->out[i], out);
     }
-    MPI_Allreduce(MPI_IN_PLACE, &exact, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
-    return exact;
+    return over_ranks(exact, WORLD_MIN) > 0;
 }

@@ -3,24 +3,53 @@
 #define BENCH_CONTENDERS_H
 
 #include "options.h"
-#include "pulseloco_mpi.h"
 #include "workload.h"
 
-typedef struct arena {
-    const options *settings;
-    pulse_comm *comm;
-    size_t count; /* of the size being timed */
+#define LR 0.7F
+#define MU 0.9F
+
+typedef struct buffers {
     workload data;
     float *out; /* or momentum */
     float *residual;
-    float *theta; /* the fused step's own copies, and the dense step's gradient */
+    float *theta; /* the fused step's own copies */
     float *local;
-    float *scratch;
+} buffers;
+
+typedef struct arena {
+    const options *settings;
+    const struct place *place;
+    pulse_comm *comm;
+    size_t count; /* of the size being timed */
+    buffers host;
+    buffers work;   /* what the calls are given: the same, or copies on a GPU */
+    float *scratch; /* the dense step's gradient */
     pulse_allreduce_tensor *reduce_list;
     pulse_outer_step_tensor *step_list;
 } arena;
 
-arena make_arena(const options *settings, pulse_comm *comm);
+/* The host, or a GPU. Its own failures end the job. */
+typedef struct place {
+    const char *baseline; /* the dense call, and what the fused step is set against */
+    const char *fused_baseline;
+    pulse_status (*connect)(const pulse_config *config, pulse_comm **comm);
+    void (*disconnect)(pulse_comm *comm);
+    /* Gives a buffer with the same floats. */
+    float *(*adopt)(float *host, size_t count);
+    void (*disown)(float *work);
+    /* From NULL, it writes zeros. */
+    void (*copy)(float *to, const float *from, size_t count);
+    void (*run_dense)(const arena *self);
+    pulse_status (*run_flat)(const arena *self);
+    pulse_status (*run_list)(const arena *self);
+    /* Collective, or NULL. Times each kernel of a round, and prints that if `speaks`. */
+    void (*time_kernels)(const arena *self, bool speaks);
+} place;
+
+extern const place on_host;
+extern const place *const on_gpu; /* NULL in a build without CUDA */
+
+arena make_arena(const options *settings, const place *where, pulse_comm *comm);
 void free_arena(arena *self);
 void set_count(arena *self, size_t count);
 
@@ -28,7 +57,6 @@ void set_count(arena *self, size_t count);
 void reset(const arena *self);
 
 /* Collective. The library's errors end the job. */
-void run_dense(const arena *self);
 void run_flat(const arena *self);
 void run_list(const arena *self);
 

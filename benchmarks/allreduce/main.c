@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "contenders.h"
 #include "table.h"
+#include "world.h"
 
 /* In microseconds: this rank's time, and the slowest rank's. */
 typedef struct timing {
@@ -12,26 +14,21 @@ typedef struct timing {
     double slowest;
 } timing;
 
-static double over_ranks(double value, MPI_Op op) {
-    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, op, MPI_COMM_WORLD);
-    return value;
+static timing time_call(const arena *field, void (*call)(const arena *)) {
+    reset(field);
+    world_barrier();
+    double start = pl_now();
+    call(field);
+    double own = 1e6 * (pl_now() - start);
+    return (timing){own, over_ranks(own, WORLD_MAX)};
 }
 
-static timing time_call(const arena *buffers, void (*call)(const arena *)) {
-    reset(buffers);
-    MPI_Barrier(MPI_COMM_WORLD);
-    double start = MPI_Wtime();
-    call(buffers);
-    double own = 1e6 * (MPI_Wtime() - start);
-    return (timing){own, over_ranks(own, MPI_MAX)};
-}
-
-static void add_figures(const arena *buffers, timing ours, timing dense, row *result) {
+static void add_figures(const arena *field, timing ours, timing dense, row *result) {
     pulse_stats stats = PULSE_STATS_INIT;
-    pulse_comm_get_stats(buffers->comm, &stats);
+    pulse_comm_get_stats(field->comm, &stats);
     const double figures[FIGURES] = {
         [LATENCY_US] = ours.own,
-        [MPI_LATENCY_US] = dense.own,
+        [DENSE_LATENCY_US] = dense.own,
         [DENSITY] = (double)stats.entries_sent / (double)stats.elements,
         [UNION] = (double)stats.entries_union / (double)stats.elements,
         [BYTES_SENT] = (double)stats.bytes_sent,
@@ -48,8 +45,8 @@ static void add_figures(const arena *buffers, timing ours, timing dense, row *re
     result->algorithm = stats.algorithm;
 }
 
-static row measure(arena *buffers, size_t size) {
-    const options *settings = buffers->settings;
+static row measure(arena *field, size_t size) {
+    const options *settings = field->settings;
     bool large = size > 1 << 20;
     int warmup = settings->warmup >= 0 ? settings->warmup : large ? 2 : 10;
     row result = {.size = size / sizeof(float) * sizeof(float),
@@ -59,61 +56,68 @@ static row measure(arena *buffers, size_t size) {
     size_t iterations = (size_t)result.iterations;
     double *speedups = allocate_touched(2 * iterations, sizeof *speedups);
     double *against_flat = speedups + iterations;
-    set_count(buffers, size / sizeof(float));
+    set_count(field, size / sizeof(float));
     for (int i = -warmup; i < result.iterations; i++) {
-        timing flat = settings->tensors ? time_call(buffers, run_flat) : (timing){0};
-        timing dense = time_call(buffers, run_dense);
-        timing ours = time_call(buffers, settings->tensors ? run_list : run_flat);
+        timing flat = settings->tensors ? time_call(field, run_flat) : (timing){0};
+        timing dense = time_call(field, field->place->run_dense);
+        timing ours = time_call(field, settings->tensors ? run_list : run_flat);
         if (i < 0)
             continue;
-        add_figures(buffers, ours, dense, &result);
+        add_figures(field, ours, dense, &result);
         speedups[i] = dense.slowest / ours.slowest;
         against_flat[i] = flat.slowest / ours.slowest;
     }
-    result.exact = !settings->validate || results_are_exact(buffers);
+    result.exact = !settings->validate || results_are_exact(field);
     result.speedup = median(speedups, iterations);
     result.against_flat = median(against_flat, iterations);
-    result.min_latency_us = over_ranks(result.means[LATENCY_US], MPI_MIN);
-    result.max_latency_us = over_ranks(result.means[LATENCY_US], MPI_MAX);
+    result.min_latency_us = over_ranks(result.means[LATENCY_US], WORLD_MIN);
+    result.max_latency_us = over_ranks(result.means[LATENCY_US], WORLD_MAX);
     for (int i = 0; i < FIGURES; i++)
-        result.means[i] = over_ranks(result.means[i], MPI_SUM) / pulse_comm_size(buffers->comm);
+        result.means[i] = over_ranks(result.means[i], WORLD_SUM) / world_size();
     free(speedups);
     return result;
 }
 
-static int run(const options *settings, bool speaks) {
-    pulse_comm *comm;
-    if (pulse_comm_from_mpi(MPI_COMM_WORLD, &settings->config, &comm) != PULSE_OK) {
-        if (speaks)
-            fprintf(stderr, "pulseloco-bench: %s\n", pulse_last_error());
-        return 1;
-    }
+static int refuse(const char *reason, bool speaks) {
     if (speaks)
-        print_head(settings, comm);
-    arena buffers = make_arena(settings, comm);
+        fprintf(stderr, "pulseloco-bench: %s\n", reason);
+    return 1;
+}
+
+static int run(const options *settings, bool speaks) {
+    const place *where = settings->cuda ? on_gpu : &on_host;
+    pulse_comm *comm;
+    if (!where)
+        return refuse("it was built without CUDA", speaks);
+    if (!settings->cuda && !world_has_mpi)
+        return refuse("it was built without MPI, so it needs -d cuda", speaks);
+    if (where->connect(&settings->config, &comm) != PULSE_OK)
+        return refuse(pulse_last_error(), speaks);
+    if (speaks)
+        print_head(settings, comm, settings->fused ? where->fused_baseline : where->baseline);
+    arena field = make_arena(settings, where, comm);
     bool exact = true;
     for (size_t size = settings->min_size; size <= settings->max_size; size *= 2) {
-        row result = measure(&buffers, size);
+        row result = measure(&field, size);
         exact &= result.exact;
         if (speaks)
             print_row(settings, &result, size == settings->min_size);
     }
+    if (where->time_kernels)
+        where->time_kernels(&field, speaks);
     if (speaks)
         print_foot(settings);
-    free_arena(&buffers);
-    pulse_comm_destroy(comm);
+    free_arena(&field);
+    where->disconnect(comm);
     return exact ? 0 : 1;
 }
 
 int main(int argc, char **argv) {
-    int provided;
-    int rank;
     options settings;
-    MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    int status = parse_options(argc, argv, rank == 0, &settings);
+    world_start(&argc, &argv);
+    int status = parse_options(argc, argv, world_rank() == 0, &settings);
     if (status < 0)
-        status = run(&settings, rank == 0);
-    MPI_Finalize();
+        status = run(&settings, world_rank() == 0);
+    world_end();
     return status;
 }

@@ -22,6 +22,8 @@ static const char usage[] =
     "  -x, --warmup N                calls before those (10, or 2 above 1M)\n"
     "  -f, --full                    also the fastest and slowest rank, and the iterations\n"
     "  -c, --validation              compare every bit with the definition\n"
+    "  -d, --accelerator cuda        buffers on a GPU for each rank, against ncclAllReduce; then\n"
+    "                                each kernel's time at the largest size\n"
     "      --json                    one JSON object, with the time of each phase\n"
     "      --density FRACTION        visible entries, 0 to 1 or a percentage such as 20%\n"
     "                                (the standard workload's, about 5%)\n"
@@ -55,6 +57,7 @@ static const struct option known[] = {
     {"warmup", required_argument, NULL, 'x'},
     {"full", no_argument, NULL, 'f'},
     {"validation", no_argument, NULL, 'c'},
+    {"accelerator", required_argument, NULL, 'd'},
     {"json", no_argument, NULL, JSON},
     {"density", required_argument, NULL, DENSITY},
     {"codec", required_argument, NULL, CODEC},
@@ -132,6 +135,9 @@ static const char *set_option(int key, const char *text, options *parsed) {
     case 'x':
         parsed->warmup = whole(text, 0, 10000000);
         return unless(parsed->warmup >= 0, "a whole number from 0 to 10000000");
+    case 'd':
+        parsed->cuda = true;
+        return unless(strcmp(text, "cuda") == 0, "cuda");
     case DENSITY:
         parsed->density = number(text, true);
         return unless(parsed->density >= 0 && parsed->density <= 1, "from 0 to 1, or 0% to 100%");
@@ -177,7 +183,7 @@ int parse_options(int argc, char **argv, bool speaks, options *parsed) {
                         .density = STANDARD_DENSITY,
                         .config = PULSE_CONFIG_INIT};
     opterr = speaks;
-    for (int key; (key = getopt_long(argc, argv, "m:i:x:fchv", known, NULL)) != -1;) {
+    for (int key; (key = getopt_long(argc, argv, "m:i:x:d:fchv", known, NULL)) != -1;) {
         if (speaks && key == 'v')
             printf("pulseloco-bench %s\n", pulse_version());
         if (speaks && (key == 'h' || key == '?'))

@@ -14,6 +14,7 @@ typedef struct options {
     bool validate;
     bool json;
     bool fused;
+    bool cuda;
     size_t tensors; /* 0 for one flat buffer */
     double density;
     pulse_config config;

@@ -2,11 +2,14 @@
 
 #include <stdio.h>
 
-void print_head(const options *settings, const pulse_comm *comm) {
+void print_head(const options *settings, const pulse_comm *comm, const char *baseline) {
     const pulse_config *config = &settings->config;
-    const char *call = settings->fused ? "pulse_outer_step" : "pulse_allreduce";
+    static const char *const calls[2][2] = {{"pulse_allreduce", "pulse_outer_step"},
+                                            {"pulse_cuda_allreduce", "pulse_cuda_outer_step"}};
+    const char *call = calls[settings->cuda][settings->fused];
     pulse_stats stats = PULSE_STATS_INIT;
     pulse_comm_get_stats(comm, &stats);
+    stats.isa = settings->cuda ? "cuda" : stats.isa;
     if (settings->json) {
         printf("{\"version\": \"%s\", \"call\": \"%s\", \"ranks\": %d, \"isa\": \"%s\", "
                "\"threads\": %d, \"codec\": \"%s\", \"mantissa_bits\": %d, \"gate_scale\": %g, "
@@ -19,22 +22,21 @@ void print_head(const options *settings, const pulse_comm *comm) {
     printf("# pulseloco Allreduce Latency Test v%s\n# Datatype: MPI_FLOAT.\n"
            "# %s against %s\n"
            "# ranks %d, isa %s, threads %d, codec %s, mantissa_bits %d, gate_scale %g\n",
-           pulse_version(), call,
-           settings->fused ? "subtract + MPI_Allreduce + Nesterov" : "MPI_Allreduce",
-           pulse_comm_size(comm), stats.isa, stats.threads, codec_names[config->codec],
-           config->mantissa_bits, config->gate_scale);
+           pulse_version(), call, baseline, pulse_comm_size(comm), stats.isa, stats.threads,
+           codec_names[config->codec], config->mantissa_bits, config->gate_scale);
     printf("%-10s%18s", "# Size", "Avg Latency(us)");
     if (settings->full)
         printf("%18s%18s%12s", "Min Latency(us)", "Max Latency(us)", "Iterations");
     if (settings->validate)
         printf("%12s", "Validation");
-    printf("%18s%10s%12s%12s%12s%11s%s\n", "MPI Latency(us)", "Speed-up", "Density(%)",
-           "Bytes Sent", "Ring Bytes", "Algorithm", settings->tensors ? "  Against Flat" : "");
+    printf("%18s%10s%12s%12s%12s%11s%s\n", settings->cuda ? "NCCL Latency(us)" : "MPI Latency(us)",
+           "Speed-up", "Density(%)", "Bytes Sent", "Ring Bytes", "Algorithm",
+           settings->tensors ? "  Against Flat" : "");
 }
 
 static void print_json_row(const options *settings, const row *result, bool first) {
     static const char *const names[FIGURES] = {
-        "avg_latency_us", "mpi_latency_us",   "density",         "union",
+        "avg_latency_us", "dense_latency_us", "density",         "union",
         "bytes_sent",     "dense_ring_bytes", "workspace_bytes", "select_us",
         "encode_us",      "decode_us",        "wait_us",         "commit_us"};
     printf("%s\n  {\"size\": %zu, \"iterations\": %d, \"speedup\": %.4g", first ? "" : ",",
@@ -58,7 +60,7 @@ static void print_text_row(const options *settings, const row *result) {
                result->iterations);
     if (settings->validate)
         printf("%12s", result->exact ? "Pass" : "Fail");
-    printf("%18.2f%10.2f%12.2f%12.0f%12.0f%11s", means[MPI_LATENCY_US], result->speedup,
+    printf("%18.2f%10.2f%12.2f%12.0f%12.0f%11s", means[DENSE_LATENCY_US], result->speedup,
            100 * means[DENSITY], means[BYTES_SENT], means[DENSE_RING_BYTES],
            algorithm_names[result->algorithm]);
     if (settings->tensors)

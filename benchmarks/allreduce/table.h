@@ -7,7 +7,7 @@
 /* Figures that are averaged over iterations and ranks. */
 typedef enum figure {
     LATENCY_US,
-    MPI_LATENCY_US,
+    DENSE_LATENCY_US,
     DENSITY,
     UNION,
     BYTES_SENT,
@@ -34,7 +34,7 @@ typedef struct row {
     bool exact;
 } row;
 
-void print_head(const options *settings, const pulse_comm *comm);
+void print_head(const options *settings, const pulse_comm *comm, const char *baseline);
 void print_row(const options *settings, const row *result, bool first);
 void print_foot(const options *settings);
 

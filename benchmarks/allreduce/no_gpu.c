@@ -1,0 +1,3 @@
+#include "contenders.h"
+
+const place *const on_gpu = NULL;
