@@ -2,9 +2,9 @@
 # What the scripts share. Sourcing this sets $root to the checkout.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev)
 # shellcheck disable=SC2034
-build_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev
-  libopenmpi-dev openmpi-bin)
+build_packages=("${core_packages[@]}" libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy)
 
@@ -56,10 +56,10 @@ build() {
   quietly meson compile -C "$directory"
 }
 
-# run_tests DIRECTORY [MESON_TEST_OPTION...]: also shows what Criterion counted and skipped.
+# run_tests DIRECTORY [MESON_TEST_OPTION...]: also shows what the suites counted and skipped.
 run_tests() {
   local directory=$1
   shift
   meson test -C "$directory" --no-rebuild --print-errorlogs "$@"
-  grep -aE '^\[SKIP\]|Synthesis:' "$directory/meson-logs/testlog.txt" || true
+  grep -aE '^\[SKIP\]|^SKIP:|Synthesis:| ran, and ' "$directory/meson-logs/testlog.txt" || true
 }

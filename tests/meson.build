@@ -5,6 +5,7 @@ public_support = static_library('public_support',
   'support/data.c',
   'support/definition.c',
   'support/expect.c',
+  'support/on_host.c',
   'support/trainer.c',
   'support/trial.c',
   include_directories: test_include,
@@ -27,6 +28,24 @@ if emulates_neon
     args: 'neon',
     timeout: 900,
   )
+  subdir_done()
+endif
+
+if mpi.found()
+  # AddressSanitizer must be the first library loaded.
+  preload = shim.full_path()
+  if get_option('b_sanitize').contains('address')
+    runtime = run_command(cc.cmd_array(), '-print-file-name=libasan.so', check: true)
+    preload = runtime.stdout().strip() + ' ' + preload
+  endif
+endif
+
+if has_cuda
+  subdir('cuda')
+else
+  test('cuda', find_program('sh'), args: ['-c', 'echo needs the CUDA toolkit; exit 77'], suite: 'cuda')
+endif
+if not criterion.found()
   subdir_done()
 endif
 
@@ -77,12 +96,6 @@ if mpi.found()
     test(name, launch, args: [run[0], mpi_test, run[1]], timeout: 300, suite: 'mpi')
   endforeach
 
-  # AddressSanitizer must be the first library loaded.
-  preload = shim.full_path()
-  if get_option('b_sanitize').contains('address')
-    runtime = run_command(cc.cmd_array(), '-print-file-name=libasan.so', check: true)
-    preload = runtime.stdout().strip() + ' ' + preload
-  endif
   shim_program = executable('shim_program', 'shim/program.c', 'support/data.c', 'support/definition.c',
     include_directories: test_include,
     dependencies: [mpi, math],

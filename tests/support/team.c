@@ -121,6 +121,15 @@ static pulse_status start(void *context, const pulse_exchange *exchange) {
     return self->network->plan.blocking ? block(self) : PULSE_OK;
 }
 
+void use_small_windows(pulse_comm *comm) {
+    comm->exchange.limits = (pl_limits){.chunk_words = 5,
+                                        .min_window_chunks = 2,
+                                        .device_window_chunks = 3,
+                                        .max_window_chunks = 24,
+                                        .windows = 12,
+                                        .exchange_words = 400};
+}
+
 static void *run_member(void *argument) {
     endpoint *end = argument;
     const team *plan = &end->network->plan;
@@ -139,11 +148,7 @@ static void *run_member(void *argument) {
         !EXPECT_OK(pulse_comm_from_transport(&transport, plan->config, &self.comm)))
         return NULL;
     if (self.comm && plan->small_windows)
-        self.comm->exchange.limits = (pl_limits){.chunk_words = 5,
-                                                 .min_window_chunks = 2,
-                                                 .max_window_chunks = 24,
-                                                 .windows = 12,
-                                                 .exchange_words = 400};
+        use_small_windows(self.comm);
     plan->body(&self);
     pulse_comm_destroy(self.comm);
     return NULL;

@@ -42,4 +42,7 @@ bool run_team(team plan);
 
 void team_barrier(member *self);
 
+/* What `small_windows` does, for any communicator. */
+void use_small_windows(pulse_comm *comm);
+
 #endif

@@ -34,7 +34,8 @@ typedef struct tensor {
 } tensor;
 
 trial plain_trial(size_t count) {
-    trial plan = {.seed = 1,
+    trial plan = {.place = &on_host,
+                  .seed = 1,
                   .count = count,
                   .rounds = 3,
                   .lr = 0.7F,
@@ -118,6 +119,7 @@ static void define_round(const trial *plan, size_t rank, size_t ranks, model *id
 /* Scalars, empty tensors and large ones. */
 static tensor *make_tensors(const trial *plan, rng *random, size_t count) {
     tensor *tensors = allocate(count, sizeof *tensors);
+    size_t misalign = plan->misalign - plan->misalign % plan->place->alignment;
     size_t first = 0;
     for (size_t t = 0; t < count; t++) {
         size_t left = plan->count - first;
@@ -128,8 +130,9 @@ static tensor *make_tensors(const trial *plan, rng *random, size_t count) {
         for (int a = 0; a < ARRAYS && tensors[t].count > 0; a++) {
             if (a >= THETA && plan->call == TRIAL_LOSSLESS)
                 continue;
-            tensors[t].memory[a] = allocate(1, plan->misalign + tensors[t].count * sizeof(float));
-            tensors[t].arrays[a] = (void *)(tensors[t].memory[a] + plan->misalign);
+            tensors[t].memory[a] =
+                plan->place->allocate(misalign + tensors[t].count * sizeof(float));
+            tensors[t].arrays[a] = (void *)(tensors[t].memory[a] + misalign);
         }
         if (plan->in_place)
             tensors[t].arrays[OUTPUT] = tensors[t].arrays[INPUT];
@@ -137,16 +140,20 @@ static tensor *make_tensors(const trial *plan, rng *random, size_t count) {
     return tensors;
 }
 
-static void load_array(const tensor *tensors, size_t count, int array, const float *from) {
+static void load_array(const trial *plan, const tensor *tensors, size_t count, int array,
+                       const float *from) {
     for (const tensor *t = tensors; t < tensors + count; t++)
         if (t->arrays[array])
-            memcpy((void *)t->arrays[array], from + t->first, t->count * sizeof(float));
+            plan->place->copy(t->arrays[array], from + t->first, t->count * sizeof(float));
 }
 
 static void compare(const trial *plan, const tensor *t, const model *ideal) {
+    uint32_t *fetched = allocate(t->count, sizeof *fetched);
     for (int a = 0; a < ARRAYS; a++) {
+        if (t->arrays[a])
+            plan->place->copy(fetched, t->arrays[a], t->count * sizeof *fetched);
         for (size_t i = 0; t->arrays[a] && i < t->count; i++) {
-            uint32_t got = pl_load32(t->arrays[a] + i);
+            uint32_t got = fetched[i];
             uint32_t wanted = pl_bits(ideal->arrays[a][t->first + i]);
             if (got != wanted) {
                 EXPECT_THAT(false, "seed %llu: array %d has %08x at %zu, and should have %08x",
@@ -155,6 +162,7 @@ static void compare(const trial *plan, const tensor *t, const model *ideal) {
             }
         }
     }
+    free(fetched);
 }
 
 static pulse_status call_library(pulse_comm *comm, const trial *plan, const tensor *tensors,
@@ -167,19 +175,7 @@ static pulse_status call_library(pulse_comm *comm, const trial *plan, const tens
         reduces[t] = (pulse_allreduce_tensor){a[INPUT], a[OUTPUT], a[THETA], a[RESIDUAL], size};
         steps[t] = (pulse_outer_step_tensor){a[THETA], a[INPUT], a[OUTPUT], a[RESIDUAL], size};
     }
-    bool step = plan->call == TRIAL_STEP;
-    pulse_status status;
-    if (plan->in_steps)
-        status = step ? pulse_outer_step_begin(steps, count, plan->lr, plan->mu, comm, round)
-                      : pulse_allreduce_begin(reduces, count, plan->op, comm, round);
-    else if (plan->tensors)
-        status = step ? pulse_outer_step_list(steps, count, plan->lr, plan->mu, comm)
-                      : pulse_allreduce_list(reduces, count, plan->op, comm);
-    else
-        status = step ? pulse_outer_step(steps->theta, steps->local, steps->momentum,
-                                         steps->residual, plan->count, plan->lr, plan->mu, comm)
-                      : pulse_allreduce(reduces->grad, reduces->out, reduces->theta,
-                                        reduces->residual, plan->count, plan->op, comm);
+    pulse_status status = plan->place->call(plan, reduces, steps, comm, round);
     free(reduces);
     free(steps);
     return status;
@@ -246,12 +242,13 @@ void run_trial(pulse_comm *comm, const trial *plan) {
         ideal.arrays[THETA][i] = random_weight(&random, plan->data);
     for (size_t at = 0; plan->data == DATA_TINY && at < ranks * plan->count; at++)
         ideal.residuals[at] = plan->call == TRIAL_LOSSLESS ? 0 : random_weight(&random, DATA_TINY);
-    load_array(tensors, tensor_count, THETA, ideal.arrays[THETA]);
-    load_array(tensors, tensor_count, RESIDUAL, ideal.arrays[RESIDUAL]);
+    load_array(plan, tensors, tensor_count, OUTPUT, ideal.arrays[OUTPUT]);
+    load_array(plan, tensors, tensor_count, THETA, ideal.arrays[THETA]);
+    load_array(plan, tensors, tensor_count, RESIDUAL, ideal.arrays[RESIDUAL]);
 
     for (int round = 0; round < plan->rounds; round++) {
         draw_inputs(plan, &random, ranks, &ideal);
-        load_array(tensors, tensor_count, INPUT, ideal.arrays[INPUT]);
+        load_array(plan, tensors, tensor_count, INPUT, ideal.arrays[INPUT]);
         run_round(comm, plan, tensors, tensor_count);
         define_round(plan, rank, ranks, &ideal);
         for (size_t t = 0; t < tensor_count; t++)
@@ -261,7 +258,7 @@ void run_trial(pulse_comm *comm, const trial *plan) {
 
     for (size_t t = 0; t < tensor_count; t++)
         for (int a = 0; a < ARRAYS; a++)
-            free(tensors[t].memory[a]);
+            plan->place->release(tensors[t].memory[a]);
     free(tensors);
     free(ideal.arrays[OUTPUT]);
     free(ideal.arrays[THETA]);

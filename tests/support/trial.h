@@ -12,7 +12,24 @@ typedef enum trial_call {
     TRIAL_LOSSLESS
 } trial_call;
 
-typedef struct trial {
+typedef struct trial trial;
+
+/* Where a trial's buffers lie, and the calls that take them. */
+typedef struct trial_place {
+    size_t alignment;
+    void *(*allocate)(size_t size);
+    void (*release)(void *memory);
+    void (*copy)(void *to, const void *from, size_t size);
+    /* Both lists hold the same buffers. */
+    pulse_status (*call)(const trial *plan, const pulse_allreduce_tensor *reduces,
+                         const pulse_outer_step_tensor *steps, pulse_comm *comm,
+                         pulse_round **round);
+} trial_place;
+
+extern const trial_place on_host;
+
+struct trial {
+    const trial_place *place;
     uint64_t seed;
     size_t count;
     size_t tensors; /* 0 for the flat call */
@@ -27,7 +44,7 @@ typedef struct trial {
     bool in_steps;     /* begin, test and commit */
     bool odd_fp_modes; /* the caller flushes subnormals and rounds upward */
     size_t misalign;   /* bytes */
-} trial;
+};
 
 /* Three rounds of pulse_allreduce on training-like data, at the defaults. */
 trial plain_trial(size_t count);

@@ -1,0 +1,147 @@
+/* The host's trials, on device buffers. */
+#include <string.h>
+
+#include "allreduce/terms.h"
+#include "rig.h"
+
+enum {
+    TRIALS = 20
+};
+
+/* In every third trial, the last rank uses the host's calls. */
+static void run_series(pulse_comm *comm, uint64_t first_seed, int trials, size_t max_count) {
+    int ranks = pulse_comm_size(comm);
+    for (int i = 0; i < trials; i++) {
+        trial plan = random_trial(first_seed + 100 * (uint64_t)ranks + (uint64_t)i, max_count);
+        bool stays_home = i % 3 == 2 && ranks > 1 && pulse_comm_rank(comm) == ranks - 1;
+        plan.place = stays_home ? &on_host : &on_gpu;
+        plan.rounds = 2;
+        plan.config.codec = i & 1 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL;
+        if (i < 8)
+            plan.config.algorithm = i & 2 ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
+        run_trial(comm, &plan);
+        EXPECT((strcmp(stats_of(comm).isa, "cuda") != 0) == stays_home);
+    }
+}
+
+static void random_trials(nccl_rank *self) {
+    run_series(self->comm, 1000, TRIALS, 40000 / (size_t)self->ranks);
+    use_small_windows(self->comm);
+    run_series(self->comm, 2000, TRIALS, 4000);
+}
+
+static bool over_nccl(void) {
+    bool passed = true;
+    for (int ranks = 1; ranks <= 4; ranks++)
+        passed &= run_on_nccl(ranks, random_trials);
+    return passed;
+}
+
+static void team_trials(member *self) {
+    take_gpu(self->rank);
+    run_series(self->comm, 3000, TRIALS, self->ranks == 3 ? 4000 : 15000);
+    leave_gpu();
+}
+
+static bool over_callbacks(void) {
+    return run_team((team){.ranks = 2, .body = team_trials, .blocking = true}) &&
+           run_team((team){.ranks = 3, .body = team_trials, .small_windows = true}) &&
+           run_team((team){.ranks = 4, .body = team_trials, .any_thread = true});
+}
+
+/* With each kind of packet, made by a GPU and by a processor. */
+static void full_chunks(nccl_rank *self) {
+    static const data_kind kinds[] = {DATA_RARE, DATA_TRAINING, DATA_HALF, DATA_DENSE};
+    for (int i = 0; i < 12; i++) {
+        trial plan = plain_trial(2 * 65536 - (size_t)i % 2);
+        plan.seed = (uint64_t)i;
+        plan.rounds = 1;
+        plan.data = kinds[i % 4];
+        plan.call = (trial_call)(i % 3);
+        plan.place = i < 8 && self->rank == 1 ? &on_host : &on_gpu;
+        plan.config.codec = i < 4 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
+        plan.config.algorithm = i % 3 ? PULSE_ALGORITHM_ALLGATHER : PULSE_ALGORITHM_SPLIT;
+        run_trial(self->comm, &plan);
+    }
+}
+
+static bool with_full_chunks(void) {
+    return run_on_nccl(2, full_chunks);
+}
+
+/* Short, and through every barrier and every wait, for the planted faults to break. */
+static void one_trial(nccl_rank *self) {
+    trial plan = plain_trial(20000);
+    plan.place = &on_gpu;
+    plan.rounds = 2;
+    plan.config.codec = PULSE_CODEC_FAST;
+    run_trial(self->comm, &plan);
+}
+
+static bool in_brief(void) {
+    return run_on_nccl(2, one_trial);
+}
+
+typedef struct sketches {
+    int seen;
+    pl_sketch all[2];
+} sketches;
+
+static bool note_sketch(void *context, message *passing) {
+    sketches *found = context;
+    if (passing->from == 1 && passing->to == 0 && passing->size == 48 + sizeof(pl_terms))
+        memcpy(&found->all[found->seen++ % 2], passing->data + passing->size - sizeof(pl_sketch),
+               sizeof(pl_sketch));
+    return true;
+}
+
+static void host_then_gpu(member *self) {
+    take_gpu(self->rank);
+    trainer host = make_trainer(self->rank, 50001, DATA_TRAINING);
+    trainer device = send_trainer(&host);
+    EXPECT_OK(trainer_step(&host, self->comm));
+    pulse_stats ideal = stats_of(self->comm);
+    EXPECT_OK(step_on_gpu(&device, self->comm));
+    pulse_stats stats = stats_of(self->comm);
+    EXPECT(matches_host(&device, &host));
+    EXPECT(stats.algorithm == ideal.algorithm);
+    EXPECT(stats.bytes_sent < ideal.bytes_sent + ideal.bytes_sent / 50);
+    EXPECT(stats.select_seconds > 0 && stats.encode_seconds > 0 && stats.decode_seconds > 0);
+    drop_trainer(&device);
+    free_trainer(&host);
+    leave_gpu();
+}
+
+static bool same_choices(void) {
+    sketches found = {0};
+    return run_team((team){
+               .ranks = 3, .body = host_then_gpu, .context = &found, .tamper = note_sketch}) &&
+           EXPECT(found.seen == 2 && memcmp(&found.all[0], &found.all[1], sizeof(pl_sketch)) == 0);
+}
+
+static void *allocate_managed(size_t size) {
+    void *memory = NULL;
+    EXPECT_CUDA(cudaMallocManaged(&memory, size, cudaMemAttachGlobal));
+    return memory;
+}
+
+static void managed_trial(nccl_rank *self) {
+    trial_place managed = on_gpu;
+    managed.allocate = allocate_managed;
+    trial plan = plain_trial(5000);
+    plan.place = &managed;
+    run_trial(self->comm, &plan);
+}
+
+static bool in_managed_memory(void) {
+    return run_on_nccl(1, managed_trial);
+}
+
+const test_case conformance_cases[] = {
+    {"exact, in brief", in_brief},
+    {"exact, with 1 to 4 ranks over NCCL", over_nccl},
+    {"exact, over callbacks", over_callbacks},
+    {"exact, with full chunks", with_full_chunks},
+    {"exact, in managed memory", in_managed_memory},
+    {"exact, with the host's forecast and as few bytes", same_choices},
+    {0}};

@@ -1,0 +1,268 @@
+/* What only the emulator can count, or make fail. */
+#include <stdlib.h>
+
+#include "emulator/emulator.h"
+#include "rig.h"
+
+enum {
+    COUNT = 3000
+};
+
+typedef struct both {
+    trainer host;
+    trainer device;
+} both;
+
+static both make_both(int rank, size_t count) {
+    both made = {.host = make_trainer(rank, count, DATA_TRAINING)};
+    made.device = send_trainer(&made.host);
+    return made;
+}
+
+static void free_both(both *self) {
+    drop_trainer(&self->device);
+    free_trainer(&self->host);
+}
+
+static emulator_counts count_round(pulse_comm *comm, size_t count, size_t tensors) {
+    both t = make_both(pulse_comm_rank(comm), count);
+    pulse_outer_step_tensor *list = allocate(tensors, sizeof *list);
+    for (size_t i = 0, at = 0; i < tensors; i++, at += count / tensors)
+        list[i] = (pulse_outer_step_tensor){t.device.theta + at, t.device.local + at,
+                                            t.device.momentum + at, t.device.residual + at,
+                                            count / tensors};
+    emulator_counts before = emulator_count();
+    EXPECT_OK(pulse_cuda_outer_step_list(list, tensors, 0.7F, 0.9F, comm, own_stream));
+    emulator_counts after = emulator_count();
+    free(list);
+    free_both(&t);
+    return (emulator_counts){.allocations = after.allocations - before.allocations,
+                             .launches = after.launches - before.launches,
+                             .bus_bytes = after.bus_bytes - before.bus_bytes,
+                             .sent_bytes = after.sent_bytes - before.sent_bytes};
+}
+
+static void count_costs(nccl_rank *self) {
+    const size_t count = 250000;
+    for (int fast = 0; fast < 2; fast++) {
+        configure(self->comm, fast ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL, PULSE_ALGORITHM_SPLIT);
+        emulator_counts many = count_round(self->comm, count, 1000);
+        count_round(self->comm, count, 1);
+        emulator_counts flat = count_round(self->comm, count, 1);
+        EXPECT(flat.allocations == 0);
+        EXPECT(flat.launches == many.launches);
+        EXPECT(flat.sent_bytes == stats_of(self->comm).bytes_sent);
+        /* With the fast codec, not even packets leave the device. */
+        EXPECT_THAT(flat.bus_bytes < count * sizeof(float) / (fast ? 50 : 2), "%zu bytes crossed",
+                    flat.bus_bytes);
+    }
+    EXPECT(stats_of(self->comm).workspace_bytes >= emulator_count().live_bytes);
+    EXPECT_OK(pulse_comm_release_workspace(self->comm));
+    EXPECT(emulator_count().live_bytes == 0);
+}
+
+static bool costs_are_low(void) {
+    return run_on_nccl(2, count_costs);
+}
+
+static void elsewhere(nccl_rank *self) {
+    both t = make_both(0, COUNT);
+    cudaStream_t home = own_stream;
+    take_gpu(1);
+    both foreign = make_both(0, COUNT);
+    EXPECT_STATUS(step_on_gpu(&foreign.device, self->comm), PULSE_ERROR_ARGUMENT,
+                  "local is on GPU 1, and this communicator works on GPU 0");
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_DEVICE, "cudaEventRecord");
+    leave_gpu();
+    own_stream = home;
+    EXPECT_STATUS(pulse_cuda_allreduce(t.device.out, t.device.out, NULL, NULL, COUNT + 1, PULSE_SUM,
+                                       self->comm, own_stream),
+                  PULSE_ERROR_ARGUMENT, "grad ends before its count");
+    EXPECT_OK(step_on_gpu(&t.device, self->comm));
+    int current = -1;
+    EXPECT(cudaGetDevice(&current) == cudaSuccess && current == 1);
+    free_both(&foreign);
+    free_both(&t);
+}
+
+static bool other_gpus_are_left_alone(void) {
+    return run_on_nccl(1, elsewhere);
+}
+
+static void no_driver(nccl_rank *self) {
+    both t = make_both(self->rank, COUNT);
+    emulator_fail("cudaGetDeviceCount", 0, self->rank, cudaErrorInsufficientDriver);
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_DEVICE,
+                  "rank 1: there is no usable GPU, as NVIDIA's driver is missing");
+    EXPECT(matches_host(&t.device, &t.host));
+    emulator_fail("cudaFuncGetAttributes", 0, 1, cudaErrorNoKernelImageForDevice);
+    EXPECT_STATUS(pulse_cuda_check(), PULSE_ERROR_DEVICE, "compute capability 8.0");
+    EXPECT_OK(pulse_cuda_check());
+    pulse_comm *comm;
+    emulator_fail("ncclCommSplit", 0, 1, ncclSystemError);
+    EXPECT_STATUS(pulse_comm_from_nccl(self->nccl, NULL, &comm), PULSE_ERROR_TRANSPORT,
+                  "ncclCommSplit");
+    free_both(&t);
+    expect_gpu_round_works(self->comm);
+}
+
+static bool a_missing_gpu_is_reported(void) {
+    return run_on_nccl(2, no_driver);
+}
+
+/* Rank 0 stays on the host, so that every CUDA call is rank 1's. */
+static void fail_each_call(member *self) {
+    static int refusals;
+    static bool all_tried;
+    take_gpu(self->rank);
+    configure(self->comm, PULSE_CODEC_SMALL, PULSE_ALGORITHM_SPLIT);
+    for (int spared = 0; !all_tried; spared++) {
+        both t = make_both(self->rank, COUNT);
+        team_barrier(self);
+        if (self->rank == 1)
+            emulator_fail("", spared, 1, cudaErrorUnknown);
+        pulse_round *round;
+        EXPECT_OK(self->rank == 1 ? begin_on_gpu(&t.device, self->comm, &round)
+                                  : trainer_begin(&t.host, self->comm, &round));
+        pulse_status status = pulse_round_wait(round);
+        if (status != PULSE_OK)
+            EXPECT_STATUS(status, PULSE_ERROR_DEVICE, "rank 1: ");
+        EXPECT_OK(pulse_round_abort(round));
+        if (self->rank == 1) {
+            all_tried = emulator_fail("", 0, 0, 0) > 0;
+            refusals += status != PULSE_OK;
+            EXPECT(all_tried == (status == PULSE_OK) && cudaGetLastError() == cudaSuccess);
+        }
+        team_barrier(self);
+        EXPECT(matches_host(&t.device, &t.host));
+        free_both(&t);
+        EXPECT_OK(pulse_comm_release_workspace(self->comm));
+    }
+    EXPECT(refusals > 60);
+    expect_gpu_round_works(self->comm);
+    leave_gpu();
+}
+
+static bool any_call_may_fail(void) {
+    return run_team((team){.ranks = 2, .body = fail_each_call}) &&
+           EXPECT(emulator_count().live_bytes == 0);
+}
+
+static void shorten_timeout(pulse_comm *comm, int64_t timeout_ms) {
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.timeout_ms = timeout_ms;
+    config.codec = PULSE_CODEC_FAST;
+    EXPECT_OK(pulse_comm_set_config(comm, &config));
+}
+
+static void break_transport(nccl_rank *self, const char *function, int spared, int code,
+                            const char *words) {
+    both t = make_both(self->rank, COUNT);
+    shorten_timeout(self->comm, self->rank == 1 ? 60000 : 500);
+    emulator_fail(function, spared, self->rank, code);
+    if (self->rank == 1)
+        EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_TRANSPORT, words);
+    else
+        EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_TIMEOUT, "no progress");
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_STATE, "fatal");
+    EXPECT(matches_host(&t.device, &t.host));
+    free_both(&t);
+    nccl_rank_barrier();
+    pulse_comm_destroy(self->comm);
+    EXPECT(emulator_count().live_bytes == 0);
+    EXPECT_OK(pulse_comm_from_nccl(self->nccl, NULL, &self->comm));
+}
+
+static void transport_failures(nccl_rank *self) {
+    break_transport(self, "ncclGroupEnd", 2, ncclRemoteError, "NCCL failed: remote process exited");
+    break_transport(self, "cudaMemcpyAsync", 0, cudaErrorUnknown, "cudaMemcpyAsync");
+    expect_gpu_round_works(self->comm);
+}
+
+static bool nccl_may_fail(void) {
+    return run_on_nccl(2, transport_failures);
+}
+
+static void damage(nccl_rank *self) {
+    both t = make_both(self->rank, 20000);
+    for (int i = 0; i < 4; i++) {
+        configure(self->comm, i & 1 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL,
+                  i & 2 ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER);
+        emulator_damage(self->rank == 1 ? 400 : 0);
+        EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_CORRUPT,
+                      "a message from rank 1 was damaged");
+        EXPECT(matches_host(&t.device, &t.host));
+    }
+    free_both(&t);
+    expect_gpu_round_works(self->comm);
+}
+
+static bool damage_is_found(void) {
+    return run_on_nccl(3, damage);
+}
+
+static void stall(nccl_rank *self) {
+    both t = make_both(self->rank, COUNT);
+    shorten_timeout(self->comm, self->rank == 1 ? 1000 : 60000);
+    nccl_rank_barrier();
+    emulator_stall(own_stream, self->rank == 1);
+    size_t launches = emulator_count().launches;
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_TIMEOUT,
+                  "rank 1: the GPU made no progress for 1000 ms");
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_STATE, "fatal");
+    EXPECT(self->rank == 0 || emulator_count().launches == launches);
+    pulse_comm_destroy(self->comm);
+    self->comm = NULL;
+    emulator_stall(own_stream, false);
+    EXPECT(matches_host(&t.device, &t.host));
+    free_both(&t);
+}
+
+static bool a_stuck_stream_times_out(void) {
+    return run_on_nccl(2, stall);
+}
+
+/* As when the caller's own collective waits for the same dead peer. */
+static void stall_beside_absence(nccl_rank *self) {
+    if (self->rank == 1)
+        return;
+    both t = make_both(self->rank, COUNT);
+    cudaStream_t other;
+    EXPECT_CUDA(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+    shorten_timeout(self->comm, 200);
+    emulator_stall(other, true);
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_TIMEOUT, "200 ms");
+    pulse_comm_destroy(self->comm);
+    self->comm = NULL;
+    emulator_stall(other, false);
+    EXPECT(matches_host(&t.device, &t.host));
+    free_both(&t);
+}
+
+static bool other_stuck_work_is_no_hang(void) {
+    return run_on_nccl(2, stall_beside_absence);
+}
+
+static void fault_in_commit(nccl_rank *self) {
+    both t = make_both(self->rank, COUNT);
+    emulator_fail("cudaStreamSynchronize", 0, 1, cudaErrorIllegalAddress);
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_DEVICE, "in no known state");
+    EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_STATE, "during commit");
+    free_both(&t);
+}
+
+static bool a_fault_in_commit_is_fatal(void) {
+    return run_on_nccl(1, fault_in_commit);
+}
+
+const test_case emulator_cases[] = {
+    {"emulated: few launches, no dense copies, and no allocation once warm", costs_are_low},
+    {"emulated: other GPUs are left alone", other_gpus_are_left_alone},
+    {"emulated: a missing GPU is reported", a_missing_gpu_is_reported},
+    {"emulated: any CUDA call may fail", any_call_may_fail},
+    {"emulated: NCCL may fail", nccl_may_fail},
+    {"emulated: damage is found", damage_is_found},
+    {"emulated: a stuck stream times out", a_stuck_stream_times_out},
+    {"emulated: other stuck work does not hold up a timeout", other_stuck_work_is_no_hang},
+    {"emulated: a fault in commit is fatal", a_fault_in_commit_is_fatal},
+    {0}};

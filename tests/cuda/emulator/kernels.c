@@ -1,0 +1,83 @@
+/* The library's own kernel source, compiled as C. Here is all of CUDA C++ that it may use. */
+#include <math.h>
+
+#include "base/bytes.h"
+#include "threads.h"
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's */
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+#define __shared__ static __attribute__((section("shared_memory")))
+
+extern char __start_shared_memory[];
+extern char __stop_shared_memory[];
+
+__attribute__((no_sanitize("address"))) void spoil_shared_memory(int byte) {
+    for (volatile char *each = __start_shared_memory; each < __stop_shared_memory; each++)
+        *each = (char)byte;
+}
+
+/* UndefinedBehaviorSanitizer then finds an access that a GPU would fault on. */
+typedef struct float4 {
+    _Alignas(16) float x;
+    float y;
+    float z;
+    float w;
+} float4;
+
+static float4 make_float4(float x, float y, float z, float w) {
+    return (float4){x, y, z, w};
+}
+
+static unsigned ballot(unsigned mask, int vote, int site) {
+    const uint64_t *votes = meet_warp(mask, vote != 0, site);
+    static uint64_t counted; /* by the first lane to go on, for all */
+    if (votes[0] <= 1) {
+        counted = 0;
+        for (unsigned lane = 0; lane < 32; lane++)
+            counted |= votes[lane] << lane;
+        *(uint64_t *)votes = 2;
+    }
+    return (unsigned)counted;
+}
+
+static uint64_t swap_bits(unsigned mask, uint64_t value, int lanes, int site) {
+    return meet_warp(mask, value, site)[threadIdx.x % 32 ^ (unsigned)lanes];
+}
+
+static double swap_double(unsigned mask, double value, int lanes, int site) {
+    uint64_t bits = swap_bits(mask, pl_load64(&value), lanes, site);
+    return *(double *)memcpy(&value, &bits, sizeof value);
+}
+
+#define __syncthreads() meet_block(__COUNTER__)
+#define __ballot_sync(mask, vote) ballot(mask, vote, __LINE__)
+#define __shfl_xor_sync(mask, value, lanes)                                                        \
+    (__typeof__(value))_Generic((value), double                                                    \
+                                : swap_double, default                                             \
+                                : swap_bits)(mask, value, lanes, __LINE__)
+
+/* A thread is never interrupted. */
+#define atomicAdd(address, value) (*(address) += (value))
+#define atomicOr(address, value) (*(address) |= (value))
+#define atomicMin(address, value) (*(address) = PL_MIN(*(address), (value)))
+
+#define min PL_MIN
+#define max PL_MAX
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+#define __umul64hi(a, b) (uint64_t)((unsigned __int128)(a) * (b) >> 64)
+#define __float_as_uint pl_bits
+#define __uint_as_float pl_float
+#define __fadd_rn(a, b) ((a) + (b))
+#define __fsub_rn(a, b) ((a) - (b))
+#define __fmul_rn(a, b) ((a) * (b))
+#define __fdiv_rn(a, b) ((a) / (b))
+#define __fmaf_rn fmaf
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+#include "kernels/kernels.cu" /* NOLINT(bugprone-suspicious-include) */
+
+const int emulated_barrier_sites = __COUNTER__;

@@ -1,0 +1,47 @@
+/* Runs the cases whose names hold the argument, or all. Exits with 77, a skip, if there is no GPU.
+ * CUDA does not survive a fork, so this process never uses it. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "rig.h"
+
+static bool in_child(bool (*run)(void)) {
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0)
+        exit(!run() || failed_expectations() > 0);
+    int status;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+static bool has_gpu(void) {
+    int gpus = 0;
+    if (cudaGetDeviceCount(&gpus) == cudaSuccess && gpus > 0)
+        return true;
+    pulse_cuda_check();
+    printf("SKIP: %s\n", pulse_last_error());
+    return false;
+}
+
+int main(int argc, char **argv) {
+    const test_case *const lists[] = {conformance_cases, error_cases, emulator_cases};
+    if (!in_child(has_gpu))
+        return 77;
+    int ran = 0;
+    int failed = 0;
+    for (size_t list = 0; list < sizeof lists / sizeof(const test_case *); list++) {
+        for (const test_case *each = lists[list]; each->name; each++) {
+            if (argc > 1 && !strstr(each->name, argv[1]))
+                continue;
+            bool passed = in_child(each->run);
+            printf("%s: %s\n", passed ? "PASS" : "FAIL", each->name);
+            ran++;
+            failed += !passed;
+        }
+    }
+    printf("%d ran, and %d failed\n", ran, failed);
+    return ran == 0 || failed > 0;
+}

@@ -1,0 +1,63 @@
+subdir('emulator')
+
+cuda_support = static_library('cuda_support',
+  '../support/team.c',
+  'conformance.c',
+  'errors.c',
+  'rig.c',
+  include_directories: test_include,
+  dependencies: [cuda_headers, xxhash],
+)
+rig = declare_dependency(
+  link_with: [cuda_support, public_support],
+  include_directories: test_include,
+  dependencies: [math, threads, xxhash],
+)
+
+emulated_suite = executable('emulated_suite', 'main.c', 'emulated.c',
+  dependencies: [rig, emulated_cuda_dep],
+)
+foreach part : ['exact', 'errors', 'emulated']
+  test('emulated GPU, ' + part, emulated_suite, args: part, timeout: 900, suite: 'cuda')
+endforeach
+test('emulated GPU, planted faults', find_program('planted.sh'),
+  args: [emulated_suite, meson.project_source_root() / 'cuda/kernels'],
+  timeout: 300,
+  suite: 'cuda',
+)
+
+test('no GPU', executable('no_gpu', 'no_gpu.c', dependencies: [rig, pulseloco_cuda_dep]),
+  suite: 'cuda',
+)
+test('real GPU',
+  executable('gpu_suite', 'main.c', 'no_emulator.c', dependencies: [rig, pulseloco_cuda_dep]),
+  timeout: 1800,
+  suite: 'gpu',
+)
+
+if mpi.found() and not meson.is_subproject()
+  shimmed = executable('shimmed', 'shimmed.c', '../support/data.c',
+    link_with: emulator,
+    include_directories: test_include,
+    dependencies: [cuda_headers, mpi, math],
+  )
+  test('emulated GPU, programs', find_program('programs.sh'),
+    args: [
+      launch.full_path(),
+      preload,
+      shimmed,
+      executable('emulated_example', gpu_example_source, dependencies: [emulated_cuda_dep, mpi, math]),
+      executable('emulated_bench', bench_sources, world,
+        include_directories: bench_include,
+        dependencies: [emulated_cuda_dep, world_dep, math],
+      ),
+      executable('emulated_bench_alone', bench_sources, world_alone,
+        include_directories: bench_include,
+        dependencies: [emulated_cuda_dep, math],
+      ),
+    ],
+    depends: shim,
+    timeout: 300,
+    suite: 'mpi',
+  )
+endif

@@ -1,0 +1,3 @@
+#include "rig.h"
+
+const test_case emulator_cases[] = {{0}};
