@@ -50,7 +50,8 @@ typedef enum pulse_status {
     PULSE_ERROR_MISMATCH = 3,
     /* An allocation failed, or the round needs more than workspace_limit. */
     PULSE_ERROR_MEMORY = 4,
-    /* A message was damaged. Fatal, as the sentence then says, if its framing was destroyed. */
+    /* A message or a patch was damaged. Fatal, as the sentence then says, if a message's framing
+     * was destroyed. */
     PULSE_ERROR_CORRUPT = 5,
     /* No progress for timeout_ms. Local and fatal. */
     PULSE_ERROR_TIMEOUT = 6,
@@ -61,7 +62,20 @@ typedef enum pulse_status {
     /* A call out of order, or a round after a fatal error. Local. */
     PULSE_ERROR_STATE = 9,
     /* There is no usable GPU, or a CUDA call failed. See pulseloco_cuda.h. */
-    PULSE_ERROR_DEVICE = 10
+    PULSE_ERROR_DEVICE = 10,
+
+    /* The rest are for pulseloco_sync.h. */
+
+    /* A patch was made from other weights. */
+    PULSE_ERROR_WRONG_BASE = 11,
+    /* A patch was applied already: the weights are its result. */
+    PULSE_ERROR_REPEATED = 12,
+    /* A file could not be read or written, as when the disk is full. */
+    PULSE_ERROR_IO = 13,
+    /* A chain has no such step, or no whole route to it. */
+    PULSE_ERROR_NOT_FOUND = 14,
+    /* A chain has this step already with other weights, or a later one. */
+    PULSE_ERROR_CONFLICT = 15
 } pulse_status;
 
 /* The sentence behind the last status other than PULSE_OK that this thread received. Never NULL.

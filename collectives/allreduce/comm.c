@@ -183,6 +183,14 @@ pulse_status pl_check_idle(const pulse_comm *comm) {
     return PULSE_OK;
 }
 
+pulse_status pl_check_usable(const pulse_comm *comm) {
+    if (comm && comm->round.state != PL_EXCHANGING && comm->channel.broken)
+        return pl_refuse(PULSE_ERROR_STATE,
+                         "the communicator cannot be used after a fatal error, which was: %s",
+                         comm->channel.error.text);
+    return pl_check_idle(comm);
+}
+
 pulse_status pulse_comm_get_config(const pulse_comm *comm, pulse_config *config) {
     if (!comm || !config)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "%s is NULL", comm ? "config" : "comm");

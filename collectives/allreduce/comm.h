@@ -41,6 +41,9 @@ void pl_comm_release(pulse_comm *comm);
 /* Refuses a NULL communicator, or one with an open round. */
 pulse_status pl_check_idle(const pulse_comm *comm);
 
+/* The same, and one that has had a fatal error. */
+pulse_status pl_check_usable(const pulse_comm *comm);
+
 /* A whole round, and the first step of one, for any back end. */
 pulse_status pl_run_round(pulse_comm *comm, pl_call call);
 pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle);

@@ -7,8 +7,8 @@ const char *pulse_version(void) {
 }
 
 const pl_private *pulse_private_table(const char *version) {
-    static const pl_private table = {pl_refuse,    pl_report,      pl_check_idle,   pl_read_sized,
-                                     pl_run_round, pl_begin_round, pl_in_background};
+    static const pl_private table = {pl_refuse,    pl_report,      pl_check_idle,    pl_read_sized,
+                                     pl_run_round, pl_begin_round, pl_in_background, pl_make_sync};
     if (strcmp(version, PL_VERSION) == 0)
         return &table;
     pl_refuse(PULSE_ERROR_MISMATCH,

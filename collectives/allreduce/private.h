@@ -4,6 +4,7 @@
 #define PL_PRIVATE_H
 
 #include "allreduce/comm.h"
+#include "sync/sweep.h"
 
 #define PL_QUOTE(text) #text
 #define PL_DOTTED(major, minor, patch) PL_QUOTE(major) "." PL_QUOTE(minor) "." PL_QUOTE(patch)
@@ -18,6 +19,7 @@ typedef struct pl_private {
     pulse_status (*run_round)(pulse_comm *comm, pl_call call);
     pulse_status (*begin_round)(pulse_comm *comm, pl_call call, pulse_round **handle);
     bool (*in_background)(void);
+    pulse_sync *(*make_sync)(int threads, const pl_sync_backend *backend, pl_error *error);
 } pl_private;
 
 /* Pass PL_VERSION. Returns NULL, with pulse_last_error set, if this library is of another. */

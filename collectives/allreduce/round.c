@@ -68,13 +68,9 @@ static void advance(pulse_round *round, bool wait) {
 }
 
 static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
-    pulse_status status = pl_check_idle(comm);
+    pulse_status status = pl_check_usable(comm);
     if (status != PULSE_OK)
         return status;
-    if (comm->channel.broken)
-        return pl_refuse(PULSE_ERROR_STATE,
-                         "the communicator cannot be used after a fatal error, which was: %s",
-                         comm->channel.error.text);
     fenv_t modes = enter_default_modes();
     pl_exchange_begin(&comm->exchange, call, &comm->config);
     fesetenv(&modes);

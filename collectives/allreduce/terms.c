@@ -9,20 +9,24 @@ _Static_assert(sizeof(pl_terms) == 184, "the terms are a wire format, and have n
 
 static const char *const forms[] = {"a lossless pulse_allreduce (theta is NULL)",
                                     "a gated pulse_allreduce", "pulse_outer_step", NULL};
+static const char *const collectives[] = {"a round", "a broadcast", NULL};
 static const char *const ops[] = {"PULSE_MEAN", "PULSE_SUM", NULL};
 
 typedef struct field {
     const char *name;
     size_t offset;
-    size_t size;              /* 4 for floats; all else is an integer */
+    size_t size;
     const char *const *names; /* of its values */
     const char *advice;
+    bool is_float;
 } field;
 
 #define AT(member) offsetof(pl_terms, member), sizeof(((pl_terms *)0)->member)
 
 /* Causes come before what follows from them. */
 static const field fields[] = {
+    {"the collective", AT(is_broadcast), collectives, ""},
+    {"the root", AT(root), NULL, ""},
     {"the round number", AT(round), NULL,
      "; one committed a round that another aborted, so their weights may differ"},
     {"the element count", AT(elements), NULL, ""},
@@ -31,10 +35,10 @@ static const field fields[] = {
     {"the hash of the tensor boundaries", AT(boundaries), NULL,
      "; list tensors with the same counts in the same order"},
     {"op", AT(op), ops, ""},
-    {"lr", AT(lr), NULL, ""},
-    {"mu", AT(mu), NULL, ""},
+    {"lr", AT(lr), NULL, "", true},
+    {"mu", AT(mu), NULL, "", true},
     {"mantissa_bits", AT(mantissa_bits), NULL, ""},
-    {"gate_scale", AT(gate_scale), NULL, ""},
+    {"gate_scale", AT(gate_scale), NULL, "", true},
     {"codec", AT(codec), pl_codec_names, ""},
     {"algorithm", AT(algorithm), pl_algorithm_names, ""},
 };
@@ -69,7 +73,7 @@ bool pl_find_dissent(const void *values, size_t size, size_t stride, int ranks, 
 static void show(const field *what, const pl_terms *terms, char *text, size_t capacity) {
     uint64_t value = 0;
     memcpy(&value, (const char *)terms + what->offset, what->size);
-    if (what->size == sizeof(float))
+    if (what->is_float)
         snprintf(text, capacity, "%.9g", pl_float((uint32_t)value));
     else
         snprintf(text, capacity, "%" PRIu64, value);

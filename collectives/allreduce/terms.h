@@ -19,8 +19,10 @@ typedef struct pl_terms {
     uint8_t mantissa_bits;
     uint8_t codec;
     uint8_t algorithm;
-    uint8_t on_device; /* ranks may differ in this one */
-    uint8_t zeros[6];
+    uint8_t on_device;    /* ranks may differ in this one */
+    uint8_t is_broadcast; /* in which all else is zero but the root */
+    uint8_t zero;
+    uint32_t root;
     pl_sketch sketch;
 } pl_terms;
 

@@ -38,6 +38,29 @@ static inline void pl_store64(void *to, uint64_t value) {
     memcpy(to, &value, sizeof value);
 }
 
+/* Element i of an array whose elements have 1, 2, 4 or 8 bytes. */
+static inline uint64_t pl_load_element(const uint8_t *array, size_t i, size_t width) {
+    uint16_t two;
+    if (width != 2)
+        return width == 1   ? array[i]
+               : width == 4 ? pl_load32(array + 4 * i)
+                            : pl_load64(array + 8 * i);
+    memcpy(&two, array + 2 * i, sizeof two);
+    return two;
+}
+
+static inline void pl_store_element(uint8_t *array, size_t i, size_t width, uint64_t value) {
+    uint16_t two = (uint16_t)value;
+    if (width == 1)
+        array[i] = (uint8_t)value;
+    else if (width == 2)
+        memcpy(array + 2 * i, &two, sizeof two);
+    else if (width == 4)
+        pl_store32(array + 4 * i, (uint32_t)value);
+    else
+        pl_store64(array + 8 * i, value);
+}
+
 static inline uint32_t pl_bits(float value) {
     return pl_load32(&value);
 }

@@ -38,6 +38,11 @@ const char *pulse_status_name(pulse_status status) {
         NAME(PULSE_ERROR_ABORTED),
         NAME(PULSE_ERROR_STATE),
         NAME(PULSE_ERROR_DEVICE),
+        NAME(PULSE_ERROR_WRONG_BASE),
+        NAME(PULSE_ERROR_REPEATED),
+        NAME(PULSE_ERROR_IO),
+        NAME(PULSE_ERROR_NOT_FOUND),
+        NAME(PULSE_ERROR_CONFLICT),
     };
 #undef NAME
     return (size_t)status < sizeof names / sizeof *names ? names[status] : "unknown status";

@@ -4,11 +4,7 @@
 
 #include <stddef.h>
 
-#ifdef __CUDACC__
-#define PL_ANYWHERE static inline __host__ __device__
-#else
-#define PL_ANYWHERE static inline
-#endif
+#include "base/anywhere.h"
 
 typedef enum pl_kind {
     PL_INDICES,

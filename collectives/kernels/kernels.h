@@ -10,6 +10,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "kernels/grades.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
 #error "pulseloco's results are exact, so it cannot be built with fast-math flags"
@@ -103,6 +104,25 @@ typedef struct pl_kernels {
     /* The reverse. Returns the bytes of loose bits that the symbols call for. */
     size_t (*join_values)(pl_value_model model, const uint8_t *symbols, pl_span loose,
                           const float *theta, size_t count, float *values);
+
+    /* PULSESync's. Elements may have any alignment. */
+
+    /* Sets the mask to the elements whose bits differ. */
+    void (*find_changes)(const void *before, const void *after, size_t words, size_t width,
+                         uint64_t *mask);
+    /* Sets planes[p * words + word] to bit p of each element's pl_grade. */
+    void (*grade)(pl_layout layout, const void *elements, size_t words, uint8_t floor,
+                  uint64_t *planes);
+    void (*select_grade)(const uint64_t *planes, size_t words, unsigned wanted, uint64_t *members);
+    /* Returns how many bits are set. Up to PL_SLACK more places may be written. */
+    size_t (*list_bits)(const uint64_t *mask, size_t words, uint32_t *places);
+    /* Replaces the rising places of some members with how many members come before each, and the
+     * reverse, which returns false if one is too large. `before` is scratch of words + 1. */
+    void (*to_ordinals)(const uint64_t *members, size_t words, uint32_t *before, uint32_t *places,
+                        size_t count);
+    bool (*to_places)(const uint64_t *members, size_t words, uint32_t *before, uint32_t *ordinals,
+                      size_t count);
+    void (*cast_to_bf16)(const void *masters, size_t count, uint16_t *cast);
 } pl_kernels;
 
 /* The table called `name`, or the fastest if that is NULL, empty or "auto". Returns NULL if the
@@ -115,6 +135,14 @@ void pl_install_avx2(pl_kernels *kernels);
 void pl_install_pext(pl_kernels *kernels);
 void pl_install_avx512(pl_kernels *kernels);
 void pl_install_neon(pl_kernels *kernels);
+
+/* The processor's own prefetcher stops at the end of each page. This asks for a line of a later
+ * page, into the second-level cache, which has more misses in flight than the first. An address
+ * past the array is harmless. */
+static inline void pl_fetch_ahead(const void *address) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)address + 6144), 0, 2);
+}
 
 /* The arrays that commit writes, a bit each. */
 static inline unsigned pl_written(pl_form form) {

@@ -7,7 +7,7 @@
 #include <xxhash.h>
 
 #include "base/bitstream.h"
-#include "kernels/kernels.h"
+#include "kernels/patching.h"
 
 /* A symbol is excess << 5 | exponent code << 1 | unexpected sign. */
 enum {
@@ -152,6 +152,7 @@ static size_t join_values(pl_value_model model, const uint8_t *restrict symbols,
 }
 
 static void install_portable(pl_kernels *kernels) {
+    install_patching(kernels);
     kernels->hash = hash;
     kernels->popcount = popcount;
     kernels->split_values = split_values;

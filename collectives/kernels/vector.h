@@ -13,16 +13,12 @@
 enum {
     FEW = 7,         /* entries in a word */
     NORM_WORDS = 16, /* whose squares are summed as floats, before going into a double */
-    LINE = 16,       /* elements in a cache line */
-    AHEAD = 6144     /* bytes */
+    LINE = 16        /* elements in a cache line */
 };
 
-/* The processor's own prefetcher stops at the end of each page. This asks for a line of a later
- * page, into the second-level cache, which has more misses in flight than the first. An address
- * past the array is harmless. */
 INLINE void fetch_ahead(const float *array, size_t i) {
-    if (i % LINE == 0) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-        __builtin_prefetch((const void *)((uintptr_t)(array + i) + AHEAD), 0, 2);
+    if (i % LINE == 0)
+        pl_fetch_ahead(array + i);
 }
 
 /* The arrays that s is formed from. */

@@ -1,0 +1,258 @@
+/* The public calls, but for the broadcast: they check and convert their arguments. */
+#include <stdlib.h>
+
+#include "allreduce/config.h"
+#include "sync/apply.h"
+#include "sync/chain.h"
+#include "sync/diff.h"
+#include "sync/draft.h"
+#include "sync/publish.h"
+#include "sync/pull.h"
+
+_Static_assert(sizeof(pulse_patch_info) == 80 && sizeof(pulse_sync_report) == 40 &&
+                   sizeof(pulse_chain_config) == 24,
+               "programs built against smaller structs must keep working");
+
+#define REQUIRE(pointer)                                                                           \
+    do {                                                                                           \
+        if (!(pointer))                                                                            \
+            return pl_refuse(PULSE_ERROR_ARGUMENT, #pointer " is NULL");                           \
+    } while (0)
+
+pulse_status pulse_sync_create(int threads, pulse_sync **sync) {
+    REQUIRE(sync);
+    pl_error error = {0};
+    *sync = pl_make_sync(threads, &pl_host_sync, &error);
+    return pl_report(&error);
+}
+
+pulse_status pulse_sync_digest(pulse_sync *sync, const pulse_tensor *tensors, size_t count,
+                               uint64_t *digest) {
+    REQUIRE(digest);
+    pl_error error = {0};
+    pl_checkpoint weights;
+    if (pl_accept_tensors(sync, tensors, count, "tensors", &weights, &error) &&
+        pl_take_digests(sync, &weights, &error))
+        *digest = pl_weights_digest(&weights);
+    pl_checkpoint_free(&weights);
+    return pl_report(&error);
+}
+
+pulse_status pulse_sync_diff(pulse_sync *sync, const pulse_tensor *base, size_t base_count,
+                             const pulse_tensor *next, size_t next_count, uint64_t base_step,
+                             uint64_t step, pulse_patch **patch) {
+    REQUIRE(patch);
+    pl_error error = {0};
+    pl_checkpoint before;
+    pl_checkpoint after = {0};
+    *patch = NULL;
+    if (pl_accept_tensors(sync, base, base_count, "base", &before, &error) &&
+        pl_accept_tensors(sync, next, next_count, "next", &after, &error))
+        *patch = pl_make_patch(sync, base ? &before : NULL, &after,
+                               (pl_header){.base_step = base_step, .step = step}, &error);
+    pl_checkpoint_free(&before);
+    pl_checkpoint_free(&after);
+    return pl_report(&error);
+}
+
+pulse_status pulse_sync_apply(pulse_sync *sync, const pulse_patch *patch,
+                              const pulse_tensor *tensors, size_t count) {
+    REQUIRE(patch);
+    pl_error error = {0};
+    pl_checkpoint target;
+    if (pl_accept_tensors(sync, tensors, count, "tensors", &target, &error) &&
+        pl_check_writable(&target, &error))
+        pl_apply(sync, patch, &target, &error);
+    pl_checkpoint_free(&target);
+    return pl_report(&error);
+}
+
+pulse_status pulse_sync_walk(pulse_sync *sync, const pulse_patch *patch,
+                             const pulse_tensor *tensors, size_t count, pulse_changes_fn visit,
+                             void *context) {
+    REQUIRE(patch);
+    REQUIRE(visit);
+    pl_error error = {0};
+    pl_checkpoint base;
+    pl_application application = {0};
+    if (pl_accept_tensors(sync, tensors, count, "tensors", &base, &error) &&
+        pl_check_writable(&base, &error) && pl_prepare(sync, patch, &base, &application, &error))
+        pl_visit(sync, &application, visit, context, &error);
+    pl_discard(&application);
+    pl_checkpoint_free(&base);
+    return pl_report(&error);
+}
+
+const void *pulse_patch_bytes(const pulse_patch *patch, size_t *size) {
+    if (size)
+        *size = patch ? patch->store.size : 0;
+    return patch ? patch->store.data : NULL;
+}
+
+/* Moves a patch that is in a file into memory. Messages name the file until then. */
+static bool take_into_memory(pulse_patch *patch, pl_error *error) {
+    size_t size = patch->store.size;
+    uint8_t *bytes = malloc(size);
+    if (!bytes)
+        return pl_no_memory(error);
+    if (!pl_store_read(&patch->store, 0, size, bytes, error)) {
+        free(bytes);
+        return false;
+    }
+    pl_store_close(&patch->store);
+    patch->store = (pl_store){.data = bytes, .capacity = size, .size = size};
+    return true;
+}
+
+static pulse_status hand_out(pulse_patch *made, pulse_patch **patch, pl_error *error) {
+    if (made && pl_check_records(made, error) &&
+        (!made->store.path || take_into_memory(made, error)))
+        *patch = made;
+    else
+        pulse_patch_destroy(made);
+    return pl_report(error);
+}
+
+pulse_status pulse_patch_from_bytes(const void *bytes, size_t size, pulse_patch **patch) {
+    REQUIRE(patch);
+    *patch = NULL;
+    pl_error error = {0};
+    if (size > 0)
+        REQUIRE(bytes);
+    return hand_out(pl_patch_from((pl_store){.data = (uint8_t *)bytes, .size = size}, &error),
+                    patch, &error);
+}
+
+pulse_status pulse_patch_load(const char *path, pulse_patch **patch) {
+    REQUIRE(patch);
+    *patch = NULL;
+    REQUIRE(path);
+    pl_error error = {0};
+    return hand_out(pl_patch_open(path, &error), patch, &error);
+}
+
+pulse_status pulse_patch_save(const pulse_patch *patch, const char *path) {
+    REQUIRE(patch);
+    REQUIRE(path);
+    pl_error error = {0};
+    pl_draft draft;
+    if (pl_draft_open(&draft, path, false, &error) &&
+        pl_store_append(&draft.store, patch->store.data, patch->store.size, &error) &&
+        pl_draft_flush(&draft, &error))
+        pl_draft_publish(&draft, true, &error);
+    pl_draft_close(&draft);
+    return pl_report(&error);
+}
+
+pulse_status pulse_patch_get_info(const pulse_patch *patch, pulse_patch_info *info) {
+    REQUIRE(patch);
+    REQUIRE(info);
+    const pl_header *header = &patch->header;
+    pulse_patch_info ours = {.size = sizeof ours,
+                             .bytes = header->size,
+                             .base_step = header->base_step,
+                             .step = header->step,
+                             .base_digest = header->base_digest,
+                             .digest = header->digest,
+                             .tensors = patch->tensor_count,
+                             .is_anchor = (header->flags & PL_IS_ANCHOR) != 0,
+                             .format_version = (int)header->version};
+    for (size_t i = 0; i < patch->tensor_count; i++) {
+        ours.elements += patch->tensors[i]->count;
+        ours.changed += pl_changed_elements(patch->tensors[i]);
+    }
+    pl_error error = {0};
+    pl_write_sized(info, &ours, sizeof ours, "PULSE_PATCH_INFO_INIT", &error);
+    return pl_report(&error);
+}
+
+pulse_status pulse_patch_get_tensor(const pulse_patch *patch, size_t index, pulse_tensor *tensor,
+                                    uint64_t *changed) {
+    REQUIRE(patch);
+    REQUIRE(tensor);
+    if (index >= patch->tensor_count)
+        return pl_refuse(PULSE_ERROR_ARGUMENT, "index is %zu, and the patch has %zu tensors", index,
+                         patch->tensor_count);
+    const pl_part *part = patch->tensors[index];
+    *tensor = (pulse_tensor){
+        part->name, NULL, part->count, (pulse_dtype)part->dtype, PL_MAX(part->ndim, 0),
+        part->shape};
+    if (changed)
+        *changed = pl_changed_elements(part);
+    return PULSE_OK;
+}
+
+static bool write_report(pulse_sync_report *report, const pulse_sync_report *ours,
+                         pl_error *error) {
+    return !report || pl_write_sized(report, ours, sizeof *ours, "PULSE_SYNC_REPORT_INIT", error);
+}
+
+static bool check_snapshot(const pl_checkpoint *snapshot, const pl_checkpoint *next,
+                           pl_error *error) {
+    for (size_t i = 0; i < snapshot->count; i++)
+        if (!pl_find_match(snapshot, &next->parts[i]))
+            return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                           "the snapshot has no buffer with the name, type and count of %s",
+                           pl_title_of(&next->parts[i]).text);
+    return pl_check_writable(snapshot, error);
+}
+
+pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
+                                 const pulse_tensor *snapshot, const pulse_tensor *next,
+                                 size_t count, uint64_t step, const pulse_chain_config *config,
+                                 pulse_sync_report *report) {
+    pl_error error = {0};
+    pulse_chain_config settings = PULSE_CHAIN_CONFIG_INIT;
+    pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
+    pl_checkpoint before = {0};
+    pl_checkpoint after = {0};
+    if (write_report(report, &done, &error) &&
+        (!config ||
+         pl_read_sized(&settings, sizeof settings, config, "PULSE_CHAIN_CONFIG_INIT", &error)) &&
+        pl_accept_tensors(sync, next, count, "next", &after, &error) &&
+        pl_accept_tensors(sync, snapshot, snapshot ? count : 0, "snapshot", &before, &error) &&
+        check_snapshot(&before, &after, &error) &&
+        pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, &settings, &done,
+                   &error)) {
+        write_report(report, &done, &error);
+        /* From the chain itself, which also shows that workers can read it. */
+        if (snapshot)
+            pl_pull(sync, directory, &before, done.step, &done, &error);
+    }
+    pl_checkpoint_free(&before);
+    pl_checkpoint_free(&after);
+    return pl_report(&error);
+}
+
+pulse_status pulse_chain_pull(pulse_sync *sync, const char *directory, const pulse_tensor *tensors,
+                              size_t count, uint64_t step, pulse_sync_report *report) {
+    pl_error error = {0};
+    pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
+    pl_checkpoint buffers = {0};
+    if (write_report(report, &done, &error) &&
+        pl_accept_tensors(sync, tensors, count, "tensors", &buffers, &error)) {
+        pl_pull(sync, directory, &buffers, step, &done, &error);
+        write_report(report, &done, &error);
+    }
+    pl_checkpoint_free(&buffers);
+    return pl_report(&error);
+}
+
+pulse_status pulse_chain_latest(const char *directory, uint64_t *step) {
+    REQUIRE(step);
+    pl_error error = {0};
+    pl_chain chain;
+    const pl_chain_step *latest = pl_chain_list(&chain, directory, &error)
+                                      ? pl_chain_find(&chain, PULSE_ANY_STEP, &error)
+                                      : NULL;
+    if (latest)
+        *step = latest->number;
+    pl_chain_free(&chain);
+    return pl_report(&error);
+}
+
+pulse_status pulse_chain_prune(const char *directory, uint64_t keep) {
+    pl_error error = {0};
+    pl_prune(directory, keep, &error);
+    return pl_report(&error);
+}

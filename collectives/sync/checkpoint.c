@@ -1,0 +1,194 @@
+#include "sync/checkpoint.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+static const struct {
+    const char *name;
+    pl_layout layout;
+} types[PL_LAST_DTYPE + 1] = {
+    [PL_NO_TENSOR] = {"bytes", {1}},
+    [PULSE_BF16] = {"BF16", {2, 7, 0xFF}},
+    [PULSE_F16] = {"F16", {2, 10, 0x1F}},
+    [PULSE_F32] = {"F32", {4, 23, 0xFF}},
+    [PULSE_F64] = {"F64", {8}},
+    [PULSE_F8_E4M3] = {"F8_E4M3", {1, 3, 0x0F}},
+    [PULSE_F8_E5M2] = {"F8_E5M2", {1, 2, 0x1F}},
+    [PULSE_I8] = {"I8", {1}},
+    [PULSE_U8] = {"U8", {1}},
+    [PULSE_I16] = {"I16", {2}},
+    [PULSE_U16] = {"U16", {2}},
+    [PULSE_I32] = {"I32", {4}},
+    [PULSE_U32] = {"U32", {4}},
+    [PULSE_I64] = {"I64", {8}},
+    [PULSE_U64] = {"U64", {8}},
+    [PULSE_BOOL] = {"BOOL", {1}},
+};
+
+pl_layout pl_layout_of(unsigned dtype) {
+    return types[dtype].layout;
+}
+
+const char *pl_dtype_name(unsigned dtype) {
+    return types[dtype].name;
+}
+
+pl_title pl_title_of(const pl_part *part) {
+    pl_title title;
+    /* A file's other parts are named by their number in it, a colon and its path. */
+    const char *path = part->dtype == PL_NO_TENSOR ? strchr(part->name, ':') : NULL;
+    if (path && !path[1])
+        snprintf(title.text, sizeof title.text, "the header");
+    else
+        snprintf(title.text, sizeof title.text, "%s \"%s\"", path ? "file" : "tensor",
+                 pl_brief(path ? path + 1 : part->name));
+    return title;
+}
+
+bool pl_shape_fits(const size_t *shape, int ndim, size_t count) {
+    if (ndim < 0 || ndim > PL_MOST_DIMENSIONS)
+        return false;
+    size_t product = 1;
+    bool overflows = false;
+    bool empty = false;
+    for (int i = 0; i < ndim; i++) {
+        overflows |= __builtin_mul_overflow(product, shape[i], &product);
+        empty |= shape[i] == 0;
+    }
+    return (empty || !overflows) && product == count;
+}
+
+static const char *objection(const pulse_tensor *tensor) {
+    if (tensor->dtype != PULSE_F32_AS_BF16 && (unsigned)tensor->dtype - 1 >= PL_LAST_DTYPE)
+        return "its dtype is not a pulse_dtype";
+    if (tensor->count > 0 && !tensor->data)
+        return "its data is NULL";
+    if (tensor->count > PTRDIFF_MAX / 8)
+        return "its count is more than memory holds";
+    bool fits = tensor->shape ? pl_shape_fits(tensor->shape, tensor->ndim, tensor->count)
+                              : tensor->ndim == 0;
+    return fits ? NULL : "its ndim and shape do not multiply to its count";
+}
+
+bool pl_checkpoint_from(const pulse_tensor *tensors, size_t count, const char *label,
+                        pl_checkpoint *checkpoint, pl_error *error) {
+    const pulse_status bad = PULSE_ERROR_ARGUMENT;
+    *checkpoint = (pl_checkpoint){0};
+    if (count > 0 && !tensors)
+        return pl_fail(error, bad, "%s is NULL, and its count is not 0", label);
+    checkpoint->parts = calloc(PL_MAX(count, 1), sizeof(pl_part));
+    if (!checkpoint->parts)
+        return pl_no_memory(error);
+    for (const pulse_tensor *tensor = tensors; checkpoint->count < count; tensor++) {
+        if (!tensor->name)
+            return pl_fail(error, bad, "%s[%zu].name is NULL", label, checkpoint->count);
+        if (objection(tensor))
+            return pl_fail(error, bad, "%s[%zu], \"%s\": %s", label, checkpoint->count,
+                           pl_brief(tensor->name), objection(tensor));
+        bool is_master = tensor->dtype == PULSE_F32_AS_BF16;
+        checkpoint->parts[checkpoint->count++] =
+            (pl_part){.name = tensor->name,
+                      .dtype = is_master ? PULSE_BF16 : tensor->dtype,
+                      .count = tensor->count,
+                      .ndim = tensor->shape ? tensor->ndim : -1,
+                      .shape = tensor->shape,
+                      .data = tensor->data,
+                      .is_master = is_master};
+    }
+    return pl_sort_parts(checkpoint, bad, error);
+}
+
+static int by_name(const void *left, const void *right) {
+    const pl_part *a = *(const pl_part *const *)left;
+    const pl_part *b = *(const pl_part *const *)right;
+    int order = (a->dtype == PL_NO_TENSOR) - (b->dtype == PL_NO_TENSOR);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+bool pl_sort_parts(pl_checkpoint *checkpoint, pulse_status status, pl_error *error) {
+    free(checkpoint->by_name);
+    pl_part **sorted = checkpoint->by_name = calloc(checkpoint->count + 1, sizeof(pl_part *));
+    if (!sorted)
+        return pl_no_memory(error);
+    for (size_t i = 0; i < checkpoint->count; i++)
+        sorted[i] = &checkpoint->parts[i];
+    qsort(sorted, checkpoint->count, sizeof(pl_part *), by_name);
+    for (size_t i = 1; i < checkpoint->count; i++)
+        if (by_name(&sorted[i - 1], &sorted[i]) == 0)
+            return pl_fail(error, status, "%s is listed twice", pl_title_of(sorted[i]).text);
+    return true;
+}
+
+void pl_checkpoint_free(pl_checkpoint *checkpoint) {
+    free(checkpoint->parts);
+    free(checkpoint->files);
+    free(checkpoint->by_name);
+    *checkpoint = (pl_checkpoint){0};
+}
+
+pl_part *pl_find_namesake(const pl_checkpoint *checkpoint, const pl_part *part) {
+    if (checkpoint->count == 0 || (checkpoint->tensors_only && part->dtype == PL_NO_TENSOR))
+        return NULL;
+    pl_part **found =
+        bsearch(&part, checkpoint->by_name, checkpoint->count, sizeof(pl_part *), by_name);
+    return found ? *found : NULL;
+}
+
+pl_part *pl_find_match(const pl_checkpoint *checkpoint, const pl_part *part) {
+    pl_part *found = pl_find_namesake(checkpoint, part);
+    return found && found->dtype == part->dtype && found->count == part->count ? found : NULL;
+}
+
+bool pl_has_shape_of(const pl_part *part, const pl_part *other) {
+    bool same = part->ndim == other->ndim;
+    for (int i = 0; same && i < part->ndim; i++)
+        same = part->shape[i] == other->shape[i];
+    return same || other->ndim < 0;
+}
+
+bool pl_has_file(const pl_checkpoint *checkpoint, const char *path) {
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        if (strcmp(checkpoint->files[i].path, path) == 0)
+            return true;
+    return false;
+}
+
+size_t pl_tensor_count(const pl_checkpoint *checkpoint) {
+    size_t count = 0;
+    for (size_t i = 0; i < checkpoint->count; i++)
+        count += checkpoint->parts[i].dtype != PL_NO_TENSOR;
+    return count;
+}
+
+uint64_t pl_weights_digest(const pl_checkpoint *checkpoint) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        const pl_part *part = &checkpoint->parts[i];
+        const uint64_t words[] = {XXH3_64bits(part->name, strlen(part->name)), part->dtype,
+                                  part->count, part->digest};
+        sum += part->dtype == PL_NO_TENSOR ? 0 : XXH3_64bits(words, sizeof words);
+    }
+    return sum;
+}
+
+bool pl_holds(const pl_checkpoint *own, const pl_checkpoint *wanted) {
+    if (pl_weights_digest(own) != pl_weights_digest(wanted))
+        return false;
+    for (size_t i = 0; own->file_count > 0 && i < wanted->count; i++) {
+        const pl_part *part = pl_find_match(own, &wanted->parts[i]);
+        if (part && !pl_has_shape_of(part, &wanted->parts[i]))
+            return false;
+    }
+    if (own->file_count == 0 || wanted->file_count == 0)
+        return true;
+    bool same = own->count == wanted->count && own->file_count == wanted->file_count;
+    for (size_t i = 0; same && i < own->count; i++)
+        same = own->parts[i].digest == wanted->parts[i].digest &&
+               own->parts[i].count == wanted->parts[i].count;
+    for (size_t i = 0; same && i < own->file_count; i++)
+        same = strcmp(own->files[i].path, wanted->files[i].path) == 0 &&
+               own->files[i].parts == wanted->files[i].parts &&
+               own->files[i].flags == wanted->files[i].flags;
+    return same;
+}

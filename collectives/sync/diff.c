@@ -1,0 +1,104 @@
+#include "sync/diff.h"
+
+#include <stdlib.h>
+
+typedef struct work {
+    pl_store *out;
+    pl_pair *pairs;     /* the result's parts, and then the base's that have no match */
+    pl_part *described; /* the result's, as the index has them */
+    pl_record *records;
+    size_t record_count;
+    pl_removal *removals;
+    size_t removal_count;
+} work;
+
+static bool append(void *context, const pl_piece *piece, pl_error *error) {
+    work *all = context;
+    all->records[all->record_count++] = piece->record;
+    return pl_store_append(all->out, piece->bytes, piece->record.size, error);
+}
+
+static void find_removals(work *all, const pl_checkpoint *base, const pl_checkpoint *next) {
+    for (size_t i = 0; i < base->count; i++)
+        if (base->parts[i].dtype != PL_NO_TENSOR && !pl_find_namesake(next, &base->parts[i]))
+            all->removals[all->removal_count++] = (pl_removal){base->parts[i].name, false};
+    for (size_t i = 1; i < base->file_count; i++)
+        if (!pl_has_file(next, base->files[i].path))
+            all->removals[all->removal_count++] = (pl_removal){base->files[i].path, true};
+}
+
+static bool code_parts(pulse_sync *sync, work *all, pl_checkpoint *base, pl_checkpoint *next,
+                       pl_error *error) {
+    pl_pair *unmatched = all->pairs + next->count;
+    size_t unmatched_count = 0;
+    for (size_t i = 0; i < next->count; i++)
+        all->pairs[i] = (pl_pair){&next->parts[i], pl_find_match(base, &next->parts[i])};
+    for (size_t i = 0; i < base->count && !base->has_digests; i++)
+        if (!pl_find_match(next, &base->parts[i]) || !pl_find_match(base, &base->parts[i]))
+            unmatched[unmatched_count++].part = &base->parts[i];
+    if (!pl_sweep(sync, PL_DIFF, all->pairs, next->count, append, all, error) ||
+        !pl_sweep(sync, PL_DIGEST, unmatched, unmatched_count, NULL, NULL, error))
+        return false;
+
+    for (size_t i = 0; i < unmatched_count; i++)
+        ((pl_part *)unmatched[i].part)->digest = unmatched[i].digest;
+    const pl_record *records = all->records;
+    for (size_t i = 0; i < next->count; i++) {
+        const pl_pair *pair = &all->pairs[i];
+        if (pair->part->file && !pl_store_is_unchanged(pair->part->file, error))
+            return false;
+        next->parts[i].digest = pair->digest;
+        if (pair->base)
+            ((pl_part *)pair->base)->digest = pair->base_digest;
+        pl_part *described = &all->described[i];
+        *described = next->parts[i];
+        described->records = records;
+        described->has_base = pair->base != NULL;
+        described->base_digest = pair->base_digest;
+        records += pl_chunk_count(described);
+    }
+    base->has_digests = next->has_digests = true;
+    return true;
+}
+
+bool pl_diff(pulse_sync *sync, pl_checkpoint *base, pl_checkpoint *next, pl_header *header,
+             pl_store *out, pl_error *error) {
+    pl_checkpoint nothing = {0};
+    *header = (pl_header){.flags = base ? 0 : PL_IS_ANCHOR,
+                          .base_step = base ? header->base_step : 0,
+                          .step = header->step};
+    base = base ? base : &nothing;
+    size_t chunks = 0;
+    for (size_t i = 0; i < next->count; i++)
+        chunks += pl_chunk_count(&next->parts[i]);
+    work all = {.out = out,
+                .pairs = calloc(next->count + base->count + 1, sizeof(pl_pair)),
+                .described = calloc(next->count + 1, sizeof(pl_part)),
+                .records = calloc(chunks + 1, sizeof(pl_record)),
+                .removals = calloc(base->count + base->file_count + 1, sizeof(pl_removal))};
+    bool done = false;
+    if (!all.pairs || !all.described || !all.records || !all.removals) {
+        pl_no_memory(error);
+    } else if (pl_store_append(out, header, sizeof *header, error) &&
+               code_parts(sync, &all, base, next, error)) {
+        const pl_checkpoint result = {all.described, next->count, next->files, next->file_count};
+        find_removals(&all, base, next);
+        header->base_digest = pl_weights_digest(base);
+        header->digest = pl_weights_digest(next);
+        done = pl_finish_patch(out, header, &result, all.removals, all.removal_count, error);
+    }
+    free(all.pairs);
+    free(all.described);
+    free(all.records);
+    free(all.removals);
+    return done;
+}
+
+pulse_patch *pl_make_patch(pulse_sync *sync, pl_checkpoint *base, pl_checkpoint *next,
+                           pl_header header, pl_error *error) {
+    pl_store out = {0};
+    if (pl_diff(sync, base, next, &header, &out, error))
+        return pl_patch_from(out, error);
+    pl_store_close(&out);
+    return NULL;
+}

@@ -1,0 +1,242 @@
+#include "sync/publish.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "sync/chain.h"
+#include "sync/diff.h"
+#include "sync/draft.h"
+
+/* Returns what to close, or -1. The system lets go when a process dies. Without a lock, a name can
+ * still be taken only once. A signal ends the wait if `sync` is to give up, which its next sweep
+ * then does. */
+static int lock_chain(const char *directory, const pulse_sync *sync) {
+    char *path = pl_join(directory, ".lock");
+    int descriptor = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666) : -1;
+    free(path);
+    while (descriptor >= 0 && flock(descriptor, LOCK_EX) != 0 && errno == EINTR)
+        if (sync && sync->progress && !sync->progress(0, 0))
+            break;
+    return descriptor;
+}
+
+static void unlock_chain(int descriptor) {
+    if (descriptor < 0)
+        return;
+    flock(descriptor, LOCK_UN); /* in case another thread has forked */
+    close(descriptor);
+}
+
+static bool remove_entry(const char *directory, uint64_t step, pl_entry_kind kind,
+                         pl_error *error) {
+    char *path = pl_entry_path(directory, step, kind);
+    bool removed = path ? unlink(path) == 0 || errno == ENOENT || pl_fail_on(error, "remove", path)
+                        : pl_no_memory(error);
+    free(path);
+    return removed;
+}
+
+/* Whether the steps after this one need nothing before it. */
+static bool can_start(pl_chain *chain, size_t first) {
+    pl_chain_step *start = &chain->steps[first];
+    if (!pl_entry_header(chain, &start->entries[PL_ANCHOR_FILE]))
+        return false;
+    for (pl_chain_step *step = start + 1; step < chain->steps + chain->count; step++) {
+        const pl_header *patch = pl_entry_header(chain, &step->entries[PL_PATCH_FILE]);
+        if (patch && patch->base_step < start->number)
+            return false;
+    }
+    pulse_patch *anchor = pl_entry_open(chain, &start->entries[PL_ANCHOR_FILE]);
+    bool whole = anchor && pl_check_records(anchor, &(pl_error){0});
+    pulse_patch_destroy(anchor);
+    return whole;
+}
+
+static bool prune_locked(const char *directory, uint64_t keep, pl_error *error) {
+    pl_chain chain;
+    bool done = pl_chain_list(&chain, directory, error);
+    size_t first = done ? chain.count - PL_MIN(keep, chain.count) : 0;
+    while (first > 0 && !can_start(&chain, first))
+        first--;
+    /* From the latest down, so that all that is left at any time can be reached. */
+    while (done && first-- > 0)
+        done = remove_entry(directory, chain.steps[first].number, PL_PATCH_FILE, error) &&
+               remove_entry(directory, chain.steps[first].number, PL_ANCHOR_FILE, error);
+    pl_chain_free(&chain);
+    return done;
+}
+
+bool pl_prune(const char *directory, uint64_t keep, pl_error *error) {
+    if (!directory || !directory[0] || keep == 0)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "%s",
+                       keep ? "the chain's directory is NULL or empty" : "keep must be at least 1");
+    int lock = lock_chain(directory, NULL);
+    bool done = prune_locked(directory, keep, error);
+    unlock_chain(lock);
+    return done;
+}
+
+typedef struct publication {
+    pulse_sync *sync;
+    pl_chain chain;
+    pl_checkpoint *next;
+    uint64_t step;
+    bool reshaped; /* its tensors are not the latest step's */
+    pl_draft drafts[PL_ENTRY_KINDS];
+    pl_header headers[PL_ENTRY_KINDS];
+} publication;
+
+static bool draft_entry(publication *own, pl_entry_kind kind, pl_checkpoint *base,
+                        uint64_t base_step, pl_error *error) {
+    pl_draft *draft = &own->drafts[kind];
+    char *path = pl_entry_path(own->chain.directory, own->step, kind);
+    own->headers[kind] = (pl_header){.base_step = base_step, .step = own->step};
+    bool done = (path || pl_no_memory(error)) && pl_draft_open(draft, path, false, error) &&
+                pl_diff(own->sync, base, own->next, &own->headers[kind], &draft->store, error) &&
+                pl_draft_flush(draft, error);
+    free(path);
+    return done;
+}
+
+static bool has_tensors_of(const pl_checkpoint *own, const pl_checkpoint *other) {
+    for (size_t i = 0; i < other->count; i++)
+        if (other->parts[i].dtype != PL_NO_TENSOR && !pl_find_match(own, &other->parts[i]))
+            return false;
+    return pl_tensor_count(own) == pl_tensor_count(other);
+}
+
+/* Drafts a patch if `base` is the latest step. Only the diff tells, unless it has digests already.
+ */
+static bool draft_patch(publication *own, pl_checkpoint *base, pl_error *error) {
+    pl_chain_step *latest = pl_chain_find(&own->chain, PULSE_ANY_STEP, &(pl_error){0});
+    pulse_patch *head = base && latest ? pl_step_open(&own->chain, latest) : NULL;
+    bool done = true;
+    if (head && (!base->has_digests || pl_holds(base, &head->result))) {
+        /* A worker has no files to start from if the latest step had none. */
+        pl_checkpoint weights = *base;
+        if (head->result.file_count == 0) {
+            weights.file_count = 0;
+            weights.tensors_only = true;
+        }
+        done = draft_entry(own, PL_PATCH_FILE, &weights, latest->number, error);
+        base->has_digests = weights.has_digests;
+        own->reshaped = !has_tensors_of(own->next, &head->result);
+        if (done && !pl_holds(base, &head->result))
+            pl_draft_close(&own->drafts[PL_PATCH_FILE]);
+    }
+    pulse_patch_destroy(head);
+    return done;
+}
+
+/* By headers alone. A broken link makes one due, which mends the chain. So do new tensors, since a
+ * worker's buffers fit the steps on only one side of them. */
+static bool anchor_is_due(publication *own, uint64_t every) {
+    pl_chain_step *step = own->drafts[PL_PATCH_FILE].hidden && !own->reshaped
+                              ? pl_step_before(&own->chain, &own->headers[PL_PATCH_FILE])
+                              : NULL;
+    for (uint64_t since = 1; step && since < every; since++) {
+        if (pl_entry_header(&own->chain, &step->entries[PL_ANCHOR_FILE]))
+            return false;
+        const pl_header *patch = pl_entry_header(&own->chain, &step->entries[PL_PATCH_FILE]);
+        step = patch ? pl_step_before(&own->chain, patch) : NULL;
+    }
+    return true;
+}
+
+static bool conflict(const publication *own, const char *clause, pl_error *error) {
+    const pl_chain *chain = &own->chain;
+    uint64_t latest = chain->count ? chain->steps[chain->count - 1].number : 0;
+    return pl_fail(error, PULSE_ERROR_CONFLICT,
+                   "step %" PRIu64 " %s in %s; publish a step above %" PRIu64, own->step, clause,
+                   pl_brief(chain->directory), PL_MAX(latest, own->step));
+}
+
+/* Without a lock, another publisher may have given the step its other kind of file meanwhile. */
+static bool has_rival(const publication *own, pl_entry_kind kind) {
+    pl_entry other = {PL_UNREAD, kind == PL_PATCH_FILE ? PL_ANCHOR_FILE : PL_PATCH_FILE, own->step};
+    const pl_header *header = pl_entry_header(&(pl_chain){own->chain.directory}, &other);
+    return header && header->digest != own->headers[kind].digest;
+}
+
+static bool reveal(publication *own, pulse_sync_report *report, pl_error *error) {
+    if (own->drafts[PL_PATCH_FILE].hidden && own->drafts[PL_ANCHOR_FILE].hidden &&
+        own->headers[PL_PATCH_FILE].digest != own->headers[PL_ANCHOR_FILE].digest)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "the weights changed while they were published");
+    for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS; kind++) {
+        pl_error cause = {0};
+        if (!own->drafts[kind].hidden)
+            continue;
+        if (!pl_draft_publish(&own->drafts[kind], false, &cause) &&
+            cause.status != PULSE_ERROR_CONFLICT)
+            return pl_fail(error, cause.status, "%s", cause.text);
+        if (cause.status == PULSE_OK && !has_rival(own, kind)) {
+            pl_count_entry(report, &own->headers[kind]);
+            continue;
+        }
+        if (cause.status == PULSE_OK)
+            remove_entry(own->chain.directory, own->step, kind, &cause);
+        return conflict(own, "was taken by another publisher", error);
+    }
+    return true;
+}
+
+static bool is_repeat(publication *own, pulse_sync_report *report, pl_error *error) {
+    pl_chain_step *step = pl_chain_find(&own->chain, own->step, &(pl_error){0});
+    if (!step)
+        return conflict(own, "is older than the latest", error);
+    pulse_patch *stored = pl_step_open(&own->chain, step);
+    if (!stored)
+        return conflict(own, "is there already, but damaged", error);
+    bool same = pl_take_digests(own->sync, own->next, error) &&
+                (pl_holds(own->next, &stored->result) ||
+                 conflict(own, "is there already, with other contents", error));
+    pulse_patch_destroy(stored);
+    if (same)
+        report->step = own->step;
+    return same;
+}
+
+static bool publish_locked(publication *own, pl_checkpoint *base, const pulse_chain_config *config,
+                           pulse_sync_report *report, pl_error *error) {
+    const pl_chain_step *latest = pl_chain_find(&own->chain, PULSE_ANY_STEP, &(pl_error){0});
+    if (own->step == PULSE_ANY_STEP)
+        own->step = latest ? latest->number + 1 : 0;
+    if (own->step == PULSE_ANY_STEP)
+        return pl_fail(error, PULSE_ERROR_CONFLICT, "the chain has used up its step numbers");
+    if (latest && own->step <= latest->number)
+        return is_repeat(own, report, error);
+    return draft_patch(own, base, error) &&
+           (!anchor_is_due(own, config->anchor_every) ||
+            draft_entry(own, PL_ANCHOR_FILE, NULL, 0, error)) &&
+           reveal(own, report, error);
+}
+
+bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl_checkpoint *next,
+                uint64_t step, const pulse_chain_config *config, pulse_sync_report *report,
+                pl_error *error) {
+    if (!directory || !directory[0])
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "the chain's directory is NULL or empty");
+    if (config->anchor_every == 0)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "anchor_every must be at least 1");
+    if (!pl_make_folder(directory, error))
+        return false;
+    int lock = lock_chain(directory, sync);
+    /* Pruning is never a reason to fail. This one may make the room that is needed. */
+    if (config->keep)
+        prune_locked(directory, config->keep, &(pl_error){0});
+    publication own = {.sync = sync, .next = next, .step = step};
+    bool done = pl_chain_list(&own.chain, directory, error) &&
+                publish_locked(&own, base, config, report, error);
+    pl_draft_close(&own.drafts[PL_PATCH_FILE]);
+    pl_draft_close(&own.drafts[PL_ANCHOR_FILE]);
+    pl_chain_free(&own.chain);
+    if (done && config->keep)
+        prune_locked(directory, config->keep, &(pl_error){0});
+    unlock_chain(lock);
+    return done;
+}

@@ -1,0 +1,57 @@
+#include "sync/pull.h"
+
+#include "sync/apply.h"
+#include "sync/chain.h"
+
+typedef struct puller {
+    pulse_sync *sync;
+    pl_checkpoint *buffers;
+    pulse_sync_report *report;
+    pl_error half_written; /* why, until an anchor has mended it */
+} puller;
+
+static bool take_entry(puller *own, pl_chain *chain, pl_entry *entry, pl_error *error) {
+    pulse_patch *patch = pl_entry_open(chain, entry);
+    if (!patch)
+        return false;
+    pl_error cause = {0};
+    bool was_whole = own->buffers->has_digests;
+    bool applied = pl_apply(own->sync, patch, own->buffers, &cause);
+    if (applied) {
+        pl_count_entry(own->report, &patch->header);
+        own->half_written.status = PULSE_OK;
+        own->buffers->has_digests = true;
+    } else if (was_whole && !own->buffers->has_digests) {
+        own->half_written = cause;
+        own->report->step = PULSE_ANY_STEP;
+    }
+    pulse_patch_destroy(patch);
+    /* Another entry may fit where this one does not, but none will mend these. */
+    if (cause.status == PULSE_ERROR_MEMORY || cause.status == PULSE_ERROR_DEVICE ||
+        cause.status == PULSE_ERROR_ARGUMENT)
+        return pl_fail(error, cause.status, "%s", cause.text);
+    if (!applied)
+        pl_condemn(chain, entry, &cause);
+    return applied;
+}
+
+static bool travel(void *context, pl_chain *chain, pl_chain_step *goal, pl_route route,
+                   pl_error *error) {
+    puller *own = context;
+    for (size_t i = 0; i < route.count; i++)
+        if (!take_entry(own, chain, route.entries[i], error))
+            return false;
+    own->report->step = goal->number;
+    return true;
+}
+
+bool pl_pull(pulse_sync *sync, const char *directory, pl_checkpoint *buffers, uint64_t step,
+             pulse_sync_report *report, pl_error *error) {
+    puller own = {sync, buffers, report};
+    pl_error cause = {0};
+    if (pl_check_writable(buffers, &cause) && pl_take_digests(sync, buffers, &cause) &&
+        pl_follow(directory, step, buffers, travel, &own, &cause))
+        return true;
+    const pl_error *told = own.half_written.status != PULSE_OK ? &own.half_written : &cause;
+    return pl_fail(error, told->status, "%s", told->text);
+}

@@ -1,0 +1,326 @@
+#include "sync/steps.h"
+
+#include "base/bitstream.h"
+
+enum {
+    PLAIN_QUOTIENTS = 6, /* coded in unary; larger ones grow only with their length */
+    PARAMETER_BITS = 6,
+    LENGTH_BITS = 5,
+    SAMPLES = 128,
+    ORDINAL_LIMIT = 1 << 20
+};
+
+static inline uint64_t low_bits(uint64_t bits, unsigned width) {
+    return bits & ((UINT64_C(1) << width) - 1);
+}
+
+static inline unsigned log2_floor(uint64_t value) {
+    return 63 - (unsigned)__builtin_clzll(value);
+}
+
+static uint8_t choose_floor(const uint32_t exponents[256], size_t count) {
+    /* The lowest grade takes enough changes to pay for its own head. */
+    unsigned lowest = 1;
+    size_t wanted = PL_MIN(count / 8, 12 + count / 256);
+    for (size_t below = exponents[1]; below <= wanted && lowest < 255;)
+        below += exponents[++lowest];
+    lowest = lowest == 255 ? 1 : lowest;
+    /* The highest takes what is left after all but a few. */
+    unsigned highest = 255;
+    for (size_t above = 0; highest > 0 && (above += exponents[highest]) <= count / 64;)
+        highest--;
+    return (uint8_t)PL_MAX((int)lowest - 1, (int)highest - (PL_GRADES - 2));
+}
+
+void pl_plan_grades(const uint32_t exponents[256], size_t count, pl_changes *changes) {
+    changes->count = count;
+    changes->floor = choose_floor(exponents, count);
+    memset(changes->ends, 0, sizeof changes->ends);
+    for (unsigned exponent = 0; exponent < 256; exponent++)
+        changes->ends[pl_grade((uint8_t)exponent, changes->floor)] += exponents[exponent];
+    for (unsigned grade = 1; grade < PL_GRADES; grade++)
+        changes->ends[grade] += changes->ends[grade - 1];
+}
+
+/* ---- Writing --------------------------------------------------------------------------------- */
+
+typedef struct writer {
+    pl_bit_writer bits;
+    const uint8_t *end;
+} writer;
+
+static inline bool has_room(const writer *out) {
+    return out->bits.next < out->end;
+}
+
+static void put_wide(pl_bit_writer *out, uint64_t bits, unsigned width) {
+    for (; width > 32; width -= 32, bits >>= 32)
+        pl_put_bits(out, (uint32_t)bits, 32);
+    pl_put_bits(out, low_bits(bits, width), width);
+}
+
+static void put_count(writer *out, uint32_t count) {
+    unsigned length = count ? 1 + log2_floor(count) : 0;
+    if (!has_room(out))
+        return;
+    pl_put_bits(&out->bits, length, LENGTH_BITS);
+    if (length > 1)
+        pl_put_bits(&out->bits, low_bits(count, length - 1), length - 1);
+}
+
+static inline unsigned code_length(uint64_t value, unsigned parameter) {
+    uint64_t quotient = value >> parameter;
+    return parameter + 1 +
+           (quotient <= PLAIN_QUOTIENTS
+                ? (unsigned)quotient
+                : PLAIN_QUOTIENTS + 2 * log2_floor(quotient - (PLAIN_QUOTIENTS - 1)));
+}
+
+static size_t sample_cost(const uint64_t *values, size_t count, size_t stride, unsigned parameter) {
+    size_t cost = 0;
+    for (size_t i = 0; i < count; i += stride)
+        cost += code_length(values[i], parameter);
+    return cost;
+}
+
+/* The mean length suits values with outliers, and is seldom off by more than one. */
+static unsigned choose_parameter(const uint64_t *values, size_t count) {
+    size_t stride = (count / SAMPLES) | 1;
+    size_t lengths = 0;
+    for (size_t i = 0; i < count; i += stride)
+        lengths += log2_floor(values[i] + 1);
+    size_t mean = lengths / pl_ceil_div(count, stride);
+    unsigned best = mean < 62 ? (unsigned)mean : 62;
+    size_t least = sample_cost(values, count, stride, best);
+    for (int way = 1; way >= -1; way -= 2) {
+        for (int next = (int)best + way; next >= 0 && next < 63; next += way) {
+            size_t cost = sample_cost(values, count, stride, (unsigned)next);
+            if (cost >= least)
+                break;
+            best = (unsigned)next;
+            least = cost;
+        }
+    }
+    return best;
+}
+
+static void put_long_code(pl_bit_writer *out, uint64_t value, unsigned parameter) {
+    uint64_t quotient = value >> parameter;
+    uint64_t beyond = quotient - (PLAIN_QUOTIENTS - 1);
+    unsigned extra = quotient <= PLAIN_QUOTIENTS ? 0 : log2_floor(beyond);
+    put_wide(out, 0, extra ? PLAIN_QUOTIENTS + extra : (unsigned)quotient);
+    pl_put_bits(out, 1, 1);
+    put_wide(out, beyond, extra);
+    put_wide(out, value, parameter);
+}
+
+/* Each value is below 2^63. */
+static void put_values(writer *to, const uint64_t *values, size_t count) {
+    if (count == 0 || !has_room(to))
+        return;
+    unsigned parameter = choose_parameter(values, count);
+    pl_put_bits(&to->bits, parameter, PARAMETER_BITS);
+    writer out = *to;
+    for (size_t i = 0; i < count && has_room(&out); i++) {
+        uint64_t quotient = values[i] >> parameter;
+        if (__builtin_expect(quotient <= PLAIN_QUOTIENTS && parameter < 48, 1)) {
+            pl_put_bits(&out.bits, (low_bits(values[i], parameter) << 1 | 1) << quotient,
+                        (unsigned)quotient + 1 + parameter);
+        } else {
+            *to = out;
+            put_long_code(&to->bits, values[i], parameter);
+            out = *to;
+        }
+    }
+    *to = out;
+}
+
+/* Lists the members, or else the numbers below the last member that are absent. */
+static void put_set(writer *out, const uint32_t *members, size_t count, uint64_t *gaps) {
+    if (count == 0 || !has_room(out))
+        return;
+    size_t absent = members[count - 1] + 1 - count;
+    bool inverted = absent < count / 2 + count / 8;
+    pl_put_bits(&out->bits, inverted, 1);
+    if (!inverted) {
+        gaps[0] = members[0];
+        for (size_t i = 1; i < count; i++)
+            gaps[i] = members[i] - members[i - 1] - 1;
+        put_values(out, gaps, count);
+        return;
+    }
+    uint64_t *next = gaps;
+    for (size_t i = 0, at = 0, run = 0; i < count; at++) {
+        bool present = members[i] == at;
+        *next = run;
+        next += !present;
+        run = present ? run + 1 : 0;
+        i += present;
+    }
+    put_count(out, (uint32_t)absent);
+    put_values(out, gaps, absent);
+}
+
+static inline uint64_t magnitude(int64_t step) {
+    return step < 0 ? -(uint64_t)step : (uint64_t)step;
+}
+
+static void put_steps(writer *out, const int64_t *steps, size_t count, pl_changes scratch) {
+    for (size_t first = 0; first < count && has_room(out); first += 32) {
+        unsigned width = (unsigned)PL_MIN(count - first, 32);
+        uint64_t signs = 0;
+        for (unsigned i = 0; i < width; i++)
+            signs |= (uint64_t)steps[first + i] >> 63 << i;
+        pl_put_bits(&out->bits, signs, width);
+    }
+    uint32_t *large = scratch.ordinals;
+    uint64_t *values = (uint64_t *)scratch.steps;
+    uint32_t larges = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        large[larges] = i;
+        larges += magnitude(steps[i]) > 1;
+    }
+    put_count(out, larges);
+    put_set(out, large, larges, values);
+    for (size_t i = 0; i < larges; i++)
+        values[i] = magnitude(steps[large[i]]) - 2;
+    put_values(out, values, larges);
+}
+
+size_t pl_write_steps(const pl_changes *changes, pl_changes scratch, uint8_t *out, size_t room) {
+    writer to = {{.next = out}, out + room};
+    unsigned used = 0;
+    for (unsigned grade = 0; grade < PL_GRADES; grade++)
+        used |= (unsigned)(changes->ends[grade] > pl_grade_start(changes, grade)) << grade;
+    pl_put_bits(&to.bits, changes->floor | used << 8, 8 + PL_GRADES);
+    for (; used; used &= used - 1) {
+        unsigned grade = (unsigned)__builtin_ctz(used);
+        uint32_t start = pl_grade_start(changes, grade);
+        uint32_t count = changes->ends[grade] - start;
+        put_count(&to, count - 1);
+        put_set(&to, changes->ordinals + start, count, (uint64_t *)scratch.steps);
+        put_steps(&to, changes->steps + start, count, scratch);
+    }
+    return has_room(&to) ? (size_t)(pl_bits_end(&to.bits) - out) : 0;
+}
+
+/* ---- Reading --------------------------------------------------------------------------------- */
+
+typedef struct reader {
+    pl_span bytes;
+    size_t at;
+} reader;
+
+static uint64_t take(reader *in, unsigned width) {
+    uint64_t bits = low_bits(pl_peek_bits(in->bytes, in->at), PL_MIN(width, 32));
+    if (width > 32)
+        bits |= low_bits(pl_peek_bits(in->bytes, in->at + 32), width - 32) << 32;
+    in->at += width;
+    return bits;
+}
+
+static size_t take_count(reader *in) {
+    unsigned length = (unsigned)take(in, LENGTH_BITS);
+    return length == 0 ? 0 : (size_t)1 << (length - 1) | take(in, length - 1);
+}
+
+static bool take_long_code(reader *in, unsigned parameter, uint64_t *value) {
+    unsigned zeros = 0;
+    while (take(in, 1) == 0)
+        if (++zeros > PLAIN_QUOTIENTS + 62)
+            return false;
+    unsigned extra = zeros - PL_MIN(zeros, PLAIN_QUOTIENTS);
+    uint64_t quotient =
+        extra ? (UINT64_C(1) << extra | take(in, extra)) + (PLAIN_QUOTIENTS - 1) : zeros;
+    *value = quotient << parameter | take(in, parameter);
+    return quotient >> (63 - parameter) == 0;
+}
+
+static bool take_values(reader *in, uint64_t *values, size_t count) {
+    unsigned parameter = count ? (unsigned)take(in, PARAMETER_BITS) : 0;
+    const pl_span bytes = in->bytes;
+    size_t at = in->at;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bits = pl_peek_bits(bytes, at);
+        unsigned zeros = (unsigned)__builtin_ctzll(bits | 0x100);
+        if (__builtin_expect(zeros <= PLAIN_QUOTIENTS && parameter < 48, 1)) {
+            values[i] = (uint64_t)zeros << parameter | low_bits(bits >> (zeros + 1), parameter);
+            at += zeros + 1 + parameter;
+        } else {
+            in->at = at;
+            if (!take_long_code(in, parameter, &values[i]))
+                return false;
+            at = in->at;
+        }
+    }
+    in->at = at;
+    return true;
+}
+
+static bool take_inverted_set(reader *in, uint32_t *members, size_t count, uint64_t *gaps) {
+    size_t absent = take_count(in);
+    if (absent >= count || !take_values(in, gaps, absent))
+        return false;
+    size_t found = 0;
+    for (size_t skipped = 0; skipped <= absent; skipped++) {
+        if (skipped < absent && gaps[skipped] >= count - found)
+            return false;
+        for (size_t end = skipped < absent ? found + gaps[skipped] : count; found < end; found++)
+            members[found] = (uint32_t)(found + skipped);
+    }
+    return true;
+}
+
+static bool take_set(reader *in, uint32_t *members, size_t count, uint64_t *gaps) {
+    if (count == 0)
+        return true;
+    if (take(in, 1))
+        return take_inverted_set(in, members, count, gaps);
+    if (!take_values(in, gaps, count))
+        return false;
+    uint64_t next = 0;
+    uint64_t any = 0;
+    for (size_t i = 0; i < count; i++) {
+        any |= gaps[i];
+        next += gaps[i] + 1;
+        members[i] = (uint32_t)(next - 1);
+    }
+    return any < ORDINAL_LIMIT && next <= ORDINAL_LIMIT;
+}
+
+static bool take_steps(reader *in, int64_t *steps, size_t count, pl_changes scratch) {
+    for (size_t first = 0; first < count; first += 32) {
+        unsigned width = (unsigned)PL_MIN(count - first, 32);
+        uint64_t signs = take(in, width);
+        for (unsigned i = 0; i < width; i++)
+            steps[first + i] = 1 - 2 * (int64_t)(signs >> i & 1);
+    }
+    uint32_t *large = scratch.ordinals;
+    uint64_t *values = (uint64_t *)scratch.steps;
+    size_t larges = take_count(in);
+    if (larges > count || !take_set(in, large, larges, values) ||
+        (larges > 0 && large[larges - 1] >= count) || !take_values(in, values, larges))
+        return false;
+    for (size_t i = 0; i < larges; i++)
+        steps[large[i]] = (int64_t)((uint64_t)steps[large[i]] * (values[i] + 2));
+    return true;
+}
+
+bool pl_read_steps(pl_span bytes, pl_changes scratch, pl_changes *changes) {
+    reader in = {bytes, 0};
+    changes->floor = (uint8_t)take(&in, 8);
+    uint64_t used = take(&in, PL_GRADES);
+    size_t start = 0;
+    for (unsigned grade = 0; grade < PL_GRADES; grade++) {
+        size_t count = used >> grade & 1 ? take_count(&in) + 1 : 0;
+        if (count > changes->count - start ||
+            (count > 0 &&
+             (!take_set(&in, changes->ordinals + start, count, (uint64_t *)scratch.steps) ||
+              !take_steps(&in, changes->steps + start, count, scratch))))
+            return false;
+        start += count;
+        changes->ends[grade] = (uint32_t)start;
+    }
+    return start == changes->count && pl_ceil_div(in.at, 8) == bytes.size &&
+           pl_peek_bits(bytes, in.at) == 0;
+}

@@ -1,0 +1,188 @@
+#include "sync/sweep.h"
+
+#include <stdlib.h>
+
+#include "base/cores.h"
+
+enum {
+    MAX_THREADS = 1024,
+    MAX_DEFAULT_THREADS = 8,
+    PIECES_A_THREAD = 4,
+    CHUNK_WORDS = PL_CHUNK_BYTES / PL_WORD
+};
+
+typedef struct desk_memory {
+    _Alignas(64) uint8_t chunks[4][PL_CHUNK_ROOM];
+    uint64_t mask[CHUNK_WORDS];
+    uint64_t planes[PL_PLANES * CHUNK_WORDS];
+    uint32_t totals[CHUNK_WORDS + 1];
+    uint32_t ordinals[2][PL_MOST_CHANGES + PL_SLACK];
+    int64_t steps[2][PL_MOST_CHANGES + PL_SLACK];
+} desk_memory;
+
+_Static_assert(PL_CHUNK_ROOM % 64 == 0, "chunks start on cache lines");
+
+static bool make_desk(pl_desk *desk, const pl_kernels *kernels) {
+    desk_memory *memory = aligned_alloc(_Alignof(desk_memory), sizeof *memory);
+    if (!memory)
+        return false;
+    *desk = (pl_desk){.kernels = kernels,
+                      .whole.plane = memory->chunks[0],
+                      .changes = {.ordinals = memory->ordinals[0], .steps = memory->steps[0]},
+                      .spare = {.ordinals = memory->ordinals[1], .steps = memory->steps[1]},
+                      .before = memory->chunks[1],
+                      .after = memory->chunks[2],
+                      .coded = memory->chunks[3],
+                      .mask = memory->mask,
+                      .planes = memory->planes,
+                      .totals = memory->totals,
+                      .memory = memory};
+    return pl_whole_init(&desk->whole);
+}
+
+static bool furnish(pulse_sync *sync, int threads) {
+    sync->pool = pl_pool_create(threads);
+    if (!sync->pool)
+        return false;
+    size_t desks = (size_t)pl_pool_threads(sync->pool);
+    size_t batch = PL_MAX(PIECES_A_THREAD * desks, sync->backend->batch);
+    sync->desks = calloc(desks, sizeof *sync->desks);
+    sync->pieces = calloc(batch, sizeof *sync->pieces);
+    if (!sync->desks || !sync->pieces)
+        return false;
+    for (size_t i = 0; i < desks; i++)
+        if (!make_desk(&sync->desks[i], sync->kernels))
+            return false;
+    for (; sync->batch < batch; sync->batch++)
+        if (!(sync->pieces[sync->batch].bytes = malloc(PL_CHUNK_ROOM)))
+            return false;
+    return true;
+}
+
+pulse_sync *pl_make_sync(int threads, const pl_sync_backend *backend, pl_error *error) {
+    const char *isa = getenv("PULSELOCO_ISA");
+    const char *why;
+    const pl_kernels *kernels = pl_kernels_find(isa, &why);
+    if (!kernels)
+        pl_fail(error, PULSE_ERROR_ARGUMENT, "PULSELOCO_ISA is \"%.64s\"; %s", isa, why);
+    if (threads < 0 || threads > MAX_THREADS)
+        pl_fail(error, PULSE_ERROR_ARGUMENT, "threads is %d; it must be from 0 to %d", threads,
+                MAX_THREADS);
+    if (error->status != PULSE_OK)
+        return NULL;
+    if (threads == 0) {
+        const pl_seat seat = pl_seat_here();
+        int cores = pl_cores_usable(&seat, 1, 0);
+        threads = PL_MIN(cores, MAX_DEFAULT_THREADS);
+    }
+    pulse_sync *sync = calloc(1, sizeof *sync);
+    if (sync) {
+        sync->kernels = kernels;
+        sync->backend = backend;
+        if (furnish(sync, threads))
+            return sync;
+    }
+    pulse_sync_destroy(sync);
+    pl_no_memory(error);
+    return NULL;
+}
+
+void pulse_sync_destroy(pulse_sync *sync) {
+    if (!sync)
+        return;
+    if (sync->device)
+        sync->backend->destroy(sync);
+    for (int i = 0; sync->desks && i < pl_pool_threads(sync->pool); i++) {
+        pl_whole_destroy(&sync->desks[i].whole);
+        free(sync->desks[i].memory);
+    }
+    for (size_t i = 0; i < sync->batch; i++)
+        free(sync->pieces[i].bytes);
+    pl_pool_destroy(sync->pool);
+    free(sync->desks);
+    free(sync->pieces);
+    free(sync);
+}
+
+typedef struct cursor {
+    pl_pair *pair;
+    const pl_pair *end;
+    size_t chunk;
+    uint64_t done;
+} cursor;
+
+static size_t fill_batch(pulse_sync *sync, pl_chore chore, cursor *at) {
+    size_t count = 0;
+    while (at->pair < at->end && count < sync->batch) {
+        const pl_part *part = at->pair->part;
+        if (at->chunk == pl_chunk_count(part)) {
+            at->pair++;
+            at->chunk = 0;
+            continue;
+        }
+        size_t chunk = at->chunk++;
+        size_t size = pl_chunk_bytes(part, chunk);
+        at->done += size;
+        if (chore >= PL_LIST && part->records[chunk].coding == PL_SAME)
+            continue;
+        pl_piece *piece = &sync->pieces[count++];
+        pl_layout layout = pl_layout_of(part->dtype);
+        *piece = (pl_piece){.pair = at->pair,
+                            .chunk = chunk,
+                            .size = size,
+                            .count = size / layout.width,
+                            .layout = layout,
+                            .record = chore >= PL_CHECK ? part->records[chunk] : (pl_record){0},
+                            .bytes = piece->bytes};
+    }
+    return count;
+}
+
+bool pl_sweep(pulse_sync *sync, pl_chore chore, pl_pair *pairs, size_t count, pl_receiver receive,
+              void *context, pl_error *error) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += pl_part_bytes(pairs[i].part);
+    cursor at = {pairs, pairs + count};
+    for (size_t batch; (batch = fill_batch(sync, chore, &at)) > 0;) {
+        if (!sync->backend->run(sync, chore, sync->pieces, batch, error))
+            return false;
+        for (const pl_piece *piece = sync->pieces; piece < sync->pieces + batch; piece++) {
+            if (piece->error.status != PULSE_OK)
+                return pl_fail(error, piece->error.status, "%s", piece->error.text);
+            piece->pair->digest += piece->digest;
+            piece->pair->base_digest += piece->base_digest;
+            piece->pair->malformed |= piece->malformed;
+            if (receive && !receive(context, piece, error))
+                return false;
+        }
+        if (sync->progress && !sync->progress(at.done, total))
+            return pl_fail(error, PULSE_ERROR_ABORTED, "interrupted");
+    }
+    return true;
+}
+
+bool pl_take_digests(pulse_sync *sync, pl_checkpoint *checkpoint, pl_error *error) {
+    if (checkpoint->has_digests)
+        return true;
+    pl_pair *pairs = calloc(checkpoint->count + 1, sizeof *pairs);
+    if (!pairs)
+        return pl_no_memory(error);
+    for (size_t i = 0; i < checkpoint->count; i++)
+        pairs[i].part = &checkpoint->parts[i];
+    checkpoint->has_digests =
+        pl_sweep(sync, PL_DIGEST, pairs, checkpoint->count, NULL, NULL, error);
+    for (size_t i = 0; i < checkpoint->count; i++)
+        checkpoint->parts[i].digest = pairs[i].digest;
+    free(pairs);
+    return checkpoint->has_digests;
+}
+
+bool pl_accept_tensors(pulse_sync *sync, const pulse_tensor *tensors, size_t count,
+                       const char *label, pl_checkpoint *checkpoint, pl_error *error) {
+    *checkpoint = (pl_checkpoint){0};
+    if (!sync)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "sync is NULL");
+    return pl_checkpoint_from(tensors, count, label, checkpoint, error) &&
+           (!sync->backend->accept || sync->backend->accept(sync, checkpoint, error));
+}
