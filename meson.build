@@ -23,6 +23,7 @@ math = cc.find_library('m', required: false)
 threads = dependency('threads')
 zstd = dependency('libzstd', version: '>= 1.4.0')
 xxhash = dependency('libxxhash', version: '>= 0.8.0')
+jansson = dependency('jansson', version: '>= 2.12', required: get_option('cli'))
 if get_option('mpi_package') == ''
   mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
 else
@@ -33,6 +34,9 @@ launch = find_program('scripts/launch')
 public_include = include_directories('include')
 subdir('collectives')
 subdir('cuda')
+if jansson.found()
+  subdir('cli')
+endif
 if mpi.found()
   subdir('mpi_shim')
 endif
@@ -53,4 +57,4 @@ if criterion.found() or emulates_neon or (has_cuda and not get_option('tests').d
   subdir('tests')
 endif
 
-summary({'MPI': mpi.found(), 'CUDA': has_cuda, 'tests': criterion.found()}, bool_yn: true)
+summary({'MPI': mpi.found(), 'CUDA': has_cuda, 'command': jansson.found(), 'tests': criterion.found()}, bool_yn: true)

@@ -4,9 +4,10 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev)
 # shellcheck disable=SC2034
-build_packages=("${core_packages[@]}" libopenmpi-dev openmpi-bin)
+build_packages=("${core_packages[@]}" libjansson-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
-test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy)
+test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy python3-xxhash
+  python3-zstandard)
 
 # need PACKAGE...: installs those that are missing.
 need() {

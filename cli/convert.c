@@ -1,0 +1,100 @@
+/* diff and apply. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "commands.h"
+#include "export.h"
+#include "pile.h"
+#include "progress.h"
+#include "sync/diff.h"
+#include "sync/draft.h"
+
+static bool is_same_file(const char *path, const pl_store *file) {
+    struct stat named;
+    struct stat open;
+    return stat(path, &named) == 0 && fstat(file->descriptor, &open) == 0 &&
+           named.st_dev == open.st_dev && named.st_ino == open.st_ino;
+}
+
+static bool spare_input(const char *output, const pl_store *file, pl_error *error) {
+    return !is_same_file(output, file) ||
+           pl_fail(error, PULSE_ERROR_CONFLICT, "the output would replace %s, which is an input",
+                   pl_brief(file->path));
+}
+
+static bool spare_source(const char *output, const source *input, pl_error *error) {
+    for (size_t i = 0; i < input->stores.size / sizeof(pl_store *); i++)
+        if (!spare_input(output, ((pl_store **)input->stores.data)[i], error))
+            return false;
+    return true;
+}
+
+static bool check_patch_path(const char *output, pl_error *error) {
+    struct stat status;
+    return stat(output, &status) != 0 || S_ISREG(status.st_mode) ||
+           pl_fail(error, PULSE_ERROR_CONFLICT, "%s is not a regular file, as a patch must be",
+                   pl_brief(output));
+}
+
+static void summarise(const request *asked, const pl_draft *draft) {
+    pulse_patch *patch = pl_patch_open(draft->store.path, &(pl_error){0});
+    pulse_patch_info info = PULSE_PATCH_INFO_INIT;
+    if (patch && pulse_patch_get_info(patch, &info) == PULSE_OK)
+        say(asked, "%s: %" PRIu64 " bytes for %" PRIu64 " changed of %" PRIu64 " weights (%.2f%%)",
+            asked->output, info.bytes, info.changed, info.elements,
+            info.elements ? 100 * (double)info.changed / (double)info.elements : 0);
+    pulse_patch_destroy(patch);
+}
+
+bool run_diff(pulse_sync *sync, const request *asked, pl_error *error) {
+    pl_header header = {.base_step = asked->base_step, .step = asked->step};
+    if (header.base_step == PULSE_ANY_STEP)
+        header.base_step = header.step == PULSE_ANY_STEP || header.step == 0 ? 0 : header.step - 1;
+    if (header.step == PULSE_ANY_STEP)
+        header.step = header.base_step + 1;
+    source old;
+    source new = {0};
+    pl_draft draft = {0};
+    bool done =
+        open_source(&old, asked->paths[0], error) && open_source(&new, asked->paths[1], error) &&
+        spare_source(asked->output, &old, error) && spare_source(asked->output, &new, error) &&
+        check_patch_path(asked->output, error) &&
+        pl_draft_open(&draft, asked->output, false, error);
+    begin_phase("comparing", &new.checkpoint);
+    done = done && pl_diff(sync, &old.checkpoint, &new.checkpoint, &header, &draft.store, error) &&
+           pl_draft_flush(&draft, error) && pl_draft_publish(&draft, true, error);
+    if (done)
+        summarise(asked, &draft);
+    pl_draft_close(&draft);
+    close_source(&old);
+    close_source(&new);
+    return done;
+}
+
+static bool is_removed(void *patch, const char *path) {
+    return pl_removes(patch, path, true);
+}
+
+bool run_apply(pulse_sync *sync, const request *asked, pl_error *error) {
+    source base = {0};
+    pile stack = start_pile(&base.checkpoint);
+    pulse_patch *patch =
+        open_source(&base, asked->paths[0], error) ? pl_patch_open(asked->paths[1], error) : NULL;
+    begin_phase("checking", &base.checkpoint);
+    if (patch && !(spare_input(asked->output, &patch->store, error) &&
+                   pl_take_digests(sync, &base.checkpoint, error))) {
+        pulse_patch_destroy(patch);
+        patch = NULL;
+    }
+    const pl_checkpoint *result = &stack.result.checkpoint;
+    bool done =
+        patch && pile_on(&stack, patch, error) && lay_out_pile(&stack, asked->output, error) &&
+        check_target(result, asked->output, asked->force ? NULL : is_removed, patch, error) &&
+        export_checkpoint(sync, result, asked->output, error);
+    if (done)
+        say(asked, "%s: step %" PRIu64, asked->output, patch->header.step);
+    free_pile(&stack);
+    close_source(&base);
+    return done;
+}

@@ -1,0 +1,158 @@
+/* inspect: a patch or a chain, as a table or as JSON. */
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+
+#include "commands.h"
+#include "source.h"
+#include "sync/chain.h"
+
+/* Bytes that are not UTF-8, which JSON cannot hold, become question marks. */
+static json_t *text(const char *bytes) {
+    json_t *string = json_string(bytes);
+    if (string)
+        return string;
+    char ascii[1024];
+    size_t length = 0;
+    for (; bytes[length] && length < sizeof ascii; length++)
+        ascii[length] = (char)((unsigned char)bytes[length] < 0x80 ? bytes[length] : '?');
+    return json_stringn(ascii, length);
+}
+
+static json_t *number(uint64_t value) {
+    return value <= INT64_MAX ? json_integer((json_int_t)value) : json_real((double)value);
+}
+
+static json_t *digest(uint64_t value) {
+    return json_sprintf("%016" PRIx64, value);
+}
+
+static double share(uint64_t part, uint64_t whole) {
+    return whole ? (double)part / (double)whole : 0;
+}
+
+static uint64_t stored_bytes(const pl_part *part) {
+    uint64_t bytes = 0;
+    for (size_t chunk = 0; chunk < pl_chunk_count(part); chunk++)
+        bytes += part->records[chunk].size;
+    return bytes;
+}
+
+static json_t *describe_tensor(const pl_part *part) {
+    json_t *shape = part->ndim < 0 ? json_null() : json_array();
+    for (int i = 0; i < part->ndim; i++)
+        json_array_append_new(shape, number(part->shape[i]));
+    uint64_t changed = pl_changed_elements(part);
+    return json_pack("{s:o,s:s,s:o,s:o,s:o,s:f,s:o,s:b}", "name", text(part->name), "dtype",
+                     pl_dtype_name(part->dtype), "shape", shape, "elements", number(part->count),
+                     "changed", number(changed), "change_rate", share(changed, part->count),
+                     "bytes", number(stored_bytes(part)), "added", !part->has_base);
+}
+
+static json_t *describe_patch(const pulse_patch *patch) {
+    pulse_patch_info info = PULSE_PATCH_INFO_INIT;
+    pulse_patch_get_info(patch, &info);
+    json_t *tensors = json_array();
+    json_t *files = json_array();
+    json_t *removed[2] = {json_array(), json_array()};
+    for (size_t i = 0; i < patch->tensor_count; i++)
+        json_array_append_new(tensors, describe_tensor(patch->tensors[i]));
+    for (size_t i = 1; i < patch->result.file_count; i++)
+        json_array_append_new(files, text(patch->result.files[i].path));
+    for (size_t i = 0; i < patch->removal_count; i++)
+        json_array_append_new(removed[patch->removals[i].is_file], text(patch->removals[i].name));
+    return json_pack("{s:i,s:b,s:o,s:o,s:o,s:o,s:o,s:o,s:o,s:f,s:o,s:o,s:o,s:o}", "format_version",
+                     info.format_version, "anchor", info.is_anchor, "base_step",
+                     info.is_anchor ? json_null() : number(info.base_step), "step",
+                     number(info.step), "base_digest",
+                     info.is_anchor ? json_null() : digest(info.base_digest), "digest",
+                     digest(info.digest), "bytes", number(info.bytes), "elements",
+                     number(info.elements), "changed", number(info.changed), "change_rate",
+                     share(info.changed, info.elements), "tensors", tensors, "files", files,
+                     "removed_tensors", removed[0], "removed_files", removed[1]);
+}
+
+/* Without control characters, which a terminal would obey. */
+static void print_name(const char *name) {
+    for (; *name; name++)
+        putchar((unsigned char)*name < ' ' ? '?' : *name);
+    putchar('\n');
+}
+
+static void print_patch(const pulse_patch *patch) {
+    pulse_patch_info info = PULSE_PATCH_INFO_INIT;
+    pulse_patch_get_info(patch, &info);
+    if (info.is_anchor)
+        printf("an anchor of step %" PRIu64 " (%016" PRIx64 ")\n", info.step, info.digest);
+    else
+        printf("a patch from step %" PRIu64 " (%016" PRIx64 ") to step %" PRIu64 " (%016" PRIx64
+               ")\n",
+               info.base_step, info.base_digest, info.step, info.digest);
+    printf("%12s%12s%9s%12s  %-8s%s\n", "elements", "changed", "%", "bytes", "dtype", "tensor");
+    for (size_t i = 0; i < patch->tensor_count; i++) {
+        const pl_part *part = patch->tensors[i];
+        uint64_t changed = pl_changed_elements(part);
+        printf("%12zu%12" PRIu64 "%9.3f%12" PRIu64 "  %-8s%s", part->count, changed,
+               100 * share(changed, part->count), stored_bytes(part), pl_dtype_name(part->dtype),
+               part->has_base || info.is_anchor ? "" : "(added) ");
+        print_name(part->name);
+    }
+    printf("%12" PRIu64 "%12" PRIu64 "%9.3f%12" PRIu64 "  in all, or %.3f bytes a changed weight\n",
+           info.elements, info.changed, 100 * share(info.changed, info.elements), info.bytes,
+           share(info.bytes, info.changed));
+    for (size_t i = 0; i < patch->removal_count; i++) {
+        printf("removes %s ", patch->removals[i].is_file ? "file" : "tensor");
+        print_name(patch->removals[i].name);
+    }
+}
+
+static json_t *describe_entry(pl_chain *chain, pl_entry *entry, bool prints) {
+    const pl_header *header = pl_entry_header(chain, entry);
+    const char *kind = entry->kind == PL_PATCH_FILE ? "patch" : "anchor";
+    if (prints && header)
+        printf("%12" PRIu64 "  %-8s%14" PRIu64 "  %016" PRIx64 "\n", entry->step, kind,
+               header->size, header->digest);
+    else if (prints)
+        printf("%12" PRIu64 "  %-8s%14s\n", entry->step, kind, "unreadable");
+    return json_pack("{s:o,s:s,s:o,s:o}", "step", number(entry->step), "kind", kind, "bytes",
+                     header ? number(header->size) : json_null(), "digest",
+                     header ? digest(header->digest) : json_null());
+}
+
+static json_t *inspect_chain(const char *directory, bool prints, pl_error *error) {
+    pl_chain chain;
+    json_t *entries = NULL;
+    if (pl_chain_list(&chain, directory, error) && pl_chain_find(&chain, PULSE_ANY_STEP, error)) {
+        entries = json_array();
+        if (prints)
+            printf("%12s  %-8s%14s  %s\n", "step", "kind", "bytes", "digest");
+    }
+    for (size_t i = 0; entries && i < chain.count; i++)
+        for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS; kind++)
+            if (chain.steps[i].entries[kind].state != PL_ABSENT)
+                json_array_append_new(
+                    entries, describe_entry(&chain, &chain.steps[i].entries[kind], prints));
+    pl_chain_free(&chain);
+    return json_pack("{s:o}", "entries", entries);
+}
+
+static json_t *inspect_patch(const char *path, bool prints, pl_error *error) {
+    pulse_patch *patch = pl_patch_open(path, error);
+    json_t *report = patch ? describe_patch(patch) : NULL;
+    if (patch && prints)
+        print_patch(patch);
+    pulse_patch_destroy(patch);
+    return report;
+}
+
+bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error) {
+    (void)sync;
+    const char *path = asked->paths[0];
+    json_t *report = (is_folder(path) ? inspect_chain : inspect_patch)(path, !asked->json, error);
+    if (!report)
+        return pl_no_memory(error);
+    if (asked->json && json_dumpf(report, stdout, JSON_INDENT(1) | JSON_REAL_PRECISION(6)) == 0)
+        putchar('\n');
+    json_decref(report);
+    return true;
+}

@@ -1,0 +1,92 @@
+/* The pulseloco command. */
+#include <inttypes.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include "commands.h"
+#include "progress.h"
+
+void say(const request *asked, const char *format, ...) {
+    if (asked->quiet)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    clear_progress();
+    vprintf(format, arguments);
+    va_end(arguments);
+    putchar('\n');
+    fflush(stdout);
+}
+
+void say_report(const request *asked, const char *verb, const pulse_sync_report *report) {
+    if (report->bytes == 0)
+        say(asked, "step %" PRIu64 " was %s already", report->step, verb);
+    else
+        say(asked,
+            "%s step %" PRIu64 ": %" PRIu64 " patch%s, %" PRIu64 " anchor%s, %" PRIu64 " bytes",
+            verb, report->step, report->patches, report->patches == 1 ? "" : "es", report->anchors,
+            report->anchors == 1 ? "" : "s", report->bytes);
+}
+
+void complain(const char *sentence) {
+    clear_progress();
+    fprintf(stderr, "pulseloco: %s\n", sentence);
+}
+
+static int exit_status(pulse_status status) {
+    switch (status) {
+    case PULSE_OK:
+        return 0;
+    case PULSE_ERROR_ARGUMENT:
+        return 2;
+    case PULSE_ERROR_WRONG_BASE:
+        return 3;
+    case PULSE_ERROR_REPEATED:
+        return 4;
+    case PULSE_ERROR_CORRUPT:
+        return 5;
+    case PULSE_ERROR_IO:
+        return 6;
+    case PULSE_ERROR_NOT_FOUND:
+        return 7;
+    case PULSE_ERROR_CONFLICT:
+        return 8;
+    default:
+        return 1;
+    }
+}
+
+/* Every file of a checkpoint, and every patch of a route, is open at once. */
+static void allow_many_files(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+int main(int argc, char **argv) {
+    request asked;
+    int status = parse_request(argc, argv, &asked);
+    if (status >= 0)
+        return status;
+    allow_many_files();
+    signal(SIGXFSZ, SIG_IGN); /* so that the write fails instead */
+    pl_error error = {0};
+    pulse_sync *sync = pl_make_sync(asked.threads, &pl_host_sync, &error);
+    if (sync) {
+        watch_progress(sync, !asked.quiet);
+        asked.run(sync, &asked, &error);
+    }
+    pulse_sync_destroy(sync);
+    clear_progress();
+    if (error.status == PULSE_ERROR_ABORTED)
+        raise(stop_signal());
+    if (fflush(stdout) != 0)
+        pl_fail_on(&error, "write", "the standard output");
+    if (error.status != PULSE_OK)
+        complain(error.text);
+    return exit_status(error.status);
+}

@@ -1,0 +1,205 @@
+#include <ctype.h>
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "commands.h"
+
+static const char overview[] =
+    "usage: pulseloco COMMAND [OPTION...] PATH...\n"
+    "Lossless patches between checkpoints. A checkpoint is a safetensors file, or a folder of "
+    "them\n"
+    "with any other files. A chain is a directory of patches and anchors.\n\n";
+
+static const char epilogue[] =
+    "\nOptions of all commands:\n"
+    "  -t, --threads N   (as many as there are cores, up to 8)\n"
+    "  -q, --quiet       print only errors\n"
+    "  -h, --help\n"
+    "      --version\n"
+    "\nExit status: 0 done, 1 another failure, 2 bad usage, 3 wrong base, 4 applied already,\n"
+    "5 a damaged or invalid file, 6 cannot read or write, 7 no such step or no route to it,\n"
+    "8 the step or the output is taken.\n";
+
+typedef struct verb {
+    const char *name;
+    command run;
+    int fewest; /* paths */
+    int most;
+    const char *options; /* their keys */
+    const char *usage;
+    const char *summary;
+    const char *details;
+} verb;
+
+static const verb verbs[] = {
+    {"diff", run_diff, 2, 2, "osB", "OLD NEW -o PATCH", "make the patch between two checkpoints",
+     "  -o, --output PATCH\n"
+     "      --step N        the number to record for NEW (one more than OLD's)\n"
+     "      --base-step N   the number to record for OLD (one less than NEW's, or 0)\n"},
+    {"apply", run_apply, 2, 2, "oF", "BASE PATCH -o OUT", "write the patch's result, byte for byte",
+     "  -o, --output OUT    may be BASE; it appears whole, or not at all\n"
+     "      --force         replace a folder even if it holds other files\n"},
+    {"inspect", run_inspect, 1, 1, "j", "PATCH|CHAIN",
+     "show each tensor's changes, or a chain's steps", "      --json\n"},
+    {"publish", run_publish, 2, 2, "sbak", "CHAIN CHECKPOINT", "add a step to a chain",
+     "      --step N          (one more than the latest)\n"
+     "      --base OLD        the latest step's checkpoint, which saves rebuilding it\n"
+     "      --anchor-every K  steps from one anchor to the next (50)\n"
+     "      --keep N          remove what the latest N steps do not need (keep all)\n"},
+    {"pull", run_pull, 2, 2, "sfiFo", "CHAIN CHECKPOINT",
+     "bring a checkpoint up to date, or fetch one",
+     "      --step N          (the latest)\n"
+     "  -f, --follow          go on pulling new steps, until a signal or until --step\n"
+     "      --interval SECONDS  between looks at the chain (1)\n"
+     "      --force           replace a folder even if it holds other files\n"},
+    {"verify", run_verify, 1, 2, "", "PATCH|CHAIN [CHECKPOINT]",
+     "check every byte, and say which step a checkpoint is", ""},
+    {0}};
+
+static const struct option known[] = {{"output", required_argument, NULL, 'o'},
+                                      {"step", required_argument, NULL, 's'},
+                                      {"base-step", required_argument, NULL, 'B'},
+                                      {"base", required_argument, NULL, 'b'},
+                                      {"anchor-every", required_argument, NULL, 'a'},
+                                      {"keep", required_argument, NULL, 'k'},
+                                      {"interval", required_argument, NULL, 'i'},
+                                      {"threads", required_argument, NULL, 't'},
+                                      {"follow", no_argument, NULL, 'f'},
+                                      {"force", no_argument, NULL, 'F'},
+                                      {"json", no_argument, NULL, 'j'},
+                                      {"quiet", no_argument, NULL, 'q'},
+                                      {"help", no_argument, NULL, 'h'},
+                                      {"version", no_argument, NULL, 'V'},
+                                      {0}};
+
+static int help(const verb *chosen, FILE *to) {
+    if (chosen) {
+        fprintf(to, "usage: pulseloco %s [OPTION...] %s\n%c%s.\n%s%s", chosen->name, chosen->usage,
+                toupper(chosen->summary[0]), chosen->summary + 1, chosen->details[0] ? "\n" : "",
+                chosen->details);
+    } else {
+        fputs(overview, to);
+        for (const verb *each = verbs; each->name; each++)
+            fprintf(to, "  %-8s%-26s%s\n", each->name, each->usage, each->summary);
+        fputs("\nEach has a --help of its own.\n", to);
+    }
+    fputs(epilogue, to);
+    return to == stdout ? 0 : 2;
+}
+
+static bool read_whole(const char *text, uint64_t least, uint64_t most, uint64_t *value) {
+    char *end;
+    errno = 0;
+    *value = strtoull(text, &end, 10);
+    return isdigit((unsigned char)*text) && !*end && !errno && *value >= least && *value <= most;
+}
+
+/* Returns what the value should have been, or NULL. */
+static const char *set_option(int key, const char *text, request *asked) {
+    const uint64_t most = PULSE_ANY_STEP - 1;
+    uint64_t threads;
+    char *end;
+    switch (key) {
+    case 'o':
+    case 'b':
+        *(key == 'o' ? &asked->output : &asked->base) = text;
+        return text[0] && strcmp(text, "-") != 0 ? NULL : "a path";
+    case 's':
+    case 'B':
+        return read_whole(text, 0, most, key == 's' ? &asked->step : &asked->base_step)
+                   ? NULL
+                   : "a whole number";
+    case 'a':
+    case 'k':
+        return read_whole(text, 1, most,
+                          key == 'a' ? &asked->chain.anchor_every : &asked->chain.keep)
+                   ? NULL
+                   : "a whole number above 0";
+    case 't':
+        if (!read_whole(text, 0, 1024, &threads))
+            return "a whole number from 0 to 1024";
+        asked->threads = (int)threads;
+        return NULL;
+    case 'i':
+        asked->interval = strtod(text, &end);
+        return !*end && asked->interval > 0 && asked->interval <= 86400
+                   ? NULL
+                   : "above 0, and at most 86400";
+    default:
+        asked->follow |= key == 'f';
+        asked->force |= key == 'F';
+        asked->json |= key == 'j';
+        asked->quiet |= key == 'q';
+        return NULL;
+    }
+}
+
+static const char *long_name(int key) {
+    const struct option *entry = known;
+    while (entry->val != key)
+        entry++;
+    return entry->name;
+}
+
+static int take_option(const verb *chosen, int key, request *asked) {
+    if (key == 'h')
+        return help(chosen, stdout);
+    if (key == 'V')
+        return printf("pulseloco %s\n", pulse_version()) < 0;
+    if (key == '?')
+        return 2;
+    if (!strchr("tq", key) && (!chosen || !strchr(chosen->options, key))) {
+        fprintf(stderr, "pulseloco: --%s is not an option of %s\n", long_name(key),
+                chosen ? chosen->name : "every command; name the command first");
+        return 2;
+    }
+    const char *wanted = set_option(key, optarg ? optarg : "", asked);
+    if (wanted)
+        fprintf(stderr, "pulseloco: --%s is \"%s\"; it must be %s\n", long_name(key), optarg,
+                wanted);
+    return wanted ? 2 : -1;
+}
+
+/* The first is the command. */
+static int take_operand(const char *operand, const verb **chosen, int *paths, request *asked) {
+    if (*chosen) {
+        if (*paths < 2)
+            asked->paths[*paths] = operand;
+        ++*paths;
+        return -1;
+    }
+    for (*chosen = verbs; (*chosen)->name; ++*chosen)
+        if (strcmp((*chosen)->name, operand) == 0)
+            return -1;
+    fprintf(stderr, "pulseloco: \"%s\" is not a command; see pulseloco --help\n", operand);
+    return 2;
+}
+
+int parse_request(int argc, char **argv, request *asked) {
+    *asked = (request){.step = PULSE_ANY_STEP,
+                       .base_step = PULSE_ANY_STEP,
+                       .chain = PULSE_CHAIN_CONFIG_INIT,
+                       .interval = 1};
+    const verb *chosen = NULL;
+    int paths = 0;
+    int status = -1;
+    /* The leading dash has getopt give operands in turn, with key 1, until a "--". */
+    for (int key; status < 0 && (key = getopt_long(argc, argv, "-o:t:fqhV", known, NULL)) != -1;)
+        status = key == 1 ? take_operand(argv[optind - 1], &chosen, &paths, asked)
+                          : take_option(chosen, key, asked);
+    while (status < 0 && optind < argc)
+        status = take_operand(argv[optind++], &chosen, &paths, asked);
+    if (status >= 0 || !chosen)
+        return status >= 0 ? status : help(NULL, stderr);
+    bool needs_output = chosen->run == run_diff || chosen->run == run_apply;
+    if (asked->output && !needs_output)
+        take_operand(asked->output, &chosen, &paths, asked);
+    if (paths < chosen->fewest || paths > chosen->most || (needs_output && !asked->output)) {
+        fprintf(stderr, "usage: pulseloco %s [OPTION...] %s\n", chosen->name, chosen->usage);
+        return 2;
+    }
+    asked->run = chosen->run;
+    return -1;
+}

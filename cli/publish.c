@@ -1,0 +1,64 @@
+/* publish. */
+#include "sync/publish.h"
+
+#include "commands.h"
+#include "pile.h"
+#include "progress.h"
+#include "sync/draft.h"
+
+typedef struct job {
+    pulse_sync *sync;
+    const request *asked;
+    source own;
+    pulse_chain_config config;
+    pulse_sync_report report;
+} job;
+
+static bool publish_on(job *self, pl_checkpoint *base, pl_error *error) {
+    const request *asked = self->asked;
+    begin_phase("publishing", &self->own.checkpoint);
+    return pl_publish(self->sync, asked->paths[0], base, &self->own.checkpoint, asked->step,
+                      &self->config, &self->report, error);
+}
+
+static bool publish_on_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_route route,
+                             pl_error *error) {
+    (void)goal;
+    job *self = context;
+    pile stack = start_pile(NULL);
+    pl_error cause = {0};
+    if (chain->fault.status != PULSE_OK) /* so that workers need not go round it too */
+        self->config.anchor_every = 1;
+    bool done = pile_route(&stack, chain, route, error) &&
+                (publish_on(self, (pl_checkpoint *)stack.top, &cause) ||
+                 blame_route(&stack, chain, route, &cause, error));
+    free_pile(&stack);
+    return done;
+}
+
+static bool publish_on_chain(job *self, pl_error *error) {
+    pl_error cause = {0};
+    if (pl_follow(self->asked->paths[0], PULSE_ANY_STEP, NULL, publish_on_route, self, &cause))
+        return true;
+    return cause.status == PULSE_ERROR_NOT_FOUND ? publish_on(self, NULL, error)
+                                                 : pl_fail(error, cause.status, "%s", cause.text);
+}
+
+bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
+    job self = {sync, asked, .config = asked->chain, .report = PULSE_SYNC_REPORT_INIT};
+    source base = {0};
+    bool done =
+        open_source(&self.own, asked->paths[1], error) && pl_make_folder(asked->paths[0], error);
+    if (done && lies_in(asked->paths[0], asked->paths[1]))
+        done = pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "the chain lies inside the checkpoint, and so would be published too");
+    if (done && asked->base)
+        done = open_source(&base, asked->base, error) && publish_on(&self, &base.checkpoint, error);
+    else if (done)
+        done = publish_on_chain(&self, error);
+    if (done)
+        say_report(asked, "published", &self.report);
+    close_source(&base);
+    close_source(&self.own);
+    return done;
+}
