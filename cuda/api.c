@@ -1,7 +1,7 @@
 /* The public calls, but for the NCCL communicator. */
 #include "allreduce/private.h"
 #include "backend.h"
-#include "gpu.h"
+#include "buffers.h"
 #include "private.h"
 
 static pl_call on_device(pl_call call, cudaStream_t stream) {
@@ -76,13 +76,11 @@ pulse_status pulse_cuda_set_allocator(pulse_comm *comm, const pulse_cuda_allocat
     if (status != PULSE_OK)
         return status;
     pl_error error = {0};
-    pulse_cuda_allocator chosen = PULSE_CUDA_ALLOCATOR_INIT;
-    if (allocator &&
-        core->read_sized(&chosen, sizeof chosen, allocator, "PULSE_CUDA_ALLOCATOR_INIT", &error) &&
-        (!chosen.allocate || !chosen.release))
-        pl_fail(&error, PULSE_ERROR_ARGUMENT, "rank %d: the allocator's %s is NULL",
-                pulse_comm_rank(comm), chosen.allocate ? "release" : "allocate");
-    pl_gpu *gpu = error.status == PULSE_OK ? pl_gpu_of(&comm->engine, &error) : NULL;
+    pulse_cuda_allocator chosen;
+    pl_gpu *gpu =
+        pl_read_allocator(allocator, pl_rank_prefix(pulse_comm_rank(comm)).text, &chosen, &error)
+            ? pl_gpu_of(&comm->engine, &error)
+            : NULL;
     if (gpu) {
         gpu->base.release(&gpu->base);
         gpu->source.allocator = chosen;

@@ -26,13 +26,7 @@ static bool close_visit(visit own, pl_error *error) {
 /* Puts the queue behind the work that is now in the caller's stream. */
 static void follow_caller(pl_gpu *gpu, pulse_status if_capturing) {
     pl_queue *queue = &gpu->queue;
-    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    cudaError_t code = cudaStreamIsCapturing(gpu->callers, &capture);
-    /* That is the default stream, while a stream that it would wait for is capturing. */
-    bool implied = code == cudaErrorStreamCaptureImplicit;
-    pl_cuda_worked(code, "cudaStreamIsCapturing", queue->rank,
-                   implied ? &(pl_error){0} : &queue->error);
-    if (implied || capture != cudaStreamCaptureStatusNone)
+    if (pl_is_capturing(queue, gpu->callers))
         pl_fail(&queue->error, if_capturing,
                 "rank %d: the stream is capturing a CUDA graph, which cannot hold a round, since "
                 "the sizes of its messages depend on the data",

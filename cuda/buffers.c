@@ -14,10 +14,6 @@ pl_label pl_rank_prefix(int rank) {
     return prefix;
 }
 
-static bool on_device(const struct cudaPointerAttributes *where) {
-    return where->type == cudaMemoryTypeDevice || where->type == cudaMemoryTypeManaged;
-}
-
 static bool locate(const pl_tensors *tensors, size_t index, unsigned array, int rank, int *device,
                    pl_error *error) {
     const pulse_status bad = PULSE_ERROR_ARGUMENT;
@@ -32,10 +28,10 @@ static bool locate(const pl_tensors *tensors, size_t index, unsigned array, int 
     if (!pl_cuda_worked(cudaPointerGetAttributes(&first, start), what, rank, error) ||
         !pl_cuda_worked(cudaPointerGetAttributes(&last, start + count - 1), what, rank, error))
         return false;
-    if (!on_device(&first))
+    if (!pl_is_device_memory(&first))
         return pl_fail(error, bad, "rank %d: %s is host memory; the CUDA calls take device memory",
                        rank, pl_name(tensors, index, array).text);
-    if (!on_device(&last))
+    if (!pl_is_device_memory(&last))
         return pl_fail(error, bad, "rank %d: %s ends before its count of %zu", rank,
                        pl_name(tensors, index, array).text, count);
     if (*device < 0)

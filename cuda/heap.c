@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/bytes.h"
+#include "allreduce/private.h"
 #include "queue.h"
 
 enum {
@@ -17,6 +17,19 @@ typedef struct pl_block {
     size_t taken;
     bool used;
 } block;
+
+bool pl_read_allocator(const pulse_cuda_allocator *given, const char *prefix,
+                       pulse_cuda_allocator *allocator, pl_error *error) {
+    *allocator = (pulse_cuda_allocator)PULSE_CUDA_ALLOCATOR_INIT;
+    if (!given)
+        return true;
+    return pulse_private_table(PL_VERSION)
+               ->read_sized(allocator, sizeof *allocator, given, "PULSE_CUDA_ALLOCATOR_INIT",
+                            error) &&
+           ((allocator->allocate && allocator->release) ||
+            pl_fail(error, PULSE_ERROR_ARGUMENT, "%sthe allocator's %s is NULL", prefix,
+                    allocator->allocate ? "release" : "allocate"));
+}
 
 static void deallocate(const pl_heap *heap, void *data, size_t size) {
     const pl_source *source = heap->source;

@@ -22,6 +22,10 @@ typedef struct pl_heap {
     struct pl_block *blocks;
 } pl_heap;
 
+/* NULL gives one with no functions, which stands for cudaMalloc. */
+bool pl_read_allocator(const pulse_cuda_allocator *given, const char *prefix,
+                       pulse_cuda_allocator *allocator, pl_error *error);
+
 /* Returns a piece for work in `stream`, aligned to 16 bytes, or NULL. A limit of 0 is none. */
 void *pl_heap_take(pl_heap *heap, size_t size, size_t limit, cudaStream_t stream, pl_error *error);
 /* Takes all pieces back, and keeps the blocks. */

@@ -60,6 +60,16 @@ void pl_download(pl_queue *queue, pl_mirror mirror) {
     pl_copy(queue, mirror.host, mirror.device, mirror.size);
 }
 
+bool pl_is_capturing(pl_queue *queue, cudaStream_t stream) {
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaError_t code = cudaStreamIsCapturing(stream, &capture);
+    /* That is the default stream, while a stream that it would wait for is capturing. */
+    bool implied = code == cudaErrorStreamCaptureImplicit;
+    pl_cuda_worked(code, "cudaStreamIsCapturing", queue->rank,
+                   implied ? &(pl_error){0} : &queue->error);
+    return implied || capture != cudaStreamCaptureStatusNone;
+}
+
 bool pl_drained(pl_queue *queue) {
     cudaError_t code = queue->stream ? cudaStreamQuery(queue->stream) : cudaSuccess;
     if (code == cudaErrorNotReady) {

@@ -49,6 +49,13 @@ void pl_zero(pl_queue *queue, void *to, size_t size);
 void pl_upload(pl_queue *queue, pl_mirror mirror);
 void pl_download(pl_queue *queue, pl_mirror mirror);
 
+/* Of any stream. A failure is the queue's. */
+bool pl_is_capturing(pl_queue *queue, cudaStream_t stream);
+
+static inline bool pl_is_device_memory(const struct cudaPointerAttributes *where) {
+    return where->type == cudaMemoryTypeDevice || where->type == cudaMemoryTypeManaged;
+}
+
 /* Whether all work has ended, well or badly. Does not wait. */
 bool pl_drained(pl_queue *queue);
 

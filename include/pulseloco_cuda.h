@@ -23,7 +23,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
-#include "pulseloco.h"
+#include "pulseloco_sync.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -90,6 +90,16 @@ PULSE_API pulse_status pulse_cuda_outer_step_begin(const pulse_outer_step_tensor
                                                    size_t tensor_count, float lr, float mu,
                                                    pulse_comm *comm, pulse_round **round,
                                                    cudaStream_t stream);
+
+/* Makes a pulse_sync whose tensors are on the current device, aligned to their elements. Every call
+ * of pulseloco_sync.h then works on those, after the work that is in `stream`, and has ended when
+ * it returns. Patches stay in host memory, and have the same bytes as the host would make.
+ *
+ * It takes 49 MiB of device memory, from `allocator` unless that is NULL, and 32 MiB of pinned
+ * memory. A GPU that fails while a patch is written leaves the weights incomplete, as the sentence
+ * says. */
+PULSE_API pulse_status pulse_cuda_sync_create(int threads, const pulse_cuda_allocator *allocator,
+                                              cudaStream_t stream, pulse_sync **sync);
 
 #ifdef __cplusplus
 }

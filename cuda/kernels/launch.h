@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "codec/plain.h"
+#include "kernels/grades.h"
 
 enum {
     PL_LANES = 32,
@@ -21,6 +22,7 @@ enum {
     PL_THREADS = PL_WARPS * PL_LANES,
     PL_TILE = PL_WARPS * PL_STRIP,
     PL_CHUNK_STRIPS = 128,
+    PL_CHUNK_TILES = 64, /* PULSESync's chunks are larger */
     PL_LIMITS = 3
 };
 
@@ -102,6 +104,34 @@ typedef struct pl_tally {
     uint32_t other; /* the union, or the warps that saw a value out of range */
 } pl_tally;
 
+/* What PULSESync's kernels tell the host of a chunk. It starts as zeros. */
+typedef struct pl_findings {
+    uint64_t hashes[2][PL_CHUNK_TILES];
+    uint32_t exponents[256];
+    uint32_t stepped;
+} pl_findings;
+
+/* One of PULSESync's chunks. It has two sides, the old weights and the new. */
+typedef struct pl_gpu_chunk {
+    const uint8_t *sources[2]; /* NULL for a side that is not there */
+    uint8_t *copies[2];
+    uint8_t *target;
+    uint32_t *tallies; /* PL_LANES for each strip */
+    pl_findings *findings;
+    uint8_t is_master[2];
+    pl_layout layout;
+    uint32_t count;
+    uint32_t padded_size;
+
+    /* As in pl_changes. */
+    uint8_t has_steps;
+    uint8_t floor;
+    uint32_t ends[PL_GRADES];
+    uint32_t *ordinals;
+    int64_t *steps;
+    uint32_t *places;
+} pl_gpu_chunk;
+
 /* Every kernel's one argument. All pointers are to device memory. */
 typedef struct pl_launch {
     /* The elements. The first `longer` chunks have `words` + 1 words, but none above `most`. */
@@ -136,6 +166,9 @@ typedef struct pl_launch {
     uint16_t *members; /* PL_LIMITS */
 
     uint32_t *sets; /* for each item and subset, a bit for each element of `tiles` */
+
+    const pl_gpu_chunk *chunks;
+    uint32_t side;
 } pl_launch;
 
 typedef enum pl_kernel {
@@ -150,6 +183,13 @@ typedef enum pl_kernel {
     PL_NUMBER_KERNEL,
     PL_SCATTER_KERNEL,
     PL_RESOLVE_KERNEL,
+    PL_COPY_KERNEL,
+    PL_TILE_HASH_KERNEL,
+    PL_SURVEY_KERNEL,
+    PL_TALLY_KERNEL,
+    PL_SCAN_KERNEL,
+    PL_LIST_KERNEL,
+    PL_STEP_KERNEL,
     PL_KERNEL_COUNT
 } pl_kernel;
 

@@ -54,6 +54,7 @@ static double swap_double(unsigned mask, double value, int lanes, int site) {
 
 #define __syncthreads() meet_block(__COUNTER__)
 #define __ballot_sync(mask, vote) ballot(mask, vote, __LINE__)
+#define __shfl_sync(mask, value, lane) (__typeof__(value))meet_warp(mask, value, __LINE__)[lane]
 #define __shfl_xor_sync(mask, value, lanes)                                                        \
     (__typeof__(value))_Generic((value), double                                                    \
                                 : swap_double, default                                             \

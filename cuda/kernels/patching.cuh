@@ -1,0 +1,209 @@
+/* PULSESync. A block has a tile of 16 KiB of a chunk, and a warp walks an eighth of that, 32
+ * elements at a time. Only changes are listed for the host, by grade: see collectives/sync/steps.h.
+ */
+#ifndef PL_CUDA_PATCHING_CUH
+#define PL_CUDA_PATCHING_CUH
+
+#include "kernels/hash.cuh"
+
+enum {
+    TILE_BYTES = 4 * PL_TILE,
+    STRIP_BYTES = 4 * PL_STRIP
+};
+
+PL_DEVICE uint64_t get_element(const uint8_t *array, unsigned i, unsigned width) {
+    return width == 2   ? ((const uint16_t *)array)[i]
+           : width == 4 ? ((const uint32_t *)array)[i]
+           : width == 1 ? array[i]
+                        : ((const uint64_t *)array)[i];
+}
+
+PL_DEVICE void set_element(uint8_t *array, unsigned i, unsigned width, uint64_t value) {
+    if (width == 2)
+        ((uint16_t *)array)[i] = (uint16_t)value;
+    else if (width == 4)
+        ((uint32_t *)array)[i] = (uint32_t)value;
+    else if (width == 1)
+        array[i] = (uint8_t)value;
+    else
+        ((uint64_t *)array)[i] = value;
+}
+
+PL_DEVICE unsigned own_tile(const pl_launch *launch) {
+    return blockIdx.x % launch->tiles;
+}
+
+/* The bytes of this tile, with their padding. */
+PL_DEVICE unsigned tile_size(const pl_launch *launch, const pl_gpu_chunk *chunk) {
+    unsigned before = min(own_tile(launch) * TILE_BYTES, chunk->padded_size);
+    return min(chunk->padded_size - before, (unsigned)TILE_BYTES);
+}
+
+/* Copies one side of each chunk, so that the other kernels find it aligned, padded and cast. */
+PL_KERNEL copy_kernel(const pl_launch launch) {
+    const pl_gpu_chunk *chunk = launch.chunks + own_place(&launch);
+    const uint8_t *source = chunk->sources[launch.side];
+    unsigned width = chunk->layout.width;
+    unsigned first = own_tile(&launch) * TILE_BYTES / width;
+    unsigned end = source ? first + tile_size(&launch, chunk) / width : 0;
+    for (unsigned i = first + threadIdx.x; i < end; i += PL_THREADS)
+        set_element(chunk->copies[launch.side], i, width,
+                    i >= chunk->count               ? 0
+                    : chunk->is_master[launch.side] ? pl_bf16_bits(((const uint32_t *)source)[i])
+                                                    : get_element(source, i, width));
+}
+
+/* Hashes each tile of one side's copy. */
+PL_KERNEL tile_hash_kernel(const pl_launch launch) {
+    const pl_gpu_chunk *chunk = launch.chunks + own_place(&launch);
+    unsigned floats = tile_size(&launch, chunk) / sizeof(float);
+    if (floats == 0 || !chunk->sources[launch.side])
+        return;
+    unsigned before = min(threadIdx.x / PL_LANES * PL_STRIP, floats);
+    strip own = {threadIdx.x % PL_LANES, 0, floats - before, 0, 0, 0, 0};
+    float held[PL_HELD];
+    load_rows((const float *)chunk->copies[launch.side] + own_tile(&launch) * PL_TILE + before, own,
+              held);
+    uint64_t hash = hash_tile(launch.keys, held, floats);
+    if (threadIdx.x == 0)
+        chunk->findings->hashes[launch.side][own_tile(&launch)] = hash;
+}
+
+/* Counts the changes by their old exponent. */
+PL_KERNEL survey_kernel(const pl_launch launch) {
+    const pl_gpu_chunk *chunk = launch.chunks + own_place(&launch);
+    unsigned width = chunk->layout.width;
+    unsigned first = own_tile(&launch) * TILE_BYTES / width;
+    unsigned end = chunk->sources[0] ? first + tile_size(&launch, chunk) / width : 0;
+    for (unsigned i = first + threadIdx.x; i < end; i += PL_THREADS) {
+        uint64_t before = get_element(chunk->copies[0], i, width);
+        if (before != get_element(chunk->copies[1], i, width))
+            atomicAdd(&chunk->findings->exponents[pl_exponent_in(chunk->layout, before)], 1U);
+    }
+}
+
+/* A warp's way through its strip. Lane g counts the elements of grade g that it has passed, and
+ * lane 16 + g the changes among them. */
+typedef struct walker {
+    const pl_gpu_chunk *chunk;
+    uint32_t *tally; /* this lane's, for this strip */
+    unsigned next;
+    unsigned end;
+    unsigned passed;
+
+    /* This lane's element. */
+    unsigned place;
+    unsigned grade;
+    unsigned ordinal;
+    unsigned rank; /* among its grade's changes */
+    uint64_t before;
+    uint64_t after;
+} walker;
+
+PL_DEVICE walker start_walk(const pl_launch *launch) {
+    walker own;
+    own.chunk = launch->chunks + own_place(launch);
+    unsigned index = own_tile(launch) * PL_WARPS + threadIdx.x / PL_LANES;
+    unsigned length = STRIP_BYTES / own.chunk->layout.width;
+    own.tally = own.chunk->tallies + index * PL_LANES + threadIdx.x % PL_LANES;
+    own.next = index * length;
+    own.end = own.chunk->has_steps ? min(own.next + length, own.chunk->count) : 0;
+    own.passed = 0;
+    return own;
+}
+
+/* With `compares` false, nothing counts as changed. */
+PL_DEVICE void walk_on(walker *own, bool compares) {
+    const pl_gpu_chunk *chunk = own->chunk;
+    unsigned lane = threadIdx.x % PL_LANES;
+    own->place = own->next + lane;
+    own->next += PL_LANES;
+    own->before = get_element(chunk->copies[0], own->place, chunk->layout.width);
+    own->after =
+        compares ? get_element(chunk->copies[1], own->place, chunk->layout.width) : own->before;
+    own->grade = pl_grade(pl_exponent_in(chunk->layout, own->before), chunk->floor);
+    unsigned changed = __ballot_sync(PL_ALL_LANES, own->before != own->after);
+    unsigned alike = (1U << lane) - 1; /* the lower lanes with this element's grade */
+    unsigned counted = lane < PL_GRADES ? PL_ALL_LANES : changed;
+    PL_UNROLL
+    for (unsigned plane = 0; plane < PL_PLANES; plane++) {
+        unsigned set = __ballot_sync(PL_ALL_LANES, (int)(own->grade >> plane & 1));
+        alike &= own->grade >> plane & 1 ? set : ~set;
+        counted &= lane >> plane & 1 ? set : ~set;
+    }
+    own->ordinal = __shfl_sync(PL_ALL_LANES, own->passed, (int)own->grade) + __popc(alike);
+    own->rank = __shfl_sync(PL_ALL_LANES, own->passed, (int)own->grade + PL_GRADES) +
+                __popc(alike & changed);
+    own->passed += __popc(counted);
+}
+
+/* With side 1, it counts the changes too. */
+PL_KERNEL tally_kernel(const pl_launch launch) {
+    walker own = start_walk(&launch);
+    if (own.next >= own.end)
+        return;
+    while (own.next < own.end)
+        walk_on(&own, launch.side == 1);
+    *own.tally = own.passed;
+}
+
+/* One block for each chunk: turns each strip's tallies into those of the strips before it. */
+PL_KERNEL scan_kernel(const pl_launch launch) {
+    const pl_gpu_chunk *chunk = launch.chunks + blockIdx.x;
+    if (threadIdx.x >= PL_LANES || !chunk->has_steps)
+        return;
+    unsigned sum = 0;
+    for (unsigned index = 0; index * STRIP_BYTES < chunk->padded_size; index++) {
+        uint32_t *tally = chunk->tallies + index * PL_LANES + threadIdx.x;
+        unsigned count = *tally;
+        *tally = sum;
+        sum += count;
+    }
+}
+
+PL_DEVICE unsigned grade_start(const walker *own) {
+    return own->grade == 0 ? 0 : own->chunk->ends[own->grade - 1];
+}
+
+/* Lists each change's ordinal and step. */
+PL_KERNEL list_kernel(const pl_launch launch) {
+    walker own = start_walk(&launch);
+    own.passed = own.next < own.end ? *own.tally : 0;
+    while (own.next < own.end) {
+        walk_on(&own, true);
+        if (own.before == own.after)
+            continue;
+        unsigned at = grade_start(&own) + own.rank;
+        own.chunk->ordinals[at] = own.ordinal;
+        own.chunk->steps[at] = pl_step(own.before, own.after, own.chunk->layout.width);
+    }
+}
+
+/* Finds each element in the lists, and adds its step on the way to `target`. The lists are left
+ * with each change's place and new value. */
+PL_KERNEL step_kernel(const pl_launch launch) {
+    walker own = start_walk(&launch);
+    const pl_gpu_chunk *chunk = own.chunk;
+    own.passed = own.next < own.end ? *own.tally : 0;
+    while (own.next < own.end) {
+        walk_on(&own, false);
+        unsigned low = grade_start(&own);
+        for (unsigned high = chunk->ends[own.grade]; low < high;) {
+            unsigned middle = low + (high - low) / 2;
+            if (chunk->ordinals[middle] < own.ordinal)
+                low = middle + 1;
+            else
+                high = middle;
+        }
+        if (low == chunk->ends[own.grade] || chunk->ordinals[low] != own.ordinal ||
+            own.place >= chunk->count)
+            continue;
+        uint64_t value = own.before + (uint64_t)chunk->steps[low];
+        set_element(chunk->target, own.place, chunk->layout.width, value);
+        chunk->places[low] = own.place;
+        chunk->steps[low] = (int64_t)value;
+        atomicAdd(&chunk->findings->stepped, 1U);
+    }
+}
+
+#endif

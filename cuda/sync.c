@@ -1,0 +1,114 @@
+/* A pulse_sync for device memory. chores.c has its work. */
+#include "sync.h"
+
+#include <stdlib.h>
+
+#include "allreduce/private.h"
+
+static bool check_place(pl_sync_gpu *gpu, const pl_part *part) {
+    size_t width = part->is_master ? sizeof(float) : pl_layout_of(part->dtype).width;
+    struct cudaPointerAttributes first;
+    struct cudaPointerAttributes last;
+    if (!PL_CUDA(&gpu->queue, cudaPointerGetAttributes, &first, part->data) ||
+        !PL_CUDA(&gpu->queue, cudaPointerGetAttributes, &last,
+                 part->data + part->count * width - 1))
+        return false;
+    const char *fault = !pl_is_device_memory(&first)
+                            ? "is host memory; this pulse_sync takes device memory"
+                        : !pl_is_device_memory(&last)        ? "ends before its count"
+                        : (uintptr_t)part->data % width != 0 ? "is not aligned to its elements"
+                        : first.type == cudaMemoryTypeDevice && first.device != gpu->source.device
+                            ? "is not on the GPU that this pulse_sync was made on"
+                            : NULL;
+    return !fault ||
+           pl_fail(&gpu->queue.error, PULSE_ERROR_ARGUMENT, "%s %s", pl_title_of(part).text, fault);
+}
+
+static pl_scope enter(pl_sync_gpu *gpu) {
+    gpu->queue.error.status = PULSE_OK;
+    return pl_enter(&gpu->queue, gpu->source.device);
+}
+
+static bool leave(const pl_sync_gpu *gpu, pl_scope previous, pl_error *error) {
+    const pl_error *cause = &gpu->queue.error;
+    const char *ranked = "rank 0: "; /* which means nothing here */
+    size_t skipped = strncmp(cause->text, ranked, strlen(ranked)) == 0 ? strlen(ranked) : 0;
+    pl_leave(previous);
+    return cause->status == PULSE_OK || pl_fail(error, cause->status, "%s", cause->text + skipped);
+}
+
+static bool accept(pulse_sync *sync, const pl_checkpoint *checkpoint, pl_error *error) {
+    pl_sync_gpu *gpu = sync->device;
+    pl_scope previous = enter(gpu);
+    if (pl_is_capturing(&gpu->queue, gpu->queue.stream))
+        pl_fail(&gpu->queue.error, PULSE_ERROR_ARGUMENT,
+                "the stream is capturing a CUDA graph, which cannot hold this call");
+    for (size_t i = 0; i < checkpoint->count; i++)
+        if (checkpoint->parts[i].count > 0 && !check_place(gpu, &checkpoint->parts[i]))
+            break;
+    return leave(gpu, previous, error);
+}
+
+static bool run(pulse_sync *sync, pl_chore chore, pl_piece *pieces, size_t count, pl_error *error) {
+    pl_sync_gpu *gpu = sync->device;
+    pl_scope previous = enter(gpu);
+    for (size_t first = 0; first < count && pl_healthy(&gpu->queue); first += PL_GPU_BATCH)
+        pl_run_chore(sync, chore, pieces + first, PL_MIN(count - first, PL_GPU_BATCH));
+    return leave(gpu, previous, error);
+}
+
+static void destroy(pulse_sync *sync) {
+    pl_sync_gpu *gpu = sync->device;
+    pl_scope previous = enter(gpu);
+    pl_heap_release(&gpu->device_heap);
+    pl_heap_release(&gpu->pinned_heap);
+    pl_leave(previous);
+    free(gpu);
+}
+
+static const pl_sync_backend backend = {accept, run, destroy, PL_GPU_BATCH};
+
+static bool furnish(pl_sync_gpu *gpu, pl_error *error) {
+    pl_queue *queue = &gpu->queue;
+    pl_scope previous = enter(gpu);
+    gpu->here = pl_heap_take(&gpu->pinned_heap, sizeof *gpu->here, 0, queue->stream, &queue->error);
+    gpu->there =
+        pl_heap_take(&gpu->device_heap, sizeof *gpu->there, 0, queue->stream, &queue->error);
+    gpu->scratch =
+        pl_heap_take(&gpu->device_heap, sizeof *gpu->scratch, 0, queue->stream, &queue->error);
+    if (gpu->here)
+        pl_fill_keys(&gpu->here->keys);
+    return leave(gpu, previous, error);
+}
+
+pulse_status pulse_cuda_sync_create(int threads, const pulse_cuda_allocator *allocator,
+                                    cudaStream_t stream, pulse_sync **sync) {
+    const pl_private *core = pulse_private_table(PL_VERSION);
+    if (sync)
+        *sync = NULL;
+    if (!core || !sync)
+        return core ? core->refuse(PULSE_ERROR_ARGUMENT, "sync is NULL") : PULSE_ERROR_MISMATCH;
+    pl_error error = {0};
+    pl_source source = {0};
+    pulse_sync *made = pl_read_allocator(allocator, "", &source.allocator, &error) &&
+                               pl_find_gpu("", &source.device, &error) &&
+                               pl_load_kernels("", &error)
+                           ? core->make_sync(threads, &backend, &error)
+                           : NULL;
+    pl_sync_gpu *gpu = made ? malloc(sizeof *gpu) : NULL;
+    if (gpu) {
+        /* Its sizes are fixed, and with any limit the heaps leave no room to spare. */
+        *gpu = (pl_sync_gpu){.workspace.limit = SIZE_MAX,
+                             .source = source,
+                             .device_heap = {&gpu->source},
+                             .pinned_heap = {&gpu->source, .pinned = true},
+                             .queue.stream = stream};
+        gpu->source.workspace = &gpu->workspace;
+        made->device = gpu;
+    }
+    if (gpu ? furnish(gpu, &error) : pl_no_memory(&error))
+        *sync = made;
+    else
+        pulse_sync_destroy(made);
+    return core->report(&error);
+}

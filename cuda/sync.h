@@ -1,0 +1,44 @@
+/* What a pulse_sync keeps of its GPU. All is allocated when it is made, so that writing a patch
+ * cannot run out of memory. */
+#ifndef PL_CUDA_SYNC_H
+#define PL_CUDA_SYNC_H
+
+#include "gpu.h"
+#include "sync/desk.h"
+
+enum {
+    PL_GPU_BATCH = 16,                   /* chunks */
+    PL_GPU_CHANGES = 2 * PL_MOST_CHANGES /* that are listed at a time */
+};
+
+/* Each side of the bus has one of these. */
+typedef struct pl_sync_tables {
+    pl_hash_keys keys;
+    pl_gpu_chunk chunks[PL_GPU_BATCH];
+    pl_findings findings[PL_GPU_BATCH];
+    uint32_t ordinals[PL_GPU_CHANGES];
+    uint32_t places[PL_GPU_CHANGES];
+    int64_t steps[PL_GPU_CHANGES];
+    _Alignas(16) uint8_t elements[PL_GPU_BATCH][PL_CHUNK_BYTES]; /* on the device, the new side's */
+} pl_sync_tables;
+
+typedef struct pl_sync_scratch {
+    uint8_t bases[PL_GPU_BATCH][PL_CHUNK_BYTES];
+    uint32_t tallies[PL_GPU_BATCH][PL_CHUNK_TILES * PL_THREADS];
+} pl_sync_scratch;
+
+typedef struct pl_sync_gpu {
+    pl_workspace workspace;
+    pl_source source;
+    pl_heap device_heap;
+    pl_heap pinned_heap;
+    pl_queue queue; /* the caller's stream */
+    pl_sync_tables *here;
+    pl_sync_tables *there;
+    pl_sync_scratch *scratch;
+} pl_sync_gpu;
+
+/* At most PL_GPU_BATCH pieces. A failure is the queue's, or a piece's. */
+void pl_run_chore(pulse_sync *sync, pl_chore chore, pl_piece *pieces, size_t count);
+
+#endif
