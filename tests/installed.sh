@@ -27,6 +27,7 @@ cc "$root/examples/minimal.c" -o "$stage/minimal" "${flags[@]}" -lm -Wl,-rpath,"
 expect 0 'round 5' "$root/scripts/launch" 2 "$stage/minimal"
 cc "$root/examples/gpu.c" -o "$stage/gpu" "${flags[@]}" "${cuda_flags[@]}" -lm -Wl,-rpath,"$libdir"
 expect failure 'no usable GPU' "$root/scripts/launch" 1 env CUDA_VISIBLE_DEVICES= "$stage/gpu"
+expect 0 '^pulseloco [0-9]' "$(find "$stage" -name pulseloco -type f)" --version
 bench=$(find "$stage" -name pulseloco-bench)
 expect 0 'nothing was ever bound' "$root/scripts/launch" 2 env PULSELOCO_REPORT=1 \
   LD_PRELOAD="$libdir/libpulseloco_shim.so" "$bench" -m 4K -i 1

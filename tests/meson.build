@@ -8,6 +8,7 @@ public_support = static_library('public_support',
   'support/on_host.c',
   'support/trainer.c',
   'support/trial.c',
+  'support/weights.c',
   include_directories: test_include,
   dependencies: math,
 )
@@ -48,6 +49,8 @@ endif
 if not criterion.found()
   subdir_done()
 endif
+
+subdir('sync')
 
 unit = executable('unit',
   'test_bytes.c',

@@ -255,8 +255,38 @@ static bool a_fault_in_commit_is_fatal(void) {
     return run_on_nccl(1, fault_in_commit);
 }
 
+static bool only_changes_cross(void) {
+    pulse_sync *sync;
+    take_gpu(0);
+    if (!EXPECT_OK(pulse_cuda_sync_create(1, NULL, own_stream, &sync)))
+        return false;
+    weights host = model_weights((size_t[]){200000, 0});
+    weights base = send_weights(&host);
+    train_weights(&host, 1, 0.01);
+    weights next = send_weights(&host);
+    emulator_counts before = emulator_count();
+    pulse_patch *patch = diff_weights(sync, &base, &next);
+    EXPECT_OK(apply_to(sync, patch, &base));
+    emulator_counts after = emulator_count();
+    EXPECT(after.allocations == before.allocations);
+    EXPECT(after.bus_bytes - before.bus_bytes < tensor_bytes(host.tensors) / 4);
+    emulator_fail("cudaLaunchKernel", 1, 1, cudaErrorUnknown);
+    EXPECT_STATUS(apply_to(sync, patch, &base), PULSE_ERROR_DEVICE, "cudaLaunchKernel");
+    EXPECT(holds_weights(&base, &host));
+    pulse_patch_destroy(patch);
+    pulse_sync_destroy(sync);
+    emulator_fail("cudaMalloc", 1, 1, cudaErrorMemoryAllocation);
+    EXPECT_STATUS(pulse_cuda_sync_create(1, NULL, own_stream, &sync), PULSE_ERROR_MEMORY,
+                  "device memory");
+    drop_weights(&base);
+    drop_weights(&next);
+    free_weights(&host);
+    return emulator_count().live_bytes == 0;
+}
+
 const test_case emulator_cases[] = {
     {"emulated: few launches, no dense copies, and no allocation once warm", costs_are_low},
+    {"emulated: only a patch's changes cross the bus", only_changes_cross},
     {"emulated: other GPUs are left alone", other_gpus_are_left_alone},
     {"emulated: a missing GPU is reported", a_missing_gpu_is_reported},
     {"emulated: any CUDA call may fail", any_call_may_fail},

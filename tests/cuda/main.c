@@ -27,7 +27,7 @@ static bool has_gpu(void) {
 }
 
 int main(int argc, char **argv) {
-    const test_case *const lists[] = {conformance_cases, error_cases, emulator_cases};
+    const test_case *const lists[] = {conformance_cases, error_cases, patch_cases, emulator_cases};
     if (!in_child(has_gpu))
         return 77;
     int ran = 0;

@@ -4,6 +4,7 @@ cuda_support = static_library('cuda_support',
   '../support/team.c',
   'conformance.c',
   'errors.c',
+  'patches.c',
   'rig.c',
   include_directories: test_include,
   dependencies: [cuda_headers, xxhash],
@@ -17,8 +18,8 @@ rig = declare_dependency(
 emulated_suite = executable('emulated_suite', 'main.c', 'emulated.c',
   dependencies: [rig, emulated_cuda_dep],
 )
-foreach part : ['exact', 'errors', 'emulated']
-  test('emulated GPU, ' + part, emulated_suite, args: part, timeout: 900, suite: 'cuda')
+foreach part : ['exact', 'errors', 'patches:', 'emulated']
+  test('emulated GPU, ' + part.strip(':'), emulated_suite, args: part, timeout: 900, suite: 'cuda')
 endforeach
 test('emulated GPU, planted faults', find_program('planted.sh'),
   args: [emulated_suite, meson.project_source_root() / 'cuda/kernels'],

@@ -180,6 +180,33 @@ pulse_status begin_on_gpu(trainer *device, pulse_comm *comm, pulse_round **round
     return pulse_cuda_outer_step_begin(&tensor, 1, 0.7F, 0.9F, comm, round, own_stream);
 }
 
+weights send_weights(const weights *host) {
+    weights device = *host;
+    for (pulse_tensor *t = device.tensors; t < device.tensors + device.count; t++) {
+        const void *from = t->data;
+        t->data = t->count ? on_gpu.allocate(tensor_bytes(t)) : NULL;
+        if (t->count)
+            on_gpu.copy(t->data, from, tensor_bytes(t));
+    }
+    return device;
+}
+
+void drop_weights(weights *device) {
+    for (size_t i = 0; i < device->count; i++)
+        on_gpu.release(device->tensors[i].data);
+}
+
+bool holds_weights(const weights *device, const weights *host) {
+    weights fetched = copy_weights(host);
+    for (size_t i = 0; i < host->count; i++)
+        if (host->tensors[i].count)
+            on_gpu.copy(fetched.tensors[i].data, device->tensors[i].data,
+                        tensor_bytes(&host->tensors[i]));
+    bool same = same_weights(&fetched, host);
+    free_weights(&fetched);
+    return same;
+}
+
 void configure(pulse_comm *comm, pulse_codec codec, pulse_algorithm algorithm) {
     pulse_config config = plain_trial(0).config;
     config.codec = codec;

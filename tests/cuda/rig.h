@@ -7,6 +7,7 @@
 #include "support/team.h"
 #include "support/trainer.h"
 #include "support/trial.h"
+#include "support/weights.h"
 
 #define EXPECT_CUDA(call) EXPECT((call) == cudaSuccess)
 
@@ -18,6 +19,7 @@ typedef struct test_case {
 /* Each ends with a NULL name. The last is empty on hardware. */
 extern const test_case conformance_cases[];
 extern const test_case error_cases[];
+extern const test_case patch_cases[];
 extern const test_case emulator_cases[];
 
 /* The calling thread's rank takes a GPU, and a stream that its copies and calls go into. */
@@ -46,6 +48,11 @@ void drop_trainer(trainer *device);
 bool matches_host(const trainer *device, const trainer *host);
 pulse_status step_on_gpu(trainer *device, pulse_comm *comm);
 pulse_status begin_on_gpu(trainer *device, pulse_comm *comm, pulse_round **round);
+
+/* The same for named tensors. */
+weights send_weights(const weights *host);
+void drop_weights(weights *device);
+bool holds_weights(const weights *device, const weights *host);
 
 /* Local. The defaults but for these, and a timeout that ends a test which hangs. */
 void configure(pulse_comm *comm, pulse_codec codec, pulse_algorithm algorithm);

@@ -5,6 +5,8 @@
 #include "support/team.h"
 #include "support/trainer.h"
 #include "support/trial.h"
+#include "support/weights.h"
+#include "sync/sweep.h"
 
 enum {
     WORDS = 37,
@@ -97,11 +99,41 @@ static void check_range_limit(const pl_kernels *kernels) {
     }
 }
 
+static void check_patches(const pl_kernels *kernels, const pl_kernels *scalar) {
+    pulse_sync *sync;
+    setenv("PULSELOCO_ISA", kernels->name, 1);
+    if (!EXPECT_OK(pulse_sync_create(1, &sync)))
+        return;
+    for (uint64_t seed = 0; seed < 40; seed++) {
+        weights base = random_weights(seed, 20000);
+        weights next = copy_weights(&base);
+        scramble_weights(&next, seed);
+        pulse_patch *patches[2];
+        uint64_t digests[2];
+        for (int i = 0; i < 2; i++) {
+            const pulse_tensor masters = {"", next.tensors->data, tensor_bytes(next.tensors) / 4,
+                                          PULSE_F32_AS_BF16};
+            sync->kernels = sync->desks->kernels = i ? kernels : scalar;
+            patches[i] = diff_weights(sync, &base, &next);
+            EXPECT_OK(pulse_sync_digest(sync, &masters, 1, &digests[i]));
+        }
+        EXPECT_OK(apply_to(sync, patches[0], &base));
+        EXPECT(same_patch(patches[0], patches[1]) && same_weights(&base, &next) &&
+               digests[0] == digests[1]);
+        pulse_patch_destroy(patches[0]);
+        pulse_patch_destroy(patches[1]);
+        free_weights(&base);
+        free_weights(&next);
+    }
+    pulse_sync_destroy(sync);
+}
+
 bool kernels_match_scalar(const pl_kernels *kernels) {
     int failures = failed_expectations();
     pl_kernels scalar;
     pl_install_scalar(&scalar);
     check_range_limit(kernels);
+    check_patches(kernels, &scalar);
     for (uint64_t seed = 0; seed < 400; seed++) {
         results *both = allocate(2, sizeof *both);
         trainer wanted = run_kernels(&scalar, seed, &both[0]);

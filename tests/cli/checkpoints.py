@@ -1,0 +1,97 @@
+"""Writes checkpoints as their many writers do, and runs the command."""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+
+COMMAND = os.environ.get("PULSELOCO_COMMAND", "pulseloco")
+DTYPES = {"uint16": "BF16", "float32": "F32", "int64": "I64", "uint8": "U8", "bool": "BOOL"}
+
+
+def model(step, size=40_000):
+    """Each step changes about 2% of the weights."""
+    random = np.random.default_rng(0)
+
+    def weights(*shape):
+        start, drift = (scale * random.standard_normal(shape) for scale in (0.027, 1e-6))
+        return ((start + step * drift).astype("f4").view("u4") >> 16).astype("u2")
+
+    return {
+        "embed": weights(size // 100, 100),
+        "größe.重み": weights(777),
+        "norm": np.full(9, 1 + step / 1000, "f4"),
+        "steps": np.array(step, "i8"),
+        "nothing": np.zeros((0, 4), "u2"),
+    }
+
+
+def safetensors(tensors, metadata=None, *, padding=b"", gap=0, escapes=False, reverse=False):
+    header, data = {}, b""
+    for name, array in tensors.items():
+        data += b"\xaa" * gap
+        offsets = [len(data), len(data) + array.nbytes]
+        dtype = DTYPES.get(array.dtype.name, "C64")
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+        data += array.tobytes()
+    if metadata:
+        header["__metadata__"] = metadata
+    if reverse:
+        header = dict(reversed(header.items()))
+    return with_header(json.dumps(header, ensure_ascii=escapes).encode() + padding) + data
+
+
+def with_header(text):
+    return len(text).to_bytes(8, "little") + text
+
+
+def contents(path):
+    """A file's bytes, or a folder's by their relative paths."""
+    if path.is_file():
+        return path.read_bytes()
+    return {
+        str(each.relative_to(path)): each.read_bytes() if each.is_file() else None
+        for each in path.rglob("*")
+    }
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.root = Path(folder.name)
+
+    def tearDown(self):
+        self.assertEqual(list(self.root.rglob(".pulseloco-draft-*")), [])
+
+    def write(self, name, what):
+        """Bytes, or a dict of them for a folder."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(what, bytes):
+            path.write_bytes(what)
+            return
+        path.mkdir(exist_ok=True)
+        for inner, data in what.items():
+            self.write(path / inner, data)
+
+    def read(self, name):
+        return contents(self.root / name)
+
+    def run_command(self, *arguments, status=0, says="", **options):
+        run = subprocess.run(
+            [COMMAND, *map(str, arguments)],
+            cwd=self.root,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
+            **options,
+        )
+        self.assertEqual(run.returncode, status, run.stderr)
+        self.assertIn(says, run.stderr if status else run.stdout)
+        return run.stdout

@@ -1,0 +1,154 @@
+/* PULSESync on device memory, against the host's. */
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "rig.h"
+#include "sync/patch.h"
+
+static pulse_sync *host_sync;
+static pulse_sync *gpu_sync;
+
+static bool with_syncs(void (*body)(void)) {
+    take_gpu(0);
+    if (EXPECT_OK(pulse_sync_create(1, &host_sync)) &&
+        EXPECT_OK(pulse_cuda_sync_create(2, NULL, own_stream, &gpu_sync)))
+        body();
+    pulse_sync_destroy(host_sync);
+    pulse_sync_destroy(gpu_sync);
+    leave_gpu();
+    return true;
+}
+
+/* Frees both. */
+static void compare(weights base, weights next, bool is_anchor) {
+    weights old = send_weights(&base);
+    weights new = send_weights(&next);
+    pulse_patch *ideal = diff_weights(host_sync, is_anchor ? NULL : &base, &next);
+    pulse_patch *patch = diff_weights(gpu_sync, is_anchor ? NULL : &old, &new);
+    EXPECT(same_patch(patch, ideal));
+    walker visitor = {&base};
+    EXPECT_OK(pulse_sync_walk(gpu_sync, ideal, old.tensors, old.count, write_changes, &visitor));
+    EXPECT_OK(apply_to(gpu_sync, ideal, &old));
+    EXPECT(holds_weights(&old, &next) && same_weights(&base, &next));
+    pulse_patch_destroy(patch);
+    pulse_patch_destroy(ideal);
+    drop_weights(&old);
+    drop_weights(&new);
+    free_weights(&base);
+    free_weights(&next);
+}
+
+static void random_patches(void) {
+    for (uint64_t seed = 0; seed < 30; seed++) {
+        weights base = random_weights(seed, 15000);
+        weights next = copy_weights(&base);
+        scramble_weights(&next, seed);
+        compare(base, next, seed % 7 == 0);
+    }
+}
+
+static bool same_patches(void) {
+    return with_syncs(random_patches);
+}
+
+/* Several chunks, with more changes than are listed at a time. */
+static void large_patch(void) {
+    weights base = model_weights((size_t[]){2 * 524288 + 999, 0});
+    weights next = copy_weights(&base);
+    for (size_t i = 0; i < base.tensors->count; i++)
+        ((uint16_t *)next.tensors->data)[i] += 1 + (i % 1000 == 0);
+    compare(base, next, false);
+}
+
+static bool same_large_patch(void) {
+    return with_syncs(large_patch);
+}
+
+static void from_masters(void) {
+    weights base = model_weights((size_t[]){9001, 0});
+    weights masters = {1, {{base.tensors->name, allocate(9001, 4), 9001, PULSE_F32_AS_BF16}}};
+    rng random = {0};
+    for (size_t i = 0; i < 9001; i++)
+        ((uint32_t *)masters.tensors->data)[i] =
+            ((uint32_t)((uint16_t *)base.tensors->data)[i] << 16) +
+            (uint32_t)(random_bits(&random) >> (i % 50 ? 48 : 32));
+    weights old = send_weights(&base);
+    weights new = send_weights(&masters);
+    pulse_patch *ideal = diff_weights(host_sync, &base, &masters);
+    pulse_patch *patch = diff_weights(gpu_sync, &old, &new);
+    EXPECT(same_patch(patch, ideal));
+    pulse_patch_destroy(patch);
+    pulse_patch_destroy(ideal);
+    drop_weights(&old);
+    drop_weights(&new);
+    free_weights(&base);
+    free_weights(&masters);
+}
+
+static bool same_cast(void) {
+    return with_syncs(from_masters);
+}
+
+static void refusals(void) {
+    weights base = model_weights((size_t[]){3000, 70, 0});
+    weights next = copy_weights(&base);
+    train_weights(&next, 1, 0.1);
+    weights device = send_weights(&base);
+    pulse_patch *patch = diff_weights(host_sync, &base, &next);
+    EXPECT_STATUS(apply_to(gpu_sync, patch, &base), PULSE_ERROR_ARGUMENT,
+                  "\"embed\" is host memory");
+
+    pl_record *record = patch->records;
+    uint8_t *bytes = patch->store.data + record->offset;
+    for (size_t bit = 0; bit < 8 * (size_t)record->size; bit += 17) {
+        bytes[bit / 8] ^= 1 << bit % 8;
+        record->check = XXH3_64bits(bytes, record->size);
+        EXPECT_STATUS(apply_to(gpu_sync, patch, &device), PULSE_ERROR_CORRUPT, "malformed");
+        bytes[bit / 8] ^= 1 << bit % 8;
+    }
+    record->check = XXH3_64bits(bytes, record->size);
+    EXPECT(holds_weights(&device, &base));
+    EXPECT_OK(apply_to(gpu_sync, patch, &device));
+    EXPECT_STATUS(apply_to(gpu_sync, patch, &device), PULSE_ERROR_REPEATED, "step 101");
+    on_gpu.copy(device.tensors[1].data, "ab", 2);
+    EXPECT_STATUS(apply_to(gpu_sync, patch, &device), PULSE_ERROR_WRONG_BASE, "embed");
+    pulse_patch_destroy(patch);
+    drop_weights(&device);
+    free_weights(&base);
+    free_weights(&next);
+}
+
+static bool bad_patches_are_refused(void) {
+    return with_syncs(refusals);
+}
+
+static void broadcast(nccl_rank *self) {
+    weights base = model_weights((size_t[]){9000, 0});
+    weights next = copy_weights(&base);
+    train_weights(&next, 1, 0.02);
+    EXPECT_OK(pulse_sync_create(1, &host_sync));
+    EXPECT_OK(pulse_cuda_sync_create(1, NULL, own_stream, &gpu_sync));
+    pulse_patch *patch = diff_weights(host_sync, &base, &next);
+    ((uint8_t *)base.tensors->data)[0] ^= (uint8_t)(self->rank == 2);
+    weights device = send_weights(self->rank == 0 ? &next : &base);
+    pulse_sync_report report = PULSE_SYNC_REPORT_INIT;
+    EXPECT_OK(pulse_sync_broadcast(gpu_sync, patch, device.tensors, 1, 0, self->comm, &report));
+    EXPECT(holds_weights(&device, &next) && report.anchors == (self->rank != 1));
+    pulse_patch_destroy(patch);
+    pulse_sync_destroy(host_sync);
+    pulse_sync_destroy(gpu_sync);
+    drop_weights(&device);
+    free_weights(&base);
+    free_weights(&next);
+}
+
+static bool broadcast_over_nccl(void) {
+    return run_on_nccl(3, broadcast);
+}
+
+const test_case patch_cases[] = {{"patches: the same as the host's", same_patches},
+                                 {"patches: the same, with full chunks", same_large_patch},
+                                 {"patches: the same, from masters", same_cast},
+                                 {"patches: bad ones are refused", bad_patches_are_refused},
+                                 {"patches: broadcast over NCCL", broadcast_over_nccl},
+                                 {0}};
