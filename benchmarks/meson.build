@@ -28,3 +28,8 @@ executable('kernel-bench', 'kernels.c', workload,
   include_directories: bench_include,
   dependencies: core_dep,
 )
+
+executable('sync-bench', 'patches.c', workload,
+  include_directories: bench_include,
+  dependencies: [pulseloco_dep, math, zstd],
+)
