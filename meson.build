@@ -34,6 +34,9 @@ launch = find_program('scripts/launch')
 public_include = include_directories('include')
 subdir('collectives')
 subdir('cuda')
+if get_option('python')
+  subdir('python')
+endif
 if jansson.found()
   subdir('cli')
 endif

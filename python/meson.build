@@ -1,0 +1,42 @@
+# The package has its own copies of the libraries, since a wheel cannot hold their links. It loads them
+# with ctypes, so it depends on no ABI of Python's or PyTorch's.
+python = import('python').find_installation(pure: false)
+in_package = {
+  'name_prefix': '',
+  'gnu_symbol_visibility': 'hidden',
+  'install': true,
+  'install_dir': python.get_install_dir() / 'pulseloco',
+  'install_tag': 'python-runtime',
+}
+
+python_core = shared_library('_libpulseloco', 'glue.c',
+  link_whole: [core] + kernel_libraries,
+  link_with: stateless,
+  include_directories: private_include,
+  dependencies: core_dependencies,
+  kwargs: in_package,
+)
+python_libraries = [python_core]
+if mpi.found()
+  python_libraries += shared_library('_libpulseloco_mpi', 'glue_mpi.c', '../collectives/transport/mpi.c',
+    link_with: python_core,
+    include_directories: private_include,
+    dependencies: mpi,
+    kwargs: in_package,
+  )
+endif
+if has_cuda
+  python_libraries += shared_library('_libpulseloco_cuda', cuda_kernels,
+    link_whole: cuda_host,
+    link_with: [stateless, python_core],
+    dependencies: [cuda_toolkit, core_dependencies],
+    kwargs: in_package,
+  )
+endif
+alias_target('python-libraries', python_libraries)
+
+install_subdir('pulseloco',
+  install_dir: python.get_install_dir(),
+  install_tag: 'python-runtime',
+  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+)

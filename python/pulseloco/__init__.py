@@ -1,0 +1,50 @@
+"""An exact sparse all-reduce, and lossless weight patches, for training across slow links.
+
+`pulseloco.torch` is for PyTorch, `pulseloco.sync` for patches, `Communicator` for NumPy and MPI.
+"""
+
+from pulseloco._communicator import Communicator, Round, Settings, Stats
+from pulseloco._errors import (
+    AbortedError,
+    ArgumentError,
+    ConflictError,
+    CorruptError,
+    DeviceError,
+    FileError,
+    MismatchError,
+    NotFoundError,
+    OutOfMemoryError,
+    PeerTimeoutError,
+    PulseError,
+    RangeError,
+    RepeatedError,
+    StateError,
+    TransportError,
+    WrongBaseError,
+)
+from pulseloco._native import core as _core
+
+__version__: str = _core.pulse_version().decode()
+
+__all__ = [
+    "AbortedError",
+    "ArgumentError",
+    "Communicator",
+    "ConflictError",
+    "CorruptError",
+    "DeviceError",
+    "FileError",
+    "MismatchError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "PeerTimeoutError",
+    "PulseError",
+    "RangeError",
+    "RepeatedError",
+    "Round",
+    "Settings",
+    "StateError",
+    "Stats",
+    "TransportError",
+    "WrongBaseError",
+]

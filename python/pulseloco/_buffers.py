@@ -1,0 +1,91 @@
+"""NumPy arrays and PyTorch tensors, seen alike. PyTorch is imported only by those who have it."""
+
+import ctypes
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pulseloco import _native
+from pulseloco._errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Contiguous memory, which this keeps alive."""
+
+    owner: Any
+    address: int
+    count: int
+    dtype: str
+    gpu: int | None
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def view(value: Any, name: str, *, written: bool) -> Buffer:
+    if isinstance(value, np.ndarray):
+        if written and not value.flags.writeable:
+            raise ArgumentError(f"{name} is read-only")
+        contiguous = value.flags.c_contiguous
+        buffer = Buffer(value, value.ctypes.data, value.size, dtype_name(value), None)
+    elif is_tensor(value):
+        if value.device.type not in ("cpu", "cuda") or hasattr(value, "to_local"):
+            kind = "a DTensor" if hasattr(value, "to_local") else f"on {value.device}"
+            raise ArgumentError(f"{name} is {kind}; it must be a plain CPU or CUDA tensor")
+        contiguous = value.is_contiguous()
+        gpu = value.device.index if value.is_cuda else None
+        buffer = Buffer(value, value.data_ptr(), value.numel(), dtype_name(value), gpu)
+    else:
+        raise ArgumentError(f"{name} is a {type(value).__name__}, not an array or a tensor")
+    if not contiguous:
+        raise ArgumentError(f"{name} is not contiguous")
+    return buffer
+
+
+def common_gpu(buffers: list[Buffer]) -> int | None:
+    places = {buffer.gpu for buffer in buffers if buffer.count}
+    if len(places) > 1:
+        names = sorted("the host" if gpu is None else f"GPU {gpu}" for gpu in places)
+        raise ArgumentError(
+            f"the tensors must all be in one place, and are on {' and '.join(names)}"
+        )
+    return places.pop() if places else None
+
+
+def note_written(value: Any) -> None:
+    """Tell autograd, which cannot see the library write."""
+    if is_tensor(value) and not value.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def current_stream(gpu: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream)
+
+
+@functools.cache
+def torch_allocator() -> _native.Allocator:
+    """Takes device memory from PyTorch's cache, which may hold all of it."""
+    cuda = sys.modules["torch"].cuda
+
+    def allocate(_context: int, size: int, device: int, stream: int | None) -> int | None:
+        try:
+            return int(cuda.caching_allocator_alloc(size, device, stream or 0))
+        except RuntimeError:
+            return None
+
+    def release(_context: int, memory: int, _size: int, _device: int) -> None:
+        cuda.caching_allocator_delete(memory)
+
+    callbacks = _native.ALLOCATE(allocate), _native.RELEASE(release)
+    addresses = (ctypes.cast(callback, ctypes.c_void_p) for callback in callbacks)
+    return _native.Allocator(ctypes.sizeof(_native.Allocator), None, *addresses)

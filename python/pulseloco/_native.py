@@ -1,0 +1,205 @@
+"""The C libraries and their structs. ctypes releases the GIL around every call."""
+
+import functools
+from ctypes import (
+    CDLL,
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+from pulseloco._errors import BY_STATUS, DeviceError, PulseError
+
+ANY_STEP = 2**64 - 1
+ANY_THREAD = 1
+PENDING = -1
+TRANSPORT_FAILED = 7
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Config(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_int, "mantissa_bits"),
+        (c_float, "gate_scale"),
+        (c_int, "codec algorithm threads log_level"),
+        (c_int64, "timeout_ms"),
+        (c_size_t, "workspace_limit"),
+        (c_void_p, "log log_context"),
+    )
+
+
+class Statistics(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_uint64, "elements entries_sent entries_union bytes_sent bytes_received"),
+        (c_uint64, "dense_ring_bytes workspace_bytes"),
+        (c_double, "residual_norm select_seconds encode_seconds decode_seconds"),
+        (c_double, "wait_seconds commit_seconds"),
+        (c_int, "algorithm threads"),
+        (c_char_p, "isa"),
+    )
+
+
+class Exchange(Structure):
+    _fields_ = _fields(
+        (c_void_p, "send"),
+        (POINTER(c_size_t), "send_sizes send_offsets"),
+        (c_void_p, "recv"),
+        (POINTER(c_size_t), "recv_sizes recv_offsets"),
+        (c_int64, "timeout_ms"),
+    )
+
+
+class Transport(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_void_p, "context"),
+        (c_int, "rank ranks"),
+        (c_void_p, "start test cancel last_error destroy"),
+        (c_uint64, "flags"),
+    )
+
+
+class RoundTensor(Structure):
+    """pulse_allreduce_tensor, and pulse_outer_step_tensor."""
+
+    _fields_ = _fields((c_void_p * 4, "buffers"), (c_size_t, "count"))
+
+
+class NamedTensor(Structure):
+    _fields_ = _fields(
+        (c_char_p, "name"),
+        (c_void_p, "data"),
+        (c_size_t, "count"),
+        (c_int, "dtype ndim"),
+        (POINTER(c_size_t), "shape"),
+    )
+
+
+class PatchInfo(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_uint64, "bytes base_step step base_digest digest tensors elements changed"),
+        (c_int, "is_anchor format_version"),
+    )
+
+
+class SyncReport(Structure):
+    _fields_ = _fields((c_size_t, "size"), (c_uint64, "step patches anchors bytes"))
+
+
+class ChainConfig(Structure):
+    _fields_ = _fields((c_size_t, "size"), (c_uint64, "anchor_every keep"))
+
+
+class Allocator(Structure):
+    _fields_ = _fields((c_size_t, "size"), (c_void_p, "context allocate release"))
+
+
+START = CFUNCTYPE(c_int, c_void_p, POINTER(Exchange))
+CANCEL = CFUNCTYPE(c_int, c_void_p)
+LAST_ERROR = CFUNCTYPE(c_void_p, c_void_p)
+CHANGES = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t)
+ALLOCATE = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int, c_void_p)
+RELEASE = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_int)
+
+_TYPES = {"p": c_void_p, "s": c_char_p, "i": c_int, "z": c_size_t, "u": c_uint64, "f": c_float}
+
+
+def _raise_failure(status: Any, *_: Any) -> Any:
+    if status != 0:
+        sentence = core.pulse_last_error().decode(errors="replace")
+        raise BY_STATUS.get(status, PulseError)(sentence)
+
+
+def _load(name: str, **signatures: str) -> CDLL:
+    """A signature has a letter for each argument, and then for a result that is no status."""
+    library = CDLL(str(Path(__file__).with_name(f"_lib{name}.so")))
+    for function_name, signature in signatures.items():
+        arguments, has_result, result = signature.partition(":")
+        function = getattr(library, f"pulse_{function_name}")
+        function.argtypes = [_TYPES[letter] for letter in arguments]
+        if has_result:
+            function.restype = _TYPES.get(result)
+        else:
+            function.errcheck = _raise_failure
+    return library
+
+
+core = _load(
+    "pulseloco",
+    version=":s",
+    last_error=":s",
+    comm_from_transport="ppp",
+    comm_destroy="p:",
+    comm_rank="p:i",
+    comm_size="p:i",
+    comm_set_config="pp",
+    comm_get_stats="pp",
+    allreduce_begin="pzipp",
+    outer_step_begin="pzffpp",
+    round_test="pp",
+    round_wait="p",
+    round_commit="p",
+    round_abort="p",
+    python_refuse="ps",
+    sync_create="ip",
+    sync_destroy="p:",
+    sync_digest="ppzp",
+    sync_diff="ppzpzuup",
+    sync_apply="pppz",
+    sync_walk="pppzpp",
+    sync_broadcast="pppzipp",
+    patch_bytes="pp:p",
+    patch_from_bytes="pzp",
+    patch_load="sp",
+    patch_save="ps",
+    patch_destroy="p:",
+    patch_get_info="pp",
+    chain_publish="psppzupp",
+    chain_pull="pspzup",
+    chain_latest="sp",
+    chain_prune="su",
+)
+
+
+@functools.cache
+def mpi() -> CDLL:
+    try:
+        return _load("pulseloco_mpi", python_from_mpi="ispp")
+    except OSError as cause:
+        raise PulseError(
+            "pulseloco's MPI library cannot be loaded; install MPI, and then pulseloco again "
+            f"({cause})"
+        ) from cause
+
+
+@functools.cache
+def cuda() -> CDLL:
+    try:
+        return _load(
+            "pulseloco_cuda",
+            cuda_set_allocator="pp",
+            cuda_allreduce_begin="pzippp",
+            cuda_outer_step_begin="pzffppp",
+            cuda_sync_create="ippp",
+        )
+    except OSError as cause:
+        raise DeviceError(
+            "pulseloco's CUDA library cannot be loaded; install pulseloco where nvcc and NCCL are, "
+            f"or keep the tensors in host memory, as offload=True does ({cause})"
+        ) from cause

@@ -1,0 +1,284 @@
+"""PULSESync: lossless patches that keep inference workers at the trainer's exact weights.
+
+`weights` is a torch.nn.Module, or a mapping from names to tensors or NumPy arrays, all in host
+memory or all on one GPU. Whatever fails, they are left as they were, or at a whole step.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import sys
+import weakref
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pulseloco import _buffers, _native
+from pulseloco._communicator import Communicator
+from pulseloco._errors import ArgumentError, NotFoundError, PulseError
+from pulseloco._native import ANY_STEP, core
+from pulseloco._weights import Weights, context, named
+
+__all__ = [
+    "Changes",
+    "Patch",
+    "Publisher",
+    "Report",
+    "broadcast",
+    "diff",
+    "digest",
+    "latest",
+    "prune",
+    "pull",
+]
+
+Path = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The step that the weights are at, and the files that were written or applied to get there."""
+
+    step: int | None
+    patches: int
+    anchors: int
+    bytes: int
+
+
+class Changes(NamedTuple):
+    """One tensor's, such that `tensor.view(-1)[indices] = values`."""
+
+    indices: Any
+    values: Any
+
+
+def _whole(name: str, number: int | None) -> int:
+    if number is not None and not 0 <= number < ANY_STEP:
+        raise ArgumentError(f"{name} is {number}, which is out of range")
+    return ANY_STEP if number is None else number
+
+
+def _reported(function: Any, *arguments: Any) -> Report:
+    raw = _native.SyncReport(size=ctypes.sizeof(_native.SyncReport))
+    function(*arguments, ctypes.byref(raw))
+    return Report(None if raw.step == ANY_STEP else raw.step, raw.patches, raw.anchors, raw.bytes)
+
+
+class Patch:
+    """Made by `diff`, `Patch.from_bytes` or `Patch.load`. `bytes(patch)` is its stored form."""
+
+    def __init__(self, handle: ctypes.c_void_p, data: bytes = b"") -> None:
+        self._handle = handle
+        self._data = data
+        weakref.finalize(self, core.pulse_patch_destroy, handle)
+        info = _native.PatchInfo(size=ctypes.sizeof(_native.PatchInfo))
+        core.pulse_patch_get_info(handle, ctypes.byref(info))
+        self.nbytes: int = info.bytes
+        self.base_step: int | None = None if info.is_anchor else info.base_step
+        self.step: int = info.step
+        self.elements: int = info.elements
+        self.changed: int = info.changed
+
+    @classmethod
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Patch":
+        handle, data = ctypes.c_void_p(), bytes(data)
+        core.pulse_patch_from_bytes(data, len(data), ctypes.byref(handle))
+        return cls(handle, data)
+
+    @classmethod
+    def load(cls, path: Path) -> "Patch":
+        handle = ctypes.c_void_p()
+        core.pulse_patch_load(os.fsencode(path), ctypes.byref(handle))
+        return cls(handle)
+
+    def __bytes__(self) -> bytes:
+        address = core.pulse_patch_bytes(self._handle, None)
+        return bytes((ctypes.c_char * self.nbytes).from_address(address))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patch.from_bytes, (bytes(self),)
+
+    def save(self, path: Path) -> None:
+        core.pulse_patch_save(self._handle, os.fsencode(path))
+
+    def apply(self, weights: Any) -> None:
+        """Turn the base into the result, in place, once all has been checked."""
+        target = Weights(weights, written=True)
+        core.pulse_sync_apply(context(target), self._handle, target.table, target.count)
+        target.write_back()
+
+    def changes(self, weights: Any) -> dict[str, Changes]:
+        """Check the base, and give each changed tensor's indices and new values, on the host."""
+        base = Weights(weights)
+        found: dict[int, tuple[bytearray, bytearray]] = {}
+        failures: list[BaseException] = []
+
+        def visit(_context: int, tensor: int, indices: int, values: int, count: int) -> int:
+            try:
+                lists = found.setdefault(tensor, (bytearray(), bytearray()))
+                lists[0].extend(ctypes.string_at(indices, 8 * count))
+                lists[1].extend(
+                    ctypes.string_at(values, base.buffers[tensor].owner.itemsize * count)
+                )
+            except BaseException as error:
+                failures.append(error)
+            return len(failures)
+
+        try:
+            core.pulse_sync_walk(
+                context(base), self._handle, base.table, base.count, _native.CHANGES(visit), None
+            )
+        except PulseError:
+            if failures:
+                raise failures[0] from None
+            raise
+        return {
+            name: _as_changes(value, *found[index])
+            for index, (name, value) in enumerate(base.given.items())
+            if index in found
+        }
+
+
+def _as_changes(like: Any, indices: bytearray, values: bytearray) -> Changes:
+    if isinstance(like, np.ndarray):
+        return Changes(np.frombuffer(indices, np.int64), np.frombuffer(values, like.dtype))
+    torch = sys.modules["torch"]
+    return Changes(
+        torch.frombuffer(indices, dtype=torch.int64), torch.frombuffer(values, dtype=like.dtype)
+    )
+
+
+def digest(weights: Any) -> int:
+    """A hash of the names, types, sizes and bits."""
+    own, result = Weights(weights), ctypes.c_uint64()
+    core.pulse_sync_digest(context(own), own.table, own.count, ctypes.byref(result))
+    return result.value
+
+
+def diff(base: Any, weights: Any, *, step: int = 1, base_step: int | None = None) -> Patch:
+    """The patch from `base` to `weights`, or with no base an anchor, which holds them all.
+
+    A float32 tensor whose base is bfloat16 is a master, and stands for its cast.
+    """
+    old, tensors = Weights({} if base is None else base), named(weights)
+    halves = {name for name, value in old.given.items() if _buffers.dtype_name(value) == "bfloat16"}
+    new = Weights(tensors, cast=halves & _floats(tensors))
+    handle = ctypes.c_void_p()
+    steps = (
+        _whole("base_step", max(step - 1, 0) if base_step is None else base_step),
+        _whole("step", step),
+    )
+    table = None if base is None else old.table
+    core.pulse_sync_diff(
+        context(old, new), table, old.count, new.table, new.count, *steps, ctypes.byref(handle)
+    )
+    return Patch(handle)
+
+
+def _floats(tensors: dict[str, Any]) -> set[str]:
+    return {
+        name
+        for name, value in tensors.items()
+        if _buffers.is_tensor(value) and _buffers.dtype_name(value) == "float32"
+    }
+
+
+def broadcast(
+    comm: Communicator, weights: Any, patch: Patch | None = None, *, root: int = 0
+) -> Report:
+    """Collective. Leave every rank with the root's weights, by its patch where that fits."""
+    own = Weights(weights, written=comm.rank != root)
+    arguments = patch and patch._handle, own.table, own.count, root, comm._open_handle()
+    report = _reported(core.pulse_sync_broadcast, context(own), *arguments)
+    if comm.rank != root:
+        own.write_back()
+    return report
+
+
+class Publisher:
+    """Adds a trainer's weights to the chain in a directory, and keeps a snapshot of the last ones.
+
+    With `bfloat16`, float32 tensors are published as their cast, but for those in `keep_float32`.
+    `keep` prunes the chain to that many steps. A publisher that restarts takes its snapshot from
+    the chain, and so goes on with patches.
+    """
+
+    def __init__(
+        self,
+        chain: Path,
+        *,
+        bfloat16: bool = True,
+        keep_float32: Collection[str] = (),
+        anchor_every: int = 50,
+        keep: int | None = None,
+    ) -> None:
+        self._chain = os.path.abspath(chain)
+        self._bfloat16 = bfloat16
+        self._keep_float32 = set(keep_float32)
+        self._config = _native.ChainConfig(
+            ctypes.sizeof(_native.ChainConfig),
+            _whole("anchor_every", anchor_every),
+            _whole("keep", keep or 0),
+        )
+        self._snapshot: dict[str, Any] = {}
+        self._layout: object = None
+
+    def _take_snapshot(self, tensors: dict[str, Any], cast: set[str]) -> None:
+        def blank(name: str, value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                return np.zeros(value.shape, value.dtype)
+            return value.new_zeros(
+                value.shape, dtype=sys.modules["torch"].bfloat16 if name in cast else None
+            )
+
+        self._snapshot = {name: blank(name, value) for name, value in tensors.items()}
+        with contextlib.suppress(PulseError):  # the next entry is then an anchor
+            pull(self._chain, self._snapshot)
+
+    def publish(self, weights: Any, step: int | None = None) -> Report:
+        """Add a step, by default the next. After a failure, the same call may be repeated."""
+        tensors = named(weights)
+        cast = _floats(tensors) - self._keep_float32 if self._bfloat16 else set()
+        new = Weights(tensors, cast=cast)
+        layout = [(name, value.shape, value.dtype) for name, value in tensors.items()], new.gpu
+        if layout != self._layout:
+            self._take_snapshot(tensors, cast)
+            self._layout = layout
+        old = Weights(self._snapshot, written=True)
+        arguments = (
+            old.table,
+            new.table,
+            new.count,
+            _whole("step", step),
+            ctypes.byref(self._config),
+        )
+        return _reported(
+            core.pulse_chain_publish, context(new), os.fsencode(self._chain), *arguments
+        )
+
+
+def pull(chain: Path, weights: Any, step: int | None = None) -> Report:
+    """Bring a live model to a step, by default the latest, in place and from whatever it holds."""
+    own = Weights(weights, written=True)
+    arguments = os.fsencode(chain), own.table, own.count, _whole("step", step)
+    try:
+        return _reported(core.pulse_chain_pull, context(own), *arguments)
+    finally:  # it may have got part of the way
+        own.write_back()
+
+
+def latest(chain: Path) -> int | None:
+    """The latest step, or None. It only lists the directory, so it suits polling."""
+    step = ctypes.c_uint64()
+    try:
+        core.pulse_chain_latest(os.fsencode(chain), ctypes.byref(step))
+    except NotFoundError:
+        return None
+    return step.value
+
+
+def prune(chain: Path, keep: int) -> None:
+    """Remove what the latest `keep` steps do not need."""
+    core.pulse_chain_prune(os.fsencode(chain), _whole("keep", keep))

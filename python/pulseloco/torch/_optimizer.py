@@ -1,0 +1,229 @@
+"""All of DiLoCo's outer step."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from typing_extensions import Unpack
+
+from pulseloco import sync
+from pulseloco._communicator import Communicator, Round, Settings, Stats, make_config
+from pulseloco._errors import ArgumentError, StateError
+from pulseloco.torch import _group, _state
+from pulseloco.torch._state import Tensors, local
+
+NamedParameters = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
+
+
+def _trainable(given: NamedParameters) -> Tensors:
+    pairs = list(given.items() if isinstance(given, Mapping) else given)
+    if not all(isinstance(pair, tuple) and isinstance(pair[0], str) for pair in pairs):
+        raise ArgumentError("state is kept by name, so pass model.named_parameters()")
+    if len(dict(pairs)) < len(pairs):
+        raise ArgumentError("two parameters have one name")
+    trainable = {
+        name: tensor
+        for name, tensor in pairs
+        if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
+    }
+    if not trainable:
+        raise ArgumentError("there are no parameters to train")
+    for name, tensor in trainable.items():
+        _state.require_float32(name, tensor)
+    return _state.untied(trainable)
+
+
+def _gather(comm: Communicator, number: int) -> list[int]:
+    """Each rank's, below 2**64, through a sum of bytes in which the others have zeros."""
+    table = np.zeros((comm.size, 8), np.float32)
+    table[comm.rank] = list(number.to_bytes(8, "little"))
+    comm.allreduce(table, op="sum")
+    return [int.from_bytes(row.astype(np.uint8).tobytes(), "little") for row in table]
+
+
+class OuterOptimizer:
+    """PULSELoCo's outer step. Make it before training, and call `step` after every few inner steps.
+
+    All ranks must start from the same weights, or call `regroup` first. Frozen parameters are left
+    out. With `offload`, θ, the momentum and the residual stay in host memory. It takes the
+    `Settings`.
+    """
+
+    def __init__(
+        self,
+        named_parameters: NamedParameters,
+        lr: float = 0.7,
+        momentum: float = 0.9,
+        group: Any = None,
+        *,
+        offload: bool = False,
+        **settings: Unpack[Settings],
+    ) -> None:
+        make_config(settings)
+        self.lr = lr
+        self.momentum = momentum
+        self.steps = 0
+        self.stats: Stats | None = None
+        self._group = group
+        self._settings = settings
+        self._parameters = _trainable(named_parameters)
+        self._theta = {
+            name: _state.dense(
+                local(each), torch.device("cpu") if offload else each.device, copy=True
+            )
+            for name, each in self._parameters.items()
+        }
+        self._momentum = {name: torch.zeros_like(theta) for name, theta in self._theta.items()}
+        self._residual = {name: torch.zeros_like(theta) for name, theta in self._theta.items()}
+        self._comm: Communicator | None = None
+        self._round: Round | None = None
+        # Ranks that lose a peer may disagree on whether a round ended. Each communicator has a
+        # random mark, so that they can tell afterwards whether they speak of the same one.
+        self._mark = 0
+        self._committed_mark = 0
+        self._attempted_mark = 0
+
+    @property
+    def theta(self) -> Mapping[str, torch.Tensor]:
+        """The shared weights, as of the last step. Do not write to them."""
+        return self._theta
+
+    def _connect(self) -> Communicator:
+        if self._comm is None:
+            self._comm = _group.connect(self._group, **self._settings)
+            self._mark = _gather(self._comm, 1 + secrets.randbits(63))[0]
+        return self._comm
+
+    def _require_idle(self) -> None:
+        if self._round is not None and self._round.is_open:
+            raise StateError("a round is open; commit or abort it first")
+
+    def _begin_on(
+        self, comm: Communicator, theta: Tensors, momentum: Tensors
+    ) -> tuple[Round, list[Any]]:
+        with comm._failing_together():
+            targets = [local(each) for each in self._parameters.values()]
+            pairs = zip(targets, theta.values(), strict=True)
+            weights = [_state.dense(target, own.device, copy=False) for target, own in pairs]
+        columns = [
+            list(theta.values()),
+            weights,
+            list(momentum.values()),
+            list(self._residual.values()),
+        ]
+        pending = comm.begin_outer_step(*columns, lr=self.lr, mu=self.momentum, names=list(theta))
+        return pending, [targets, weights]
+
+    def begin(self) -> Round:
+        """Collective. Start the step, for a framework that votes before it commits.
+
+        The parameters must not change until the round ends. To train meanwhile, use a `Reducer`.
+        """
+        self._require_idle()
+        pending, copies = self._begin_on(self._connect(), self._theta, self._momentum)
+
+        def finish(stats: Stats) -> None:
+            self.steps += 1
+            self.stats = stats
+            self._committed_mark, self._attempted_mark = self._mark, 0
+            _state.write_back(*copies)
+
+        pending._after.append(finish)
+        self._round, self._attempted_mark = pending, self._mark
+        return pending
+
+    def step(self) -> Stats:
+        """Collective. Move θ by the gated mean of all progress, and set the parameters to it.
+
+        If this raises, nothing has changed. After a TransportError, `regroup` and step again.
+        """
+        with self.begin() as pending:
+            return pending.commit()
+
+    def _restart_from_theta(self) -> None:
+        for name, parameter in self._parameters.items():
+            local(parameter).copy_(self._theta[name])
+
+    def regroup(self, group: Any = None) -> None:
+        """Collective over the new group. Go on in it, from the state of the rank that is furthest.
+
+        Ranks that have that state keep all their progress. A rank that is joining gets θ and the
+        momentum, and starts from there with a zero residual. Survivors should call this straight
+        after a failed step, and then step again only if `steps` has not gone up.
+        """
+        self.close()
+        self._group = group
+        comm = self._connect()
+        steps, marks = _gather(comm, self.steps), _gather(comm, self._committed_mark)
+        root = steps.index(max(steps))
+        # The others committed the round that failed here, so what it sent has left the residual.
+        was_heard = self.steps + 1 == steps[root] and self._attempted_mark == marks[root] != 0
+        old_theta = {name: each.clone() for name, each in self._theta.items()} if was_heard else {}
+        shared = {f"theta.{name}": each for name, each in self._theta.items()}
+        shared |= {f"momentum.{name}": each for name, each in self._momentum.items()}
+        is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
+        if was_heard:
+            with Communicator.alone(**self._settings) as alone:
+                spare = {name: torch.zeros_like(each) for name, each in old_theta.items()}
+                self._begin_on(alone, old_theta, spare)[0].commit()
+        elif is_stale:
+            for residual in self._residual.values():
+                residual.zero_()
+        if is_stale or was_heard:
+            self._restart_from_theta()
+        self.steps, self._committed_mark, self._attempted_mark = steps[root], marks[root], 0
+
+    def close(self) -> None:
+        """Abort any open round, and free the workspace. Call it before destroying the group."""
+        if self._comm is not None:
+            self._comm.close()
+        self._comm = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """θ, the momentum and this rank's residual, by reference. Save it on every rank.
+
+        With the model's own state beside it, training resumes exactly, even between outer steps.
+        """
+        residual = _state.pack_residual(_group.rank_in(self._group), self._residual)
+        return self._shared_state() | {"residual": residual}
+
+    def _shared_state(self) -> dict[str, Any]:
+        return {
+            "kind": "OuterOptimizer",
+            "version": _state.STATE_VERSION,
+            "steps": self.steps,
+            "lr": self.lr,
+            "mu": self.momentum,
+            "theta": dict(self._theta),
+            "momentum": dict(self._momentum),
+        }
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
+    ) -> None:
+        """Local. If this raises, nothing has changed. Load the model's own state as well.
+
+        `residual="zero"` is for a rank that joins from another's checkpoint, and also sets the
+        parameters to θ. `residual="adopt"` takes the one residual that is there, whichever rank's.
+        """
+        self._require_idle()
+        _state.check_version(state, "OuterOptimizer")
+        unsent = _state.unpack_residual(state, _group.rank_in(self._group), residual)
+        loads = [
+            ("theta", state["theta"], self._theta),
+            ("momentum", state["momentum"], self._momentum),
+        ]
+        loads += [("residual", unsent, self._residual)] if unsent is not None else []
+        for load in loads:
+            _state.check_fit(*load)
+        self.steps, self.lr, self.momentum = state["steps"], state["lr"], state["mu"]
+        self._committed_mark = self._attempted_mark = 0
+        for _, saved, own in loads:
+            for name, tensor in own.items():
+                tensor.copy_(saved[name])
+        if unsent is None:
+            self._restart_from_theta()
+            for tensor in self._residual.values():
+                tensor.zero_()

@@ -1,0 +1,130 @@
+"""The gated all-reduce, for loops that keep their own outer optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from typing_extensions import Unpack
+
+from pulseloco._communicator import Communicator, Op, Round, Settings, Stats, make_config
+from pulseloco._errors import ArgumentError, StateError
+from pulseloco.torch import _group, _state
+from pulseloco.torch._state import Tensors, local
+
+NamedTensors = Mapping[str, torch.Tensor]
+
+
+class Reducer:
+    """Replaces `dist.all_reduce` on pseudo-gradients, θ - local, and keeps what is unsent by name.
+
+    It takes the `Settings`. Checkpoint its state on every rank.
+    """
+
+    def __init__(self, group: Any = None, *, op: Op = "mean", **settings: Unpack[Settings]) -> None:
+        make_config(settings)
+        self.stats: Stats | None = None
+        self._group = group
+        self._op: Op = op
+        self._settings = settings
+        self._residual: Tensors = {}
+        self._comms: list[Communicator] = []
+        self._open: dict[int, tuple[Round, list[str]]] = {}  # by communicator
+
+    def _busy(self) -> dict[int, tuple[Round, list[str]]]:
+        self._open = {index: each for index, each in self._open.items() if each[0].is_open}
+        return self._open
+
+    def _free_communicator(self) -> int:
+        busy = self._busy()
+        index = min(set(range(len(busy) + 1)) - busy.keys())
+        group = _group.resolve(self._group)
+        if busy and group is not None and not _group.has_tags(group):
+            raise StateError("only gloo allows several open rounds; commit or abort the last first")
+        if index == len(self._comms):
+            self._comms.append(_group.connect(self._group, **self._settings))
+        return index
+
+    def _residual_for(self, name: str, grad: torch.Tensor) -> torch.Tensor:
+        if any(name in names for _, names in self._open.values()):
+            raise StateError(f"{name} is in a round that is still open")
+        residual = self._residual.get(name)
+        if residual is None:
+            residual = grad.new_zeros(grad.shape)
+        if residual.shape != grad.shape:
+            raise ArgumentError(
+                f"{name} has shape {tuple(grad.shape)}, and its residual {tuple(residual.shape)}"
+            )
+        self._residual[name] = residual.to(grad.device)
+        return self._residual[name]
+
+    def _begin(self, grads: NamedTensors, theta: NamedTensors, *, copy: bool) -> Round:
+        index = self._free_communicator()
+        comm = self._comms[index]
+        with comm._failing_together():
+            targets = {name: local(grad) for name, grad in _state.untied(grads).items()}
+            for name, grad in targets.items():
+                if name not in theta:
+                    raise ArgumentError(f"theta has no {name}")
+                _state.require_float32(name, theta[name])
+                _state.require_float32(f"the pseudo-gradient of {name}", grad)
+                if local(theta[name]).shape != grad.shape:
+                    raise ArgumentError(f"theta and the pseudo-gradient of {name} differ in shape")
+            inputs = [_state.dense(grad, grad.device, copy=copy) for grad in targets.values()]
+            weights = [
+                _state.dense(local(theta[name]), grad.device, copy=copy)
+                for name, grad in targets.items()
+            ]
+            residuals = [self._residual_for(name, grad) for name, grad in targets.items()]
+        pending = comm.begin_allreduce(inputs, weights, residuals, op=self._op, names=list(targets))
+
+        def finish(stats: Stats) -> None:
+            self.stats = stats
+            _state.write_back(targets.values(), inputs)
+
+        pending._after.append(finish)
+        self._open[index] = pending, list(targets)
+        return pending
+
+    def all_reduce(self, grads: NamedTensors, theta: NamedTensors) -> Stats:
+        """Collective. Replace `grads`, any subset of the model's, with their gated mean or sum.
+
+        `theta` has the shared weights under the same names, and may have more.
+        """
+        with self._begin(grads, theta, copy=False) as pending:
+            return pending.commit()
+
+    def begin(self, grads: NamedTensors, theta: NamedTensors) -> Round:
+        """Collective. Start `all_reduce` in the background, on copies, so training may go on.
+
+        Its commit writes the results into `grads`, and the residuals. Rounds with different names
+        may be open together, if all ranks begin and end them in the same order.
+        """
+        return self._begin(grads, theta, copy=True)
+
+    def regroup(self, group: Any) -> None:
+        """Go on in another group, with the same residuals. Open rounds are aborted."""
+        self.close()
+        self._group = group
+
+    def close(self) -> None:
+        """Abort open rounds, and free the workspace. Call it before destroying the group."""
+        while self._comms:
+            self._comms.pop().close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals, by reference. An open round has not changed them yet."""
+        residual = _state.pack_residual(_group.rank_in(self._group), self._residual)
+        return {"kind": "Reducer", "version": _state.STATE_VERSION, "residual": residual}
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
+    ) -> None:
+        """As OuterOptimizer's."""
+        if self._busy():
+            raise StateError("a round is open; commit or abort it first")
+        _state.check_version(state, "Reducer")
+        saved = _state.unpack_residual(state, _group.rank_in(self._group), residual) or {}
+        _state.check_fit("residual", saved, saved)
+        self._residual = {
+            name: _state.dense(each, each.device, copy=True) for name, each in saved.items()
+        }

@@ -1,0 +1,93 @@
+"""Runs a function on several gloo ranks, and defines what a round should give."""
+
+import multiprocessing
+import os
+import tempfile
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
+    ["torch.distributed.fsdp", "torch._dynamo", "pytest", "pulseloco.torch"]
+)
+
+
+def make_group(folder, name, rank, size):
+    """A group that stands alone, as those do that are made after a failure."""
+    store = dist.FileStore(f"{folder}/{name}", size)
+    group = dist.ProcessGroup(store, rank, size)
+    gloo = dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size))
+    group._set_default_backend(gloo)
+    return group
+
+
+def _be_rank(body, rank, size, folder, world):
+    if world:
+        store = dist.FileStore(f"{folder}/world", size)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+        )
+    body(rank, folder)
+
+
+def run(body, size, *, world=True, killed=()):
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            processes.Process(target=_be_rank, args=(body, rank, size, folder, world))
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(90)
+            process.kill()
+            process.join()
+        assert [process.exitcode for process in ranks] == [
+            -9 if rank in killed else 0 for rank in range(size)
+        ]
+
+
+def noise(seed, shape, scale=2.2e-6):
+    return scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def same(a, b):
+    return torch.equal(*(each.detach().contiguous().view(-1).view(torch.uint8) for each in (a, b)))
+
+
+def gate(s, theta):
+    return torch.where((theta - s).bfloat16() != theta.bfloat16(), s, 0)
+
+
+def _fma(a, x, y):
+    """With 64 bits of mantissa, which leaves rounding twice all but impossible."""
+    wide = np.longdouble(np.float32(a)) * x.numpy().astype(np.longdouble) + y.numpy()
+    return torch.from_numpy(np.array(wide, np.float32))
+
+
+class Definition:
+    """One tensor's rounds, for all trainers."""
+
+    def __init__(self, theta):
+        self.theta = theta.detach().clone()
+        self.momentum = torch.zeros_like(self.theta)
+        self.residuals = {}
+
+    def reduce(self, grads):
+        total = torch.zeros_like(self.theta)
+        for trainer, grad in grads.items():
+            s = grad + self.residuals.get(trainer, 0)
+            self.residuals[trainer] = s - gate(s, self.theta)
+            total += gate(s, self.theta)
+        return total / len(grads)
+
+    def step(self, weights):
+        mean = self.reduce({trainer: self.theta - each for trainer, each in weights.items()})
+        self.momentum = 0.9 * self.momentum + mean
+        self.theta = _fma(-0.7, _fma(0.9, self.momentum, mean), self.theta)

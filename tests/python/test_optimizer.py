@@ -1,0 +1,269 @@
+import io
+import os
+import signal
+import time
+from pathlib import Path
+
+import pulseloco
+import pytest
+import torch
+import torch.distributed as dist
+from pulseloco.torch import OuterOptimizer, _group
+from ranks import Definition, make_group, noise, run, same
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+def make_parameters():
+    shapes = {"matrix": (300, 70), "scalar": (), "empty": (0, 3), "pair": (2,)}
+    tensors = {name: noise(1, shape, 0.027) for name, shape in shapes.items()}
+    tensors["strided"] = noise(2, (40, 50), 0.027).t()
+    return {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()}
+
+
+class Trainer:
+    """With the definition beside it."""
+
+    def __init__(self, name, **options):
+        self.name = name
+        self.parameters = make_parameters()
+        self.outer = OuterOptimizer(
+            {**self.parameters, "tied": self.parameters["matrix"]}, **options
+        )
+        self.ideal = {name: Definition(each) for name, each in self.parameters.items()}
+
+    def train(self, turn):
+        for each in self.parameters.values():
+            each.data -= noise(100 * turn + self.name, each.shape)
+
+    def define(self, turn, trainers):
+        for ideal in self.ideal.values():
+            ideal.step(
+                {who: ideal.theta - noise(100 * turn + who, ideal.theta.shape) for who in trainers}
+            )
+
+    def check(self):
+        state = self.outer.state_dict()
+        (residual,) = state["residual"].values()
+        for name, ideal in self.ideal.items():
+            assert same(self.parameters[name], ideal.theta) and same(
+                state["theta"][name], ideal.theta
+            )
+            assert same(state["momentum"][name], ideal.momentum)
+            assert same(
+                residual[name], ideal.residuals.get(self.name, torch.zeros_like(ideal.theta))
+            )
+
+    def run(self, turn, trainers):
+        self.train(turn)
+        self.outer.step()
+        self.define(turn, trainers)
+        self.check()
+
+
+def exact_across_a_resume(rank, _):
+    trainer = Trainer(rank)
+    for turn in range(3):
+        trainer.run(turn, range(3))
+    assert 0.03 < trainer.outer.stats.density < 0.2
+    trainer.train(3)
+    file = io.BytesIO()
+    torch.save([trainer.parameters, trainer.outer.state_dict()], file)
+    weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    resumed = Trainer(rank, codec="fast", algorithm="split", offload=True)
+    resumed.ideal = trainer.ideal
+    for name, each in resumed.parameters.items():
+        each.data.copy_(weights[name])
+    resumed.outer.load_state_dict(state)
+    resumed.outer.step()
+    resumed.define(3, range(3))
+    resumed.run(4, range(3))
+    assert resumed.outer.steps == 5
+
+
+def test_exact_across_a_resume():
+    run(exact_across_a_resume, 3)
+
+
+def without_tags(rank, _):
+    _group.has_tags = lambda _: False
+    Trainer(rank).run(0, range(3))
+
+
+def test_the_all_to_all_that_nccl_takes():
+    run(without_tags, 3)
+
+
+def abort_and_retry(rank, _):
+    trainer = Trainer(rank)
+    trainer.train(0)
+    with trainer.outer.begin() as pending:
+        pending.wait()
+        with pytest.raises(pulseloco.StateError, match="a round is open"):
+            trainer.outer.step()
+    if rank == 0:
+        trainer.outer.begin().abort()
+        dist.barrier()
+    else:
+        with pytest.raises(pulseloco.AbortedError, match="rank 0"):
+            time.sleep(0.3)
+            trainer.outer.step()
+        dist.barrier()
+
+    spoilt = trainer.parameters["strided"].data
+    kept = spoilt[0, 3].item()
+    spoilt[0, 3] = float("nan") if rank == 1 else kept
+    with pytest.raises(pulseloco.RangeError, match=r"rank 1: strided\.local\[3\] is NaN"):
+        trainer.outer.step()
+    spoilt[0, 3] = kept
+    trainer.outer.step()
+    trainer.define(0, range(2))
+    trainer.check()
+
+
+def test_a_round_that_is_aborted_and_retried_equals_a_clean_one():
+    run(abort_and_retry, 2)
+
+
+def die_in_exchange(last, reaches):
+    """In that exchange, this rank's message reaches only some ranks."""
+    move, count = _group._Link.move, iter(range(1000))
+
+    def move_or_die(link, exchange):
+        if next(count) < last:
+            return move(link, exchange)
+        sends = _group._regions(exchange.send, exchange.send_offsets, exchange.send_sizes, 3)
+        receives = _group._regions(exchange.recv, exchange.recv_offsets, exchange.recv_sizes, 3)
+        works = [link.group.recv([receives[peer]], peer, link.tag) for peer in (0, 1)]
+        for work in works + [link.group.send([sends[peer]], peer, link.tag) for peer in reaches]:
+            work.wait()
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    _group._Link.move = move_or_die
+
+
+def survive(rank, folder, last, reaches):
+    trainer = Trainer(rank, algorithm="allgather", timeout=10)
+    trainer.run(0, range(3))
+    if rank == 2:
+        die_in_exchange(last, reaches)
+    trainer.train(1)
+    if rank in reaches:
+        trainer.outer.step()
+    else:
+        with pytest.raises(pulseloco.TransportError):
+            trainer.outer.step()
+    trainer.outer.regroup(make_group(folder, "survivors", rank, 2))
+    if trainer.outer.steps == 1:
+        trainer.outer.step()
+    trainer.define(1, range(3) if reaches else range(2))
+    trainer.check()
+    trainer.run(2, range(2))
+
+
+def killed_mid_round(rank, folder):
+    survive(rank, folder, 2, ())
+
+
+def killed_in_the_vote(rank, folder):
+    survive(rank, folder, 3, (1,))
+
+
+@pytest.mark.parametrize("body", [killed_mid_round, killed_in_the_vote])
+def test_survivors_lose_nothing(body):
+    run(body, 3, killed=[2])
+
+
+def join(rank, folder):
+    trainer = Trainer(rank, group=make_group(folder, "pair", rank - 1, 2) if rank else None)
+    for turn in range(2):
+        if rank:
+            trainer.run(turn, (1, 2))
+        else:
+            trainer.train(turn)
+            trainer.define(turn, (1, 2))
+    trainer.outer.regroup(make_group(folder, "all", rank, 3))
+    trainer.check()
+    trainer.run(2, range(3))
+    assert trainer.outer.steps == 3
+
+
+def test_a_rank_joins_with_a_zero_residual():
+    run(join, 3, world=False)
+
+
+def shards(rank, _):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("trainers", "shards"))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(300, 7), torch.nn.Linear(7, 1))
+    ideal = {name: Definition(each) for name, each in model.named_parameters()}
+    fully_shard(model, mesh=mesh["shards"])
+    outer = OuterOptimizer(model.named_parameters(), group=mesh["trainers"].get_group())
+    inner = torch.optim.AdamW(model.parameters(), 3e-6)
+    for turn in range(2):
+        model(noise(turn + 10 * (rank // 2), (4, 300), 1)).square().sum().backward()
+        inner.step()
+        for name, each in model.named_parameters():
+            everyone = [torch.empty(each.shape) for _ in range(4)]
+            dist.all_gather(everyone, each.detach().full_tensor())
+            ideal[name].step({0: everyone[0], 1: everyone[2]})
+        assert outer.step().entries_sent > 0
+        assert all(
+            same(each.full_tensor(), ideal[name].theta) for name, each in model.named_parameters()
+        )
+
+
+def test_fsdp2_shards():
+    run(shards, 4)
+
+
+def test_mistakes_say_what_to_do():
+    model = torch.nn.Linear(3, 2)
+    for make, words in [
+        (lambda: OuterOptimizer(model.parameters()), "named_parameters"),
+        (lambda: OuterOptimizer({"w": torch.zeros(2).bfloat16()}), "Keep float32 master"),
+        (lambda: OuterOptimizer(model.named_parameters(), codec="tiny"), "small, fast"),
+        (
+            lambda: OuterOptimizer(model.named_parameters(), mantissa_bits=24).step(),
+            "mantissa_bits",
+        ),
+    ]:
+        with pytest.raises(pulseloco.ArgumentError, match=words):
+            make()
+    with pytest.raises(TypeError, match="mantisa_bits"):
+        OuterOptimizer(model.named_parameters(), mantisa_bits=0)
+    model.bias.requires_grad = False
+    assert list(OuterOptimizer(model.named_parameters()).theta) == ["weight"]
+
+
+def test_another_ranks_checkpoint():
+    donor, trainer = Trainer(0), Trainer(1)
+    donor.run(0, [0])
+    state = donor.outer.state_dict()
+    state["residual"] = {"rank 5": state["residual"]["rank 0"]}
+    with pytest.raises(pulseloco.ArgumentError, match='residual of rank 5.*residual="zero"'):
+        trainer.outer.load_state_dict(state)
+    with pytest.raises(pulseloco.ArgumentError, match="momentum lacks empty"):
+        trainer.outer.load_state_dict(state | {"momentum": {}}, residual="adopt")
+    trainer.check()
+    trainer.ideal = donor.ideal
+    trainer.outer.load_state_dict(state, residual="zero")
+    trainer.check()
+    trainer.outer.load_state_dict(state, residual="adopt")
+    trainer.name = 0
+    trainer.check()
+
+
+def test_a_stored_state_dict_of_version_1_loads():
+    golden = torch.load(Path(__file__).parents[1] / "golden/state-dicts-1.pt", weights_only=True)
+    weight = torch.nn.Parameter(golden["weight"].clone())
+    outer = OuterOptimizer({"weight": weight}, lr=0)
+    outer.load_state_dict(golden["OuterOptimizer"])
+    outer.step()
+    assert same(weight, golden["stepped"]) and outer.steps == 3
+    reducer = pulseloco.torch.Reducer()
+    reducer.load_state_dict(golden["Reducer"])
+    reducer.all_reduce({"weight": golden["grad"]}, {"weight": golden["weight"]})
+    assert same(golden["grad"], golden["reduced"])

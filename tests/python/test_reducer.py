@@ -1,0 +1,98 @@
+import pulseloco
+import pytest
+import torch
+import torch.distributed as dist
+from pulseloco.torch import Reducer
+from ranks import Definition, make_group, noise, run, same
+
+SHAPES = {"a": (200, 90), "b": (5000,), "c": ()}
+
+
+class Loop:
+    def __init__(self, rank):
+        self.rank = rank
+        self.theta = {name: noise(1, shape, 0.027) for name, shape in SHAPES.items()}
+        self.ideal = {name: Definition(each) for name, each in self.theta.items()}
+        self.turn = 0
+
+    def draw(self, names, trainers):
+        """This rank's pseudo-gradients, in an order of its own, and what they should become."""
+        self.turn += 1
+        wanted = {
+            name: self.ideal[name].reduce(
+                {who: noise(10 * self.turn + who, SHAPES[name]) for who in trainers}
+            )
+            for name in names
+        }
+        order = names[:: -1 if self.rank else 1]
+        grads = {name: noise(10 * self.turn + self.rank, SHAPES[name]) for name in order}
+        if "a" in grads:
+            grads["a"] = grads["a"].t().contiguous().t()
+        return grads, wanted
+
+
+def check(grads, wanted):
+    assert all(same(grads[name], wanted[name]) for name in wanted)
+
+
+def fragments(rank, folder):
+    loop, reducer = Loop(rank), Reducer()
+    for names in ["abc", "b", "ca", "b"]:
+        grads, wanted = loop.draw(names, range(3))
+        reducer.all_reduce(grads, loop.theta)
+        check(grads, wanted)
+    if rank == 2:
+        return
+    resumed = Reducer()
+    resumed.load_state_dict(reducer.state_dict())
+    resumed.regroup(make_group(folder, "pair", rank, 2))
+    grads, wanted = loop.draw("abc", range(2))
+    resumed.all_reduce(grads, loop.theta)
+    check(grads, wanted)
+
+
+def test_any_subset_across_a_resume_and_a_new_group():
+    run(fragments, 3)
+
+
+def while_training(rank, _):
+    loop, reducer = Loop(rank), Reducer()
+    first, second = loop.draw("a", range(2)), loop.draw("bc", range(2))
+    with reducer.begin(first[0], loop.theta) as pending:
+        pending.wait()
+    rounds = [reducer.begin(grads, loop.theta) for grads, _ in (first, second)]
+    with pytest.raises(pulseloco.StateError, match="a is in a round that is still open"):
+        reducer.begin(first[0], loop.theta)
+    for tensor in [*loop.theta.values(), *first[0].values()]:
+        tensor.add_(rank + 1)
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        assert total == 2
+    for pending, (grads, wanted) in zip(rounds, (first, second), strict=True):
+        pending.commit()
+        check(grads, wanted)
+    with pytest.raises(pulseloco.StateError, match="has ended"):
+        rounds[0].commit()
+
+
+def test_rounds_overlap_training_and_each_other():
+    run(while_training, 2)
+
+
+def one_rank_errs(rank, _):
+    loop, reducer = Loop(rank), Reducer(timeout=30)
+    grads, wanted = loop.draw("ab", range(2))
+    with pytest.raises(pulseloco.ArgumentError, match="b is torch.bfloat16"):
+        reducer.all_reduce(grads | {"b": grads["b"].bfloat16()} if rank else grads, loop.theta)
+    with pytest.raises(pulseloco.MismatchError, match="theta differs"):
+        reducer.all_reduce(grads, loop.theta | {"b": loop.theta["b"] + rank})
+    reducer.all_reduce(grads, loop.theta)
+    check(grads, wanted)
+    if rank == 0:
+        with pytest.raises(pulseloco.PeerTimeoutError):
+            pulseloco.torch.connect(timeout=0.3)
+    dist.barrier()
+
+
+def test_one_ranks_mistake_reaches_all():
+    run(one_rank_errs, 2)

@@ -1,0 +1,101 @@
+import copy
+import pickle
+
+import numpy as np
+import pulseloco
+import pytest
+import torch
+from pulseloco import sync
+from pulseloco.torch import connect
+from ranks import noise, run, same
+
+
+def make_model(seed=0):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(200, 200), torch.nn.Linear(200, 200), torch.nn.BatchNorm1d(3)
+    )
+    model[1].weight = model[0].weight
+    model.append(torch.nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last))
+    return model
+
+
+def train(model, seed):
+    for each in model.parameters():
+        each.data += noise(seed, each.shape, 1e-6)
+
+
+def is_cast_of(worker, model):
+    cast = copy.deepcopy(model).bfloat16().state_dict()
+    return all(same(each, cast[name]) for name, each in worker.state_dict().items())
+
+
+def test_a_live_model_follows_a_publisher_that_restarts(tmp_path):
+    model, worker = make_model(), make_model(1).bfloat16()
+    address = worker[0].weight.data_ptr()
+    assert sync.latest(tmp_path) is None
+    with pytest.raises(pulseloco.NotFoundError):
+        sync.pull(tmp_path, worker)
+    for step in range(4):
+        if step % 2 == 0:
+            publisher = sync.Publisher(tmp_path)
+        train(model, step)
+        report = publisher.publish(model)
+        assert (report.step, report.anchors, report.patches) == (step, step == 0, step > 0)
+        assert sync.pull(tmp_path, worker) == report
+        assert is_cast_of(worker, model)
+    assert report.bytes < 2000 and worker[0].weight.data_ptr() == address
+    with pytest.raises(pulseloco.ConflictError):
+        publisher.publish(make_model(2), step=3)
+    with pytest.raises(pulseloco.MismatchError, match="of BF16 in the patch"):
+        sync.pull(tmp_path, make_model())
+
+
+def test_a_patch_as_bytes_and_as_flat_indices(tmp_path):
+    model = make_model()
+    base = copy.deepcopy(model).bfloat16()
+    engine = {name: each.contiguous().clone() for name, each in base.state_dict().items()}
+    train(model, 0)
+    sync.diff(base, model, step=8).save(tmp_path / "patch")
+    patch = pickle.loads(pickle.dumps(sync.Patch.load(tmp_path / "patch")))
+    assert (patch.base_step, patch.step, patch.nbytes) == (7, 8, len(bytes(patch)))
+    changes = patch.changes(base)
+    assert sum(len(each.indices) for each in changes.values()) == patch.changed > 0
+    for name, (indices, values) in changes.items():
+        engine[name].view(-1)[indices] = values
+    patch.apply(base)
+    assert is_cast_of(base, model)
+    assert all(same(engine[name], each) for name, each in base.named_parameters())
+    with pytest.raises(pulseloco.RepeatedError):
+        patch.apply(base)
+    with pytest.raises(pulseloco.WrongBaseError):
+        patch.apply(make_model(1).bfloat16())
+    with pytest.raises(pulseloco.CorruptError, match="truncated"):
+        sync.Patch.from_bytes(bytes(patch)[:-1])
+
+
+def test_numpy_arrays():
+    old = {"a": np.arange(12, dtype="f2").reshape(3, 4).T, "b": np.array(True)}
+    new = {"a": old["a"] * (old["a"] != 5), "b": np.array(True)}
+    patch = sync.diff(old, new)
+    assert patch.changes(old)["a"].indices.tolist() == [1 * 3 + 1]
+    patch.apply(old)
+    assert np.array_equal(old["a"], new["a"]) and sync.digest(old) == sync.digest(new)
+    with pytest.raises(pulseloco.ArgumentError, match="complex64"):
+        sync.digest({"c": np.zeros(1, "c8")})
+
+
+def broadcast(rank, _):
+    model = make_model()
+    worker = make_model(rank // 2).bfloat16()
+    train(model, 0)
+    patch = sync.diff(worker, model) if rank == 0 else None
+    if patch:
+        patch.apply(worker)
+    with connect() as comm:
+        report = sync.broadcast(comm, worker, patch)
+    assert is_cast_of(worker, model) and report.anchors == (rank != 1)
+
+
+def test_broadcast():
+    run(broadcast, 3)
