@@ -154,6 +154,15 @@ static void list_parts(pl_span message, const pl_cargo *cargo, pl_span parts[PL_
     parts[PL_PARTS - 1] = (pl_span){0};
 }
 
+/* The message alone keeps ranks in step, so no byte of another part is repeated. */
+static void cut_parts(const pl_shipment *shipment, pl_span parts[PL_PARTS]) {
+    for (int part = 0; part < PL_PARTS; part++) {
+        pl_slice slice = pl_slice_of(shipment, parts[part].size, part == 0);
+        parts[part] =
+            slice.size ? (pl_span){parts[part].data + slice.offset, slice.size} : (pl_span){0};
+    }
+}
+
 void pl_parts(const pl_freight *freight, int peer, pl_span sends[PL_PARTS],
               pl_span receives[PL_PARTS]) {
     const pl_shipment *shipment = freight->shipment;
@@ -171,6 +180,8 @@ void pl_parts(const pl_freight *freight, int peer, pl_span sends[PL_PARTS],
     if (pl_cargo_size(&shipment->in[peer]) > 0)
         receives[PL_PARTS - 1] =
             (pl_span){(const uint8_t *)&there->peers[peer].claimed, PL_CARGO_CHECK};
+    cut_parts(shipment, sends);
+    cut_parts(shipment, receives);
 }
 
 void pl_unload(pl_freight *freight) {

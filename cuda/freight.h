@@ -24,7 +24,8 @@ typedef struct pl_freight {
 /* Finds room for all that comes in, and enqueues the copying and hashing of all that goes out. */
 void pl_load(pl_freight *freight, const pl_shipment *shipment);
 
-/* What to send to a peer and to receive from it, in order. Empty parts are so at both ends. */
+/* What to send to a peer and to receive from it in this slice, in order. Empty parts are so at both
+ * ends. */
 void pl_parts(const pl_freight *freight, int peer, pl_span sends[PL_PARTS],
               pl_span receives[PL_PARTS]);
 

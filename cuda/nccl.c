@@ -114,8 +114,9 @@ static pulse_status start(void *context, const pulse_exchange *exchange) {
     nccl_transport *self = context;
     pl_scope previous = enter(self);
     self->launched = false;
-    if (pl_healthy(&self->freight.queue))
-        pl_load(&self->freight, (const pl_shipment *)exchange);
+    const pl_shipment *shipment = (const pl_shipment *)exchange;
+    if (pl_healthy(&self->freight.queue) && shipment->slice == 0)
+        pl_load(&self->freight, shipment);
     post(self);
     if (!pl_healthy(&self->freight.queue))
         cancel(self);
@@ -126,15 +127,17 @@ static pulse_status test(void *context, int *done) {
     nccl_transport *self = context;
     pl_queue *queue = &self->freight.queue;
     pl_scope previous = enter(self);
+    const pl_shipment *shipment = self->freight.shipment;
+    bool is_last = shipment->slice + 1 == shipment->slices;
     /* Work that is enqueued sooner than this would run before the receives. */
     if (settled(queue, self->comm)) {
-        if (!self->launched)
+        if (!self->launched && is_last)
             pl_unload(&self->freight);
         self->launched = true;
         /* NCCL's kernels also end when it fails, so it is asked once more. */
         *done = pl_drained(queue) && pl_healthy(queue) && settled(queue, self->comm);
     }
-    if (*done)
+    if (*done && is_last)
         pl_deliver(&self->freight);
     return leave(self, previous);
 }

@@ -37,9 +37,9 @@ PULSE_API const char *pulse_version(void);
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
 
-/* The values are fixed. After a fatal error every round on the communicator returns
- * PULSE_ERROR_STATE: destroy it and make another. Buffers are unchanged on each rank that reports
- * one, but other ranks may have finished the round. */
+/* The values are fixed, and later versions may add more. After a fatal error every round on the
+ * communicator returns PULSE_ERROR_STATE: destroy it and make another. Buffers are unchanged on
+ * each rank that reports one, but other ranks may have finished the round. */
 typedef enum pulse_status {
     PULSE_OK = 0,
     /* A bad pointer, setting or environment variable. Local if there is no communicator to use. */
@@ -50,12 +50,12 @@ typedef enum pulse_status {
     PULSE_ERROR_MISMATCH = 3,
     /* An allocation failed, or the round needs more than workspace_limit. */
     PULSE_ERROR_MEMORY = 4,
-    /* A message or a patch was damaged. Fatal, as the sentence then says, if a message's framing
-     * was destroyed. */
+    /* A message or a patch was damaged. */
     PULSE_ERROR_CORRUPT = 5,
-    /* No progress for timeout_ms. Local and fatal. */
+    /* No progress for timeout_ms. Fatal, and other ranks may not hear of it. */
     PULSE_ERROR_TIMEOUT = 6,
-    /* The transport failed. Local and fatal. */
+    /* The transport failed, or a message could not be taken in: its framing was destroyed, or there
+     * was no memory for it. Local and fatal. */
     PULSE_ERROR_TRANSPORT = 7,
     /* Another rank aborted the round during the exchange. */
     PULSE_ERROR_ABORTED = 8,
@@ -75,7 +75,10 @@ typedef enum pulse_status {
     /* A chain has no such step, or no whole route to it. */
     PULSE_ERROR_NOT_FOUND = 14,
     /* A chain has this step already with other weights, or a later one. */
-    PULSE_ERROR_CONFLICT = 15
+    PULSE_ERROR_CONFLICT = 15,
+    /* A file or a GPU failed while a checked patch was being written, and the weights are part old
+     * and part new. Local. An anchor mends them, and so does another pull or broadcast. */
+    PULSE_ERROR_INCOMPLETE = 16
 } pulse_status;
 
 /* The sentence behind the last status other than PULSE_OK that this thread received. Never NULL.
@@ -126,8 +129,9 @@ typedef struct pulse_config {
     int threads;
     /* PULSELOCO_LOG (none, warn or info) raises this level, and never lowers it. */
     pulse_log_level log_level;
-    /* How long to wait without progress, for a rank that is late or dead. Progress is the end of an
-     * exchange, which carries about a 32nd of a large round. 0 waits for ever. */
+    /* How long to wait without progress, for a rank that is late or dead. 0 waits for ever.
+     * A link that gives each rank 1 Mbit/s is never too slow, since data goes in slices of 64 bytes
+     * for each millisecond of this. Each costs a round trip, so allow seconds, not less. */
     int64_t timeout_ms;
     /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit. */
     size_t workspace_limit;
@@ -148,9 +152,9 @@ typedef struct pulse_comm pulse_comm;
 /* One all-to-all-v of bytes. Each array has an item for every rank: this rank sends
  * send_sizes[r] bytes from send + send_offsets[r] to rank r, and receives recv_sizes[r] bytes
  * from it at recv + recv_offsets[r]. The two sides of a message agree on its size. A rank sends
- * nothing to itself, and something to every other. Regions to send may coincide; regions to
- * receive lie back to back in rank order. All offsets and sizes are below 2^31. The struct and
- * all that it points to stay valid until the exchange is done. */
+ * nothing to itself, and other sizes may be 0 too. Regions to send may coincide; regions to
+ * receive lie in rank order, perhaps with gaps that must not be written. All offsets and sizes are
+ * below 2^31. The struct and all that it points to stay valid until the exchange is done. */
 typedef struct pulse_exchange {
     const void *send;
     const size_t *send_sizes;
@@ -291,9 +295,9 @@ PULSE_API pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *ten
  * other ranks, unless the transport itself blocks and allows no background thread. */
 PULSE_API pulse_status pulse_round_test(pulse_round *round, int *done);
 
-/* Waits for the exchange to end. After PULSE_OK, commit cannot fail. After an error from the
- * exchange, here or in test, the buffers are free again and another round may begin; until one
- * does, commit repeats the error and abort is harmless. */
+/* Waits for the exchange to end. After PULSE_OK, commit cannot fail on the host. After an error
+ * from the exchange, here or in test, the buffers are free again and another round may begin; until
+ * one does, commit repeats the error and abort is harmless. */
 PULSE_API pulse_status pulse_round_wait(pulse_round *round);
 
 /* Waits if need be, writes the results and ends the round. On failure nothing is written. */

@@ -201,8 +201,7 @@ PULSE_API pulse_status pulse_chain_publish(pulse_sync *sync, const char *directo
  * no such step, or no route to it yet.
  *
  * On failure the buffers are unchanged, or hold the step in the report. The one exception is a file
- * that could be read to check it and then not to write it, where the sentence says that the weights
- * are incomplete: pull again. */
+ * that could be read to check it and then not to write it, which gives PULSE_ERROR_INCOMPLETE. */
 PULSE_API pulse_status pulse_chain_pull(pulse_sync *sync, const char *directory,
                                         const pulse_tensor *tensors, size_t count, uint64_t step,
                                         pulse_sync_report *report);

@@ -43,6 +43,7 @@ const char *pulse_status_name(pulse_status status) {
         NAME(PULSE_ERROR_IO),
         NAME(PULSE_ERROR_NOT_FOUND),
         NAME(PULSE_ERROR_CONFLICT),
+        NAME(PULSE_ERROR_INCOMPLETE),
     };
 #undef NAME
     return (size_t)status < sizeof names / sizeof *names ? names[status] : "unknown status";

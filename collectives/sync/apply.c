@@ -134,7 +134,7 @@ bool pl_commit(pulse_sync *sync, pl_application *application, pl_error *error) {
     pl_error cause = {0};
     if (!pl_sweep(sync, PL_WRITE, application->pairs, application->written, NULL, NULL, &cause)) {
         target->has_digests = false;
-        return pl_fail(error, cause.status == PULSE_ERROR_DEVICE ? cause.status : PULSE_ERROR_IO,
+        return pl_fail(error, PULSE_ERROR_INCOMPLETE,
                        "the weights are incomplete, and need an anchor: %s", cause.text);
     }
     for (size_t i = 0; i < application->count; i++)

@@ -2,17 +2,8 @@
 
 #include <stdlib.h>
 
-/* A message is two copies of this, and then, unless it is empty, the body's checksum and the body.
- * Without a good copy a rank could not post its next receive, or even tell the others so. */
-typedef struct header {
-    uint32_t next_size;
-    uint32_t next_cargo[PL_PIECES];
-    uint32_t status;
-    uint32_t check;
-} header;
-
 enum {
-    HEADERS = 2 * sizeof(header),
+    HEADERS = 2 * sizeof(pl_frame),
     FRAMING = HEADERS + sizeof(uint64_t),
     RESERVE = FRAMING + PL_OPENING_MAX, /* for each rank */
     OUTBOXES = 3,
@@ -38,7 +29,7 @@ static pl_mailbox *outbox(pl_channel *channel, uint64_t serial) {
 bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_workspace *workspace,
                      const pl_kernels *kernels) {
     size_t ranks = (size_t)transport->ranks;
-    size_t each = sizeof(size_t) + sizeof(pl_cargo) +
+    size_t each = (1 + 4) * sizeof(size_t) + sizeof(pl_cargo) +
                   (OUTBOXES + INBOXES) * (2 * sizeof(size_t) + sizeof(pl_cargo) + RESERVE);
     pl_shipment *shipment = calloc(1, sizeof *shipment + ranks * each);
     if (!shipment)
@@ -50,7 +41,8 @@ bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_w
                             .announced = (size_t *)(cargo + (1 + OUTBOXES + INBOXES) * ranks),
                             .announced_cargo = cargo,
                             .memory = shipment};
-    size_t *next = channel->announced + ranks;
+    channel->link.cut = channel->announced + ranks;
+    size_t *next = channel->link.cut + 4 * ranks;
     for (int i = 0; i < OUTBOXES + INBOXES; i++) {
         *mailbox(channel, i) = (pl_mailbox){.sizes = next,
                                             .offsets = next + ranks,
@@ -78,8 +70,9 @@ static uint64_t checksum(const pl_channel *channel, uint64_t content, uint64_t s
     return channel->kernels->hash(words, sizeof words);
 }
 
-static uint32_t header_check(const pl_channel *channel, header head, uint64_t serial, int sender) {
-    uint64_t content = channel->kernels->hash(&head, offsetof(header, check));
+static uint32_t header_check(const pl_channel *channel, pl_frame head, uint64_t serial,
+                             int sender) {
+    uint64_t content = channel->kernels->hash(&head, offsetof(pl_frame, check));
     return (uint32_t)checksum(channel, content, serial, sender);
 }
 
@@ -136,7 +129,7 @@ static void draft_notice(pl_channel *channel, uint64_t serial, const void *body,
     seal(channel, outbox(channel, serial));
 }
 
-static void expect(pl_channel *channel, int peer, header head) {
+static void expect(pl_channel *channel, int peer, pl_frame head) {
     channel->announced[peer] = head.next_size;
     for (int piece = 0; piece < PL_PIECES; piece++)
         channel->announced_cargo[peer].pieces[piece].size = head.next_cargo[piece];
@@ -145,11 +138,12 @@ static void expect(pl_channel *channel, int peer, header head) {
 void pl_channel_open(pl_channel *channel, const void *body, size_t size) {
     channel->error = (pl_error){0};
     channel->failed_rank = -1;
+    channel->slices = 1;
     channel->bytes_sent = 0;
     channel->bytes_received = 0;
     draft_notice(channel, channel->posts, body, size);
     for (int peer = 0; peer < rank_count(channel); peer++)
-        expect(channel, peer, (header){.next_size = (uint32_t)size});
+        expect(channel, peer, (pl_frame){.next_size = (uint32_t)size});
 }
 
 bool pl_channel_draft(pl_channel *channel, const size_t *sizes, bool shared) {
@@ -186,7 +180,7 @@ static bool prepare_inbox(pl_channel *channel, pl_mailbox *box) {
     if (box->data)
         return true;
     pl_error error = {0};
-    pl_fail(&error, PULSE_ERROR_MEMORY,
+    pl_fail(&error, PULSE_ERROR_TRANSPORT,
             "rank %d: out of memory for %zu bytes of incoming messages, which is fatal to the "
             "communicator",
             own_rank(channel), total);
@@ -194,9 +188,20 @@ static bool prepare_inbox(pl_channel *channel, pl_mailbox *box) {
     return false;
 }
 
-static size_t wire_bytes(const pl_mailbox *box, int peer) {
+static size_t wire_bytes(const pl_channel *channel, const pl_mailbox *box, int peer) {
     size_t cargo = pl_cargo_size(&box->cargo[peer]);
-    return box->sizes[peer] + (cargo ? cargo + PL_CARGO_CHECK : 0);
+    return PL_MAX(box->sizes[peer], channel->slices) + (cargo ? cargo + PL_CARGO_CHECK : 0);
+}
+
+/* The fields that are the same for every peer. */
+static pl_frame common_header(pl_channel *channel, uint64_t serial) {
+    const pl_mailbox *next = outbox(channel, serial + 1);
+    size_t most = 0;
+    for (int peer = 0; peer < rank_count(channel); peer++)
+        most = PL_MAX(most, body_size(next, peer) + pl_cargo_size(&next->cargo[peer]));
+    return (pl_frame){.next_most = (uint32_t)most,
+                      .patience = pl_link_patience(&channel->link),
+                      .status = (uint16_t)channel->error.status};
 }
 
 void pl_channel_post(pl_channel *channel) {
@@ -208,21 +213,21 @@ void pl_channel_post(pl_channel *channel) {
         draft(channel, serial + 1, NULL, false);
 
     pl_mailbox *out = outbox(channel, serial);
-    channel->posted_status = channel->error.status;
+    channel->posted = common_header(channel, serial);
     for (int peer = 0; peer < rank_count(channel); peer++) {
         if (peer == own_rank(channel))
             continue;
         const pl_mailbox *next = outbox(channel, serial + 1);
-        header head = {.next_size = (uint32_t)body_size(next, peer),
-                       .status = channel->posted_status};
+        pl_frame head = channel->posted;
+        head.next_size = (uint32_t)body_size(next, peer);
         in->cargo[peer] = channel->announced_cargo[peer];
         for (int piece = 0; piece < PL_PIECES; piece++)
             head.next_cargo[piece] = (uint32_t)next->cargo[peer].pieces[piece].size;
         head.check = header_check(channel, head, serial, own_rank(channel));
-        const header copies[2] = {head, head};
+        const pl_frame copies[2] = {head, head};
         memcpy(out->data + out->offsets[peer], copies, HEADERS);
-        channel->bytes_sent += wire_bytes(out, peer);
-        channel->bytes_received += wire_bytes(in, peer);
+        channel->bytes_sent += wire_bytes(channel, out, peer);
+        channel->bytes_received += wire_bytes(channel, in, peer);
     }
     *channel->link.shipment = (pl_shipment){{.send = out->data,
                                              .send_sizes = out->sizes,
@@ -232,7 +237,8 @@ void pl_channel_post(pl_channel *channel) {
                                              .recv_offsets = in->offsets},
                                             out->cargo,
                                             in->cargo,
-                                            &channel->error};
+                                            &channel->error,
+                                            channel->slices};
     channel->posts++;
     pl_link_start(&channel->link);
 }
@@ -243,9 +249,9 @@ static bool damaged(pl_error *error, const pl_channel *channel, int peer, const 
                    own_rank(channel), peer, sequel);
 }
 
-static bool read_header(pl_channel *channel, int peer, header *head) {
+static bool read_header(pl_channel *channel, int peer, pl_frame *head) {
     const pl_mailbox *box = channel->delivered;
-    header copies[2];
+    pl_frame copies[2];
     memcpy(copies, box->data + box->offsets[peer], HEADERS);
     for (int i = 0; i < 2; i++) {
         *head = copies[i];
@@ -257,13 +263,16 @@ static bool read_header(pl_channel *channel, int peer, header *head) {
     }
     pl_error error = {0};
     damaged(&error, channel, peer, "; its framing is lost, which is fatal to the communicator");
+    error.status = PULSE_ERROR_TRANSPORT;
     fail_for_good(channel, &error);
     return false;
 }
 
 static bool read_headers(pl_channel *channel) {
+    size_t most = 1;
+    size_t patience = UINT16_MAX;
     for (int peer = rank_count(channel) - 1; peer >= 0; peer--) {
-        header head = {.status = channel->posted_status};
+        pl_frame head = channel->posted;
         if (peer != own_rank(channel) && !read_header(channel, peer, &head))
             return false;
         expect(channel, peer, head);
@@ -271,7 +280,11 @@ static bool read_headers(pl_channel *channel) {
             channel->failed_rank = peer;
             channel->failed_status = (pulse_status)head.status;
         }
+        most = PL_MAX(most, head.next_most);
+        patience = PL_MIN(patience, PL_MAX(head.patience, 1));
     }
+    size_t load = most * (size_t)PL_MAX(rank_count(channel) - 1, 1);
+    channel->slices = PL_MIN(pl_ceil_div(load, patience << 10), most);
     return true;
 }
 
@@ -279,7 +292,8 @@ static bool read_headers(pl_channel *channel) {
 static void ask_why(pl_channel *channel) {
     for (int peer = 0; peer < rank_count(channel); peer++)
         expect(channel, peer,
-               (header){.next_size = peer == channel->failed_rank ? PL_ERROR_TEXT : 0});
+               (pl_frame){.next_size = peer == channel->failed_rank ? PL_ERROR_TEXT : 0});
+    channel->slices = 1;
     draft_notice(channel, channel->posts, channel->error.text,
                  channel->announced[own_rank(channel)]);
     pl_channel_post(channel);

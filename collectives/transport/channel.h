@@ -19,6 +19,17 @@ enum {
     PL_OPENING_MAX = PL_ERROR_TEXT
 };
 
+/* A message is two copies of this, and then, unless it is empty, the body's checksum and the body.
+ * Without a good copy a rank could not post its next receive, or even tell the others so. */
+typedef struct pl_frame {
+    uint32_t next_size;
+    uint32_t next_cargo[PL_PIECES];
+    uint32_t next_most; /* the sender's largest next body, to any peer and with its cargo */
+    uint16_t patience;
+    uint16_t status;
+    uint32_t check;
+} pl_frame;
+
 typedef struct pl_mailbox {
     uint8_t *data;
     size_t *sizes; /* of each peer's message, framing included */
@@ -47,9 +58,10 @@ typedef struct pl_channel {
     pl_mailbox inboxes[2];  /* under way, being read */
     size_t *announced;      /* the sizes of the bodies that come next */
     pl_cargo *announced_cargo;
+    size_t slices;  /* in which those will travel */
     uint64_t posts; /* the serial number of the next exchange */
     const pl_mailbox *delivered;
-    pulse_status posted_status;
+    pl_frame posted;
     int failed_rank; /* the lowest that has failed, or -1; its sentence is being exchanged */
     pulse_status failed_status;
     void *memory; /* of all the small arrays */

@@ -6,6 +6,11 @@
 
 #include "base/clock.h"
 
+enum {
+    MS_A_KIB = 16, /* half a megabit a second */
+    FEWEST_KIB = 4
+};
+
 static void give_up(pl_link *link) {
     if (link->in_flight && link->transport.cancel)
         link->in_flight = link->transport.cancel(link->transport.context) != PULSE_OK;
@@ -21,16 +26,54 @@ static void transport_failed(pl_link *link, pulse_status status) {
     give_up(link);
 }
 
+uint16_t pl_link_patience(const pl_link *link) {
+    if (link->forced_patience)
+        return link->forced_patience;
+    int64_t kib = link->timeout_ms / MS_A_KIB;
+    return link->timeout_ms ? (uint16_t)PL_MIN(PL_MAX(kib, FEWEST_KIB), UINT16_MAX) : UINT16_MAX;
+}
+
+static void cut_slice(const pl_link *link) {
+    const pulse_exchange *whole = &link->whole;
+    size_t ranks = (size_t)link->transport.ranks;
+    size_t *send_sizes = link->cut;
+    size_t *send_offsets = send_sizes + ranks;
+    size_t *recv_sizes = send_offsets + ranks;
+    size_t *recv_offsets = recv_sizes + ranks;
+    for (size_t peer = 0; peer < ranks; peer++) {
+        pl_slice out = pl_slice_of(link->shipment, whole->send_sizes[peer], true);
+        pl_slice in = pl_slice_of(link->shipment, whole->recv_sizes[peer], true);
+        send_sizes[peer] = out.size;
+        send_offsets[peer] = whole->send_offsets[peer] + out.offset;
+        recv_sizes[peer] = in.size;
+        recv_offsets[peer] = whole->recv_offsets[peer] + in.offset;
+    }
+    link->shipment->exchange = (pulse_exchange){whole->send, send_sizes, send_offsets,
+                                                whole->recv, recv_sizes, recv_offsets};
+}
+
+/* From the current one, until one is left in flight. */
+static void start_slices(pl_link *link) {
+    for (pl_shipment *shipment = link->shipment; shipment->slice < shipment->slices;
+         shipment->slice++) {
+        if (!link->carries_cargo)
+            cut_slice(link);
+        shipment->exchange.timeout_ms = link->timeout_ms;
+        pulse_status status = link->transport.start(link->transport.context, &shipment->exchange);
+        link->in_flight = status == PULSE_OK && link->transport.test;
+        link->waited = 0;
+        link->last_poll = pl_now();
+        if (status != PULSE_OK)
+            transport_failed(link, status);
+        if (status != PULSE_OK || link->in_flight)
+            return;
+    }
+}
+
 void pl_link_start(pl_link *link) {
-    if (link->transport.ranks == 1)
-        return;
-    link->shipment->exchange.timeout_ms = link->timeout_ms;
-    pulse_status status = link->transport.start(link->transport.context, &link->shipment->exchange);
-    link->in_flight = status == PULSE_OK && link->transport.test;
-    link->waited = 0;
-    link->last_poll = pl_now();
-    if (status != PULSE_OK)
-        transport_failed(link, status);
+    link->whole = link->shipment->exchange;
+    if (link->transport.ranks > 1)
+        start_slices(link);
 }
 
 static bool pending(const pl_link *link) {
@@ -42,18 +85,24 @@ void pl_link_nudge(pl_link *link) {
         return;
     int done = 0;
     pulse_status status = link->transport.test(link->transport.context, &done);
-    if (status != PULSE_OK)
-        transport_failed(link, status);
-    else
-        link->in_flight = !done;
     link->last_poll = pl_now();
+    if (status != PULSE_OK) {
+        transport_failed(link, status);
+    } else if (done) {
+        link->in_flight = false;
+        link->shipment->slice++;
+        start_slices(link);
+    }
 }
 
 bool pl_link_poll(pl_link *link) {
     double previous = link->last_poll;
+    size_t slice = link->shipment->slice;
     pl_link_nudge(link);
     if (!pending(link))
         return true;
+    if (link->shipment->slice != slice)
+        return false;
     /* A transport that is not called may not advance, so one long gap proves nothing. */
     double timeout = link->timeout_ms ? 1e-3 * (double)link->timeout_ms : INFINITY;
     link->waited += fmin(link->last_poll - previous, timeout / 8);

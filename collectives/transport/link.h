@@ -1,4 +1,7 @@
-/* Drives a pulse_transport through one exchange at a time, against the timeout. */
+/* Drives a pulse_transport through one exchange at a time, against the timeout.
+ *
+ * A transport says only whether an exchange is done. So that a slow link is not taken for a dead
+ * one, a long exchange goes as several *slices*, and the end of each is progress. */
 #ifndef PL_LINK_H
 #define PL_LINK_H
 
@@ -28,18 +31,39 @@ typedef struct pl_shipment {
     /* The sizes are set, and the transport finds room that outlives the next exchange. */
     pl_cargo *in;
     pl_error *error; /* for a failure that does not stop this exchange */
+    size_t slices;   /* the same on all ranks */
+    size_t slice;
 } pl_shipment;
+
+typedef struct pl_slice {
+    size_t offset;
+    size_t size;
+} pl_slice;
+
+/* What travels now of `size` bytes. A message with fewer bytes than slices repeats some, so that a
+ * rank which has little to exchange keeps in step with those that it will wait for. */
+static inline pl_slice pl_slice_of(const pl_shipment *shipment, size_t size, bool is_message) {
+    size_t offset = size * shipment->slice / shipment->slices;
+    size_t end = size * (shipment->slice + 1) / shipment->slices;
+    return (pl_slice){offset, PL_MAX(end - offset, is_message && size > 0)};
+}
 
 typedef struct pl_link {
     pulse_transport transport;
-    bool carries_cargo;
+    bool carries_cargo;    /* and then cuts its own slices */
     pl_shipment *shipment; /* with the mailboxes, since it must outlive a stuck transport */
+    size_t *cut;           /* likewise, room for a slice's four arrays */
+    pulse_exchange whole;
     int64_t timeout_ms;
-    pl_error error; /* any failure is final */
-    bool in_flight; /* the transport may touch the exchange's buffers */
-    double waited;  /* seconds spent polling this exchange */
+    uint16_t forced_patience; /* if not 0; tests set it, to reach many slices with few bytes */
+    pl_error error;           /* any failure is final */
+    bool in_flight;           /* the transport may touch the exchange's buffers */
+    double waited;            /* seconds spent polling this slice */
     double last_poll;
 } pl_link;
+
+/* How many KiB a slice may bring or take, for this rank's timeout. */
+uint16_t pl_link_patience(const pl_link *link);
 
 /* Starts *link->shipment. */
 void pl_link_start(pl_link *link);

@@ -3,6 +3,7 @@
 
 #include "allreduce/terms.h"
 #include "rig.h"
+#include "transport/channel.h"
 
 enum {
     TRIALS = 20
@@ -89,7 +90,8 @@ typedef struct sketches {
 
 static bool note_sketch(void *context, message *passing) {
     sketches *found = context;
-    if (passing->from == 1 && passing->to == 0 && passing->size == 48 + sizeof(pl_terms))
+    if (passing->from == 1 && passing->to == 0 &&
+        passing->size == 2 * sizeof(pl_frame) + 8 + sizeof(pl_terms))
         memcpy(&found->all[found->seen++ % 2], passing->data + passing->size - sizeof(pl_sketch),
                sizeof(pl_sketch));
     return true;

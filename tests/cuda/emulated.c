@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "emulator/emulator.h"
+#include "faults/famine.h"
 #include "rig.h"
 
 enum {
@@ -284,12 +285,53 @@ static bool only_changes_cross(void) {
     return emulator_count().live_bytes == 0;
 }
 
+static pulse_status use_everything(ncclComm_t nccl, both *t, const weights *device) {
+    pulse_comm *comm;
+    pulse_sync *sync = NULL;
+    pulse_patch *patch = NULL;
+    pulse_status status = pulse_comm_from_nccl(nccl, NULL, &comm);
+    status = status ? status : pulse_cuda_sync_create(1, NULL, own_stream, &sync);
+    status = status ? status
+                    : pulse_sync_diff(sync, NULL, 0, device->tensors, device->count, 0, 1, &patch);
+    status = status ? status : apply_to(sync, patch, device);
+    status = status ? status : step_on_gpu(&t->device, comm);
+    pulse_patch_destroy(patch);
+    pulse_sync_destroy(sync);
+    pulse_comm_destroy(comm);
+    return status;
+}
+
+static void starve(nccl_rank *self) {
+    both t = make_both(0, COUNT);
+    weights host = model_weights((size_t[]){COUNT, 0});
+    weights device = send_weights(&host);
+    famine plan = {.only = "libpulseloco_cuda"};
+    for (;; plan.at++) {
+        plan.seen = 0;
+        suffer(&plan);
+        pulse_status status = use_everything(self->nccl, &t, &device);
+        suffer(NULL);
+        if (!has_struck(&plan) || !EXPECT_STATUS(status, PULSE_ERROR_MEMORY, "memory"))
+            break;
+        EXPECT(matches_host(&t.device, &t.host) && holds_weights(&device, &host));
+    }
+    EXPECT(plan.at > 5);
+    drop_weights(&device);
+    free_weights(&host);
+    free_both(&t);
+}
+
+static bool host_memory_may_fail(void) {
+    return run_on_nccl(1, starve);
+}
+
 const test_case emulator_cases[] = {
     {"emulated: few launches, no dense copies, and no allocation once warm", costs_are_low},
     {"emulated: only a patch's changes cross the bus", only_changes_cross},
     {"emulated: other GPUs are left alone", other_gpus_are_left_alone},
     {"emulated: a missing GPU is reported", a_missing_gpu_is_reported},
     {"emulated: any CUDA call may fail", any_call_may_fail},
+    {"emulated: any allocation on the host may fail", host_memory_may_fail},
     {"emulated: NCCL may fail", nccl_may_fail},
     {"emulated: damage is found", damage_is_found},
     {"emulated: a stuck stream times out", a_stuck_stream_times_out},

@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "rig.h"
+#include "transport/channel.h"
 
 enum {
     COUNT = 6000
@@ -268,7 +269,7 @@ typedef struct forgery {
 /* Changes a byte of rank 1's packet, and makes the message's checksum fit. */
 static bool forge(void *context, message *passing) {
     enum {
-        HEADERS = 40,
+        HEADERS = 2 * sizeof(pl_frame),
         BODY = HEADERS + 8,
         PACKET = BODY + 8 + 2
     };

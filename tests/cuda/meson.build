@@ -16,7 +16,7 @@ rig = declare_dependency(
 )
 
 emulated_suite = executable('emulated_suite', 'main.c', 'emulated.c',
-  dependencies: [rig, emulated_cuda_dep],
+  dependencies: [famine, rig, emulated_cuda_dep],
 )
 foreach part : ['exact', 'errors', 'patches:', 'emulated']
   test('emulated GPU, ' + part.strip(':'), emulated_suite, args: part, timeout: 900, suite: 'cuda')

@@ -1,14 +1,19 @@
 #include "support/team.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "allreduce/comm.h"
+#include "base/clock.h"
 
 typedef struct letter {
     struct letter *next;
     size_t size;
-    uint8_t data[];
+    int repeats;
+    double due;
+    bool is_broken;
+    _Alignas(8) uint8_t data[]; /* past all that assigning the struct writes */
 } letter;
 
 typedef struct endpoint {
@@ -37,8 +42,9 @@ static void send_to(endpoint *self, int peer) {
     network *net = self->network;
     const pulse_exchange *exchange = self->exchange;
     size_t size = exchange->send_sizes[peer];
-    letter *sent = allocate(1, sizeof *sent + size);
-    sent->size = size;
+    letter *sent = memalign(sizeof(void *), sizeof *sent + size); /* which a famine spares */
+    if (!sent)
+        abort();
     memcpy(sent->data, (const char *)exchange->send + exchange->send_offsets[peer], size);
     self->bytes_sent += size;
 
@@ -47,41 +53,53 @@ static void send_to(endpoint *self, int peer) {
     letter **last = queue(net, self->rank, peer);
     while (*last)
         last = &(*last)->next;
-    if (!net->plan.tamper || net->plan.tamper(net->plan.context, &passing))
+    if (!net->plan.tamper || net->plan.tamper(net->plan.context, &passing)) {
+        *sent = (letter){NULL, passing.size, passing.repeats, pl_now() + passing.delay,
+                         passing.is_broken};
         *last = sent;
-    else
+    } else {
         free(sent);
+    }
     pthread_cond_broadcast(&net->delivery);
     pthread_mutex_unlock(&net->lock);
 }
 
-/* With the lock held. */
-static bool receive(endpoint *self) {
+/* With the lock held. A message of the wrong size is delivered as far as it fits. */
+static pulse_status receive(endpoint *self, int *done) {
     network *net = self->network;
-    for (int peer = 0; peer < net->plan.ranks; peer++)
-        if (peer != self->rank && !*queue(net, peer, self->rank))
-            return false;
+    *done = 0;
+    for (int peer = 0; peer < net->plan.ranks; peer++) {
+        const letter *first = *queue(net, peer, self->rank);
+        if (peer != self->rank && (!first || (net->plan.tamper && first->due > pl_now())))
+            return PULSE_OK;
+        if (first && first->is_broken)
+            return PULSE_ERROR_TRANSPORT;
+    }
     const pulse_exchange *exchange = self->exchange;
     for (int peer = 0; peer < net->plan.ranks; peer++) {
         if (peer == self->rank)
             continue;
         letter *first = *queue(net, peer, self->rank);
-        *queue(net, peer, self->rank) = first->next;
-        if (EXPECT(first->size == exchange->recv_sizes[peer]))
-            memcpy((char *)exchange->recv + exchange->recv_offsets[peer], first->data, first->size);
+        EXPECT(net->plan.tamper || first->size == exchange->recv_sizes[peer]);
+        memcpy((char *)exchange->recv + exchange->recv_offsets[peer], first->data,
+               PL_MIN(first->size, exchange->recv_sizes[peer]));
         self->bytes_received += first->size;
-        free(first);
+        if (first->repeats-- == 0) {
+            *queue(net, peer, self->rank) = first->next;
+            free(first);
+        }
     }
     self->exchange = NULL;
-    return true;
+    *done = 1;
+    return PULSE_OK;
 }
 
 static pulse_status test(void *context, int *done) {
     endpoint *self = context;
     pthread_mutex_lock(&self->network->lock);
-    *done = receive(self);
+    pulse_status status = receive(self, done);
     pthread_mutex_unlock(&self->network->lock);
-    return PULSE_OK;
+    return status;
 }
 
 static pulse_status cancel(void *context) {
@@ -89,19 +107,25 @@ static pulse_status cancel(void *context) {
     return PULSE_OK;
 }
 
+/* Until a delivery, or for long enough that a delayed one may be due. */
+static void doze(network *net) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long nanoseconds = until.tv_nsec + 2000000;
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    pthread_cond_timedwait(&net->delivery, &net->lock, &until);
+}
+
 static pulse_status block(endpoint *self) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    int64_t nanoseconds = deadline.tv_nsec + self->exchange->timeout_ms * 1000000;
-    deadline.tv_sec += nanoseconds / 1000000000;
-    deadline.tv_nsec = nanoseconds % 1000000000;
-    int late = 0;
+    double deadline = pl_now() + 1e-3 * (double)self->exchange->timeout_ms;
+    int done;
+    pulse_status status;
     pthread_mutex_lock(&self->network->lock);
-    while (!late && !receive(self))
-        late = pthread_cond_timedwait(&self->network->delivery, &self->network->lock, &deadline);
+    while ((status = receive(self, &done)) == PULSE_OK && !done && pl_now() < deadline)
+        doze(self->network);
     pthread_mutex_unlock(&self->network->lock);
     cancel(self);
-    return late ? PULSE_ERROR_TIMEOUT : PULSE_OK;
+    return status == PULSE_OK && !done ? PULSE_ERROR_TIMEOUT : status;
 }
 
 /* Also holds the library to what pulse_exchange promises. */
@@ -112,8 +136,8 @@ static pulse_status start(void *context, const pulse_exchange *exchange) {
     size_t offset = 0;
     for (int peer = 0; peer < self->network->plan.ranks; peer++) {
         EXPECT((exchange->send_sizes[peer] == 0) == (peer == self->rank));
-        EXPECT(exchange->recv_offsets[peer] == offset);
-        offset += exchange->recv_sizes[peer];
+        EXPECT(exchange->recv_offsets[peer] >= offset);
+        offset = exchange->recv_offsets[peer] + exchange->recv_sizes[peer];
         if (peer != self->rank)
             send_to(self, peer);
     }
@@ -128,6 +152,7 @@ void use_small_windows(pulse_comm *comm) {
                                         .max_window_chunks = 24,
                                         .windows = 12,
                                         .exchange_words = 400};
+    comm->channel.link.forced_patience = 1;
 }
 
 static void *run_member(void *argument) {

@@ -9,7 +9,10 @@ typedef struct message {
     int to;
     size_t number; /* counts this pair's messages; the first two make the communicator */
     uint8_t *data;
-    size_t size;
+    size_t size;    /* may be lowered */
+    int repeats;    /* further times that it arrives */
+    double delay;   /* seconds */
+    bool is_broken; /* the receiver's transport fails on it */
 } message;
 
 typedef struct member {
@@ -31,9 +34,9 @@ typedef struct team {
     bool no_comm;    /* the body makes its own communicator */
     bool blocking;   /* the transport has no `test` */
     bool any_thread; /* it allows a background thread */
-    /* Cut rounds finely, so that a few thousand elements make many windows. */
+    /* Cut rounds finely, so that a few thousand elements make many windows and slices. */
     bool small_windows;
-    /* Sees each message on its way, and may change its bytes. Returns false to lose it. */
+    /* Sees each message on its way, and may change it. Returns false to lose it. */
     bool (*tamper)(void *context, message *passing);
 } team;
 
