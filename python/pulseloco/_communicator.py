@@ -6,6 +6,7 @@ import dataclasses
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
 from typing_extensions import Unpack
@@ -28,11 +29,11 @@ class Settings(TypedDict, total=False):
     codec: Literal["small", "fast"]
     algorithm: Literal["auto", "allgather", "split"]
     threads: int
-    timeout: float
+    timeout: float | timedelta | None
     workspace_limit: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """One round, as this rank saw it. The fields are those of pulse_stats."""
 
@@ -64,6 +65,13 @@ def _choose(name: str, value: object, choices: tuple[str, ...]) -> int:
     return choices.index(value)
 
 
+def _milliseconds(timeout: float | timedelta | None) -> int:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not 0 < seconds < 2**31:
+        raise ArgumentError(f"timeout is {timeout}; give seconds above 0, or None for no limit")
+    return 0 if seconds is None else max(round(1000 * seconds), 1)
+
+
 def make_config(settings: Settings) -> _native.Config:
     for name, value in settings.items():
         if name not in Settings.__annotations__:
@@ -72,9 +80,8 @@ def make_config(settings: Settings) -> _native.Config:
             )
         # ctypes would let these wrap round.
         bits = 63 if name == "workspace_limit" else 31
-        if isinstance(value, int | float) and not 0 <= value < 2**bits:
+        if name != "timeout" and isinstance(value, int | float) and not 0 <= value < 2**bits:
             raise ArgumentError(f"{name} is {value}, which is out of range")
-    timeout = settings.get("timeout", 1800)
     return _native.Config(
         size=ctypes.sizeof(_native.Config),
         mantissa_bits=settings.get("mantissa_bits", 23),
@@ -82,7 +89,7 @@ def make_config(settings: Settings) -> _native.Config:
         codec=_choose("codec", settings.get("codec", "small"), CODECS),
         algorithm=_choose("algorithm", settings.get("algorithm", "auto"), ALGORITHMS),
         threads=settings.get("threads", 0),
-        timeout_ms=max(round(1000 * timeout), timeout > 0),
+        timeout_ms=_milliseconds(settings.get("timeout", 1800)),
         workspace_limit=settings.get("workspace_limit", 0),
     )
 
@@ -91,6 +98,7 @@ class Round:
     """A round that has begun. End it with `commit` or `abort`; a `with` block aborts it."""
 
     def __init__(self, comm: "Communicator", handle: ctypes.c_void_p, names: Sequence[str]) -> None:
+        _native.require_handle(handle, "a Round comes from a call that begins one")
         self._comm: Communicator | None = comm
         self._handle = handle
         self._names = names
@@ -99,7 +107,10 @@ class Round:
     def __enter__(self) -> "Round":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Aborting waits to tell the other ranks, and Ctrl-C is most often for one that is late.
+        if kind and not issubclass(kind, Exception) and self._comm is not None:
+            self._comm._hang_up()
         with contextlib.suppress(PulseError):
             self.abort()
 
@@ -186,7 +197,10 @@ class Communicator:
         *,
         in_background: bool = False,
         on_close: Callable[[], None] = lambda: None,
+        hang_up: Callable[[], None] = lambda: None,
     ) -> None:
+        _native.require_handle(handle, "use Communicator.from_mpi, .alone or torch.connect")
+        self._hang_up = hang_up
         self._handle = handle
         self._in_background = in_background
         self._held: list[Any] = []  # the open round's buffers
@@ -369,6 +383,8 @@ def _tabulate(
             name = f"{column}[{index}]" if count > 1 else column
             if names:
                 name = f"{names[index]}.{column}"
+            if value is None and (first != "grad" or column in ("grad", "out")):
+                raise ArgumentError(f"{name} is None")
             buffer = (
                 None if value is None else _buffers.view(value, name, written=column in written)
             )

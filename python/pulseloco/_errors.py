@@ -65,6 +65,10 @@ class ConflictError(PulseError):
     """A chain has this step already with other weights, or a later one."""
 
 
+class IncompleteError(PulseError):
+    """A file or a GPU failed while a patch was being written. Pull again to mend the weights."""
+
+
 BY_STATUS: dict[int, type[PulseError]] = {
     1: ArgumentError,
     2: RangeError,
@@ -81,4 +85,5 @@ BY_STATUS: dict[int, type[PulseError]] = {
     13: FileError,
     14: NotFoundError,
     15: ConflictError,
+    16: IncompleteError,
 }

@@ -203,3 +203,9 @@ def cuda() -> CDLL:
             "pulseloco's CUDA library cannot be loaded; install pulseloco where nvcc and NCCL are, "
             f"or keep the tensors in host memory, as offload=True does ({cause})"
         ) from cause
+
+
+def require_handle(handle: object, advice: str) -> None:
+    """Classes that wrap a C object are public, and their constructors are not."""
+    if not isinstance(handle, c_void_p):
+        raise TypeError(advice)

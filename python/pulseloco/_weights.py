@@ -36,7 +36,11 @@ def named(weights: Any) -> dict[str, Any]:
 
 def _contiguous(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value if value.flags.c_contiguous else value.copy()
+        if value.flags.c_contiguous:
+            return value
+        copy = value.copy()
+        copy.flags.writeable = value.flags.writeable
+        return copy
     return value.detach().contiguous() if _buffers.is_tensor(value) else value
 
 

@@ -1,7 +1,10 @@
 """PULSESync: lossless patches that keep inference workers at the trainer's exact weights.
 
 `weights` is a torch.nn.Module, or a mapping from names to tensors or NumPy arrays, all in host
-memory or all on one GPU. Whatever fails, they are left as they were, or at a whole step.
+memory or all on one GPU. Any error but IncompleteError leaves them at a whole step.
+
+With `bfloat16=True`, float32 PyTorch tensors are masters, and stand for their cast, but for those
+named in `keep_float32`. That is the default only for a Publisher. NumPy arrays are never cast.
 """
 
 import contextlib
@@ -37,7 +40,7 @@ __all__ = [
 Path = str | os.PathLike[str]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     """The step that the weights are at, and the files that were written or applied to get there."""
 
@@ -63,13 +66,15 @@ def _whole(name: str, number: int | None) -> int:
 def _reported(function: Any, *arguments: Any) -> Report:
     raw = _native.SyncReport(size=ctypes.sizeof(_native.SyncReport))
     function(*arguments, ctypes.byref(raw))
-    return Report(None if raw.step == ANY_STEP else raw.step, raw.patches, raw.anchors, raw.bytes)
+    step = None if raw.step == ANY_STEP else raw.step
+    return Report(step=step, patches=raw.patches, anchors=raw.anchors, bytes=raw.bytes)
 
 
 class Patch:
     """Made by `diff`, `Patch.from_bytes` or `Patch.load`. `bytes(patch)` is its stored form."""
 
     def __init__(self, handle: ctypes.c_void_p, data: bytes = b"") -> None:
+        _native.require_handle(handle, "use sync.diff, Patch.from_bytes or Patch.load")
         self._handle = handle
         self._data = data
         weakref.finalize(self, core.pulse_patch_destroy, handle)
@@ -150,21 +155,40 @@ def _as_changes(like: Any, indices: bytearray, values: bytearray) -> Changes:
     )
 
 
-def digest(weights: Any) -> int:
+def _masters(tensors: dict[str, Any], bfloat16: bool, keep_float32: Collection[str]) -> set[str]:
+    if isinstance(keep_float32, str):
+        raise ArgumentError("keep_float32 is a string; give a list of names")
+    for name in sorted(set(keep_float32) - tensors.keys()):
+        raise ArgumentError(f"keep_float32 has {name}, and the weights have not")
+    return _floats(tensors) - set(keep_float32) if bfloat16 else set()
+
+
+def digest(weights: Any, *, bfloat16: bool = False, keep_float32: Collection[str] = ()) -> int:
     """A hash of the names, types, sizes and bits."""
-    own, result = Weights(weights), ctypes.c_uint64()
+    tensors, result = named(weights), ctypes.c_uint64()
+    own = Weights(tensors, cast=_masters(tensors, bfloat16, keep_float32))
     core.pulse_sync_digest(context(own), own.table, own.count, ctypes.byref(result))
     return result.value
 
 
-def diff(base: Any, weights: Any, *, step: int = 1, base_step: int | None = None) -> Patch:
+def diff(
+    base: Any,
+    weights: Any,
+    *,
+    step: int = 1,
+    base_step: int | None = None,
+    bfloat16: bool = False,
+    keep_float32: Collection[str] = (),
+) -> Patch:
     """The patch from `base` to `weights`, or with no base an anchor, which holds them all.
 
-    A float32 tensor whose base is bfloat16 is a master, and stands for its cast.
+    A float32 tensor whose base is bfloat16 is a master in any case.
     """
     old, tensors = Weights({} if base is None else base), named(weights)
     halves = {name for name, value in old.given.items() if _buffers.dtype_name(value) == "bfloat16"}
-    new = Weights(tensors, cast=halves & _floats(tensors))
+    new = Weights(
+        tensors, cast=halves & _floats(tensors) | _masters(tensors, bfloat16, keep_float32)
+    )
     handle = ctypes.c_void_p()
     steps = (
         _whole("base_step", max(step - 1, 0) if base_step is None else base_step),
@@ -186,12 +210,25 @@ def _floats(tensors: dict[str, Any]) -> set[str]:
 
 
 def broadcast(
-    comm: Communicator, weights: Any, patch: Patch | None = None, *, root: int = 0
+    comm: Communicator,
+    weights: Any,
+    patch: Patch | None = None,
+    *,
+    root: int = 0,
+    bfloat16: bool = False,
+    keep_float32: Collection[str] = (),
 ) -> Report:
-    """Collective. Leave every rank with the root's weights, by its patch where that fits."""
-    own = Weights(weights, written=comm.rank != root)
+    """Collective. Leave every rank with the root's weights, by its patch where that fits.
+
+    Only the root's may be masters.
+    """
+    with comm._failing_together():
+        tensors = named(weights)
+        cast = _masters(tensors, bfloat16, keep_float32) if comm.rank == root else set()
+        own = Weights(tensors, written=comm.rank != root, cast=cast)
+        scratch = context(own)
     arguments = patch and patch._handle, own.table, own.count, root, comm._open_handle()
-    report = _reported(core.pulse_sync_broadcast, context(own), *arguments)
+    report = _reported(core.pulse_sync_broadcast, scratch, *arguments)
     if comm.rank != root:
         own.write_back()
     return report
@@ -200,7 +237,6 @@ def broadcast(
 class Publisher:
     """Adds a trainer's weights to the chain in a directory, and keeps a snapshot of the last ones.
 
-    With `bfloat16`, float32 tensors are published as their cast, but for those in `keep_float32`.
     `keep` prunes the chain to that many steps. A publisher that restarts takes its snapshot from
     the chain, and so goes on with patches.
     """
@@ -216,7 +252,7 @@ class Publisher:
     ) -> None:
         self._chain = os.path.abspath(chain)
         self._bfloat16 = bfloat16
-        self._keep_float32 = set(keep_float32)
+        self._keep_float32 = keep_float32
         self._config = _native.ChainConfig(
             ctypes.sizeof(_native.ChainConfig),
             _whole("anchor_every", anchor_every),
@@ -240,7 +276,7 @@ class Publisher:
     def publish(self, weights: Any, step: int | None = None) -> Report:
         """Add a step, by default the next. After a failure, the same call may be repeated."""
         tensors = named(weights)
-        cast = _floats(tensors) - self._keep_float32 if self._bfloat16 else set()
+        cast = _masters(tensors, self._bfloat16, self._keep_float32)
         new = Weights(tensors, cast=cast)
         layout = [(name, value.shape, value.dtype) for name, value in tensors.items()], new.gpu
         if layout != self._layout:

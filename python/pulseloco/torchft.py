@@ -1,5 +1,6 @@
 """PULSELoCo under a torchft Manager, which decides who takes part and whether a step counts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -64,6 +65,17 @@ class ManagedOuterOptimizer:
         if isinstance(failure, ArgumentError | MismatchError | RangeError):
             raise failure
         return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """This replica's. Save it on every one, beside the model's and the manager's."""
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Ranks change with the quorum, so this takes any. Give no two replicas the same."""
+        self.optimizer.load_state_dict(state, residual="adopt")
+
+    def close(self) -> None:
+        self.optimizer.close()
 
     def _follow_quorum(self) -> None:
         own, group = self.optimizer, self._group.parent

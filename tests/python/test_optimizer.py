@@ -184,6 +184,8 @@ def join(rank, folder):
         else:
             trainer.train(turn)
             trainer.define(turn, (1, 2))
+    if rank == 0:
+        trainer.outer.lr = 0.1
     trainer.outer.regroup(make_group(folder, "all", rank, 3))
     trainer.check()
     trainer.run(2, range(3))
@@ -192,6 +194,55 @@ def join(rank, folder):
 
 def test_a_rank_joins_with_a_zero_residual():
     run(join, 3, world=False)
+
+
+def restart(rank, folder):
+    """Three trainers save, two go on from there, and then three again."""
+    trainer = Trainer(rank)
+    trainer.run(0, range(3))
+    torch.save([trainer.parameters, trainer.outer.state_dict()], f"{folder}/{rank}.pt")
+    dist.barrier()
+    for ideal in trainer.ideal.values():
+        ideal.residuals[0] += ideal.residuals.pop(2)
+    if rank < 2:
+        weights, state = torch.load(f"{folder}/{rank}.pt")
+        trainer.parameters = weights
+        trainer.outer = OuterOptimizer(weights, group=make_group(folder, "two", rank, 2))
+        trainer.outer.load_state_dict(state)
+        departed = torch.load(f"{folder}/2.pt")[1]
+        if rank == 0:
+            trainer.outer.add_residual(departed)
+        trainer.run(1, range(2))
+        with pytest.raises(pulseloco.ArgumentError, match="may have been sent since"):
+            trainer.outer.add_residual(departed)
+        torch.save([trainer.parameters, trainer.outer.state_dict()], f"{folder}/{rank}.new")
+    else:
+        trainer.define(1, range(2))
+    dist.barrier()
+    trainer.parameters, state = torch.load(f"{folder}/{rank % 2}.new")
+    trainer.outer = OuterOptimizer(trainer.parameters)
+    trainer.outer.load_state_dict(state, residual="own" if rank < 2 else "zero")
+    trainer.run(2, range(3))
+
+
+def test_restarts_with_fewer_ranks_and_with_more():
+    run(restart, 3)
+
+
+def interrupt(rank, _):
+    trainer = Trainer(rank)
+    trainer.run(0, range(2))
+    if rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.outer.step()
+        trainer.check()
+    dist.barrier()
+
+
+def test_ctrl_c_does_not_wait_for_a_late_rank():
+    run(interrupt, 2)
 
 
 def shards(rank, _):
@@ -214,6 +265,12 @@ def shards(rank, _):
             same(each.full_tensor(), ideal[name].theta) for name, each in model.named_parameters()
         )
 
+    states = [None] * 4
+    dist.all_gather_object(states, outer.state_dict())
+    outer.load_state_dict(states[rank ^ 2], residual="adopt")
+    with pytest.raises(pulseloco.ArgumentError, match=rf"this rank has shard \[{rank % 2}\]"):
+        outer.load_state_dict(states[rank ^ 1])
+
 
 def test_fsdp2_shards():
     run(shards, 4)
@@ -222,6 +279,8 @@ def test_fsdp2_shards():
 def test_mistakes_say_what_to_do():
     model = torch.nn.Linear(3, 2)
     for make, words in [
+        (lambda: OuterOptimizer(model.named_parameters(), timeout=0), "None for no limit"),
+        (lambda: pulseloco.Communicator.alone(timeout=None).allreduce(None), "grad is None"),
         (lambda: OuterOptimizer(model.parameters()), "named_parameters"),
         (lambda: OuterOptimizer({"w": torch.zeros(2).bfloat16()}), "Keep float32 master"),
         (lambda: OuterOptimizer(model.named_parameters(), codec="tiny"), "small, fast"),

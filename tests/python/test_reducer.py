@@ -96,3 +96,13 @@ def one_rank_errs(rank, _):
 
 def test_one_ranks_mistake_reaches_all():
     run(one_rank_errs, 2)
+
+
+def test_a_departed_ranks_residuals_are_taken_over():
+    stays, leaves = Reducer(), Reducer()
+    theta = {"a": torch.ones(2), "b": torch.ones(3)}
+    stays.all_reduce({"a": torch.full((2,), 2**-20)}, theta)
+    leaves.all_reduce({name: each * 2**-19 for name, each in theta.items()}, theta)
+    stays.add_residual(leaves.state_dict())
+    residual = stays.state_dict()["residual"]["rank 0"]
+    assert residual["a"].tolist() == [3 * 2**-20] * 2 and residual["b"].tolist() == [2**-19] * 3

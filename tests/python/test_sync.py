@@ -74,6 +74,18 @@ def test_a_patch_as_bytes_and_as_flat_indices(tmp_path):
         sync.Patch.from_bytes(bytes(patch)[:-1])
 
 
+def test_masters_stand_for_their_cast():
+    model, worker = make_model(), make_model(1).bfloat16()
+    worker[0].bias.data = worker[0].bias.data.float()
+    cast = {"bfloat16": True, "keep_float32": ["0.bias"]}
+    sync.diff(None, model, **cast).apply(worker)
+    assert sync.digest(worker) == sync.digest(model, **cast) != sync.digest(model)
+    with pytest.raises(pulseloco.ArgumentError, match="keep_float32 has 0.bais"):
+        sync.digest(model, keep_float32=["0.bais"])
+    with pytest.raises(TypeError, match="from_bytes"):
+        sync.Patch(b"bytes")
+
+
 def test_numpy_arrays():
     old = {"a": np.arange(12, dtype="f2").reshape(3, 4).T, "b": np.array(True)}
     new = {"a": old["a"] * (old["a"] != 5), "b": np.array(True)}
@@ -81,6 +93,9 @@ def test_numpy_arrays():
     assert patch.changes(old)["a"].indices.tolist() == [1 * 3 + 1]
     patch.apply(old)
     assert np.array_equal(old["a"], new["a"]) and sync.digest(old) == sync.digest(new)
+    old["a"].flags.writeable = False
+    with pytest.raises(pulseloco.ArgumentError, match="read-only"):
+        patch.apply(old)
     with pytest.raises(pulseloco.ArgumentError, match="complex64"):
         sync.digest({"c": np.zeros(1, "c8")})
 
@@ -90,11 +105,11 @@ def broadcast(rank, _):
     worker = make_model(rank // 2).bfloat16()
     train(model, 0)
     patch = sync.diff(worker, model) if rank == 0 else None
-    if patch:
-        patch.apply(worker)
     with connect() as comm:
-        report = sync.broadcast(comm, worker, patch)
-    assert is_cast_of(worker, model) and report.anchors == (rank != 1)
+        with pytest.raises(pulseloco.ArgumentError, match="complex64"):
+            sync.broadcast(comm, {"c": np.zeros(1, "c8" if rank == 2 else "f4")})
+        report = sync.broadcast(comm, worker if rank else model, patch, bfloat16=True)
+    assert (rank == 0 or is_cast_of(worker, model)) and report.anchors == (rank != 1)
 
 
 def test_broadcast():

@@ -65,6 +65,10 @@ def replica(lighthouse, rank, folder):
         )
     trainer.check()
     assert manager.current_step() == managed.optimizer.steps == 3
+    restarted = Trainer(rank)
+    managed.optimizer, state = restarted.outer, managed.state_dict()
+    managed.load_state_dict(state)
+    assert restarted.outer.steps == 3
     signals.set(f"done {rank}", "")
     signals.wait([f"done {each}" for each in (0, 1, 3)], PATIENCE)
     manager.shutdown(wait=False)

@@ -61,6 +61,7 @@ class _Link:
         on_gpu = self.tag is None and torch.device("cpu") not in group._device_types
         self.stream = torch.cuda.Stream() if on_gpu else None
         self.status = ctypes.c_int(0)
+        self.has_hung_up = False
         self.error = ctypes.create_string_buffer(256)
         self.exchanges: queue.SimpleQueue[_native.Exchange | None] = queue.SimpleQueue()
         self.callbacks = (
@@ -83,8 +84,16 @@ class _Link:
 
     def start(self, _context: int, exchange: Any) -> int:
         self.status.value = _native.PENDING
+        if self.has_hung_up:
+            return _native.TRANSPORT_FAILED
         self.exchanges.put(exchange.contents)
         return 0
+
+    def hang_up(self) -> None:
+        """Fails the exchange that is under way, or the next."""
+        self.error.value = b"this rank was interrupted"
+        self.has_hung_up = True
+        self.status.value = _native.TRANSPORT_FAILED
 
     def cancel(self, _context: int) -> int:
         """The group may still write to the buffers, even after one of its waits has failed."""
@@ -156,4 +165,4 @@ def connect(group: Any = None, **settings: Unpack[Settings]) -> Communicator:
     except BaseException:
         link.close()
         raise
-    return Communicator(handle, in_background=True, on_close=link.close)
+    return Communicator(handle, in_background=True, on_close=link.close, hang_up=link.hang_up)

@@ -46,8 +46,8 @@ def _gather(comm: Communicator, number: int) -> list[int]:
 class OuterOptimizer:
     """PULSELoCo's outer step. Make it before training, and call `step` after every few inner steps.
 
-    All ranks must start from the same weights, or call `regroup` first. Frozen parameters are left
-    out. With `offload`, θ, the momentum and the residual stay in host memory. It takes the
+    All ranks must start from the same weights, or call `regroup(group)` first. Frozen parameters
+    are left out. With `offload`, θ, the momentum and the residual stay in host memory. It takes the
     `Settings`.
     """
 
@@ -146,12 +146,12 @@ class OuterOptimizer:
         for name, parameter in self._parameters.items():
             local(parameter).copy_(self._theta[name])
 
-    def regroup(self, group: Any = None) -> None:
+    def regroup(self, group: Any) -> None:
         """Collective over the new group. Go on in it, from the state of the rank that is furthest.
 
-        Ranks that have that state keep all their progress. A rank that is joining gets θ and the
-        momentum, and starts from there with a zero residual. Survivors should call this straight
-        after a failed step, and then step again only if `steps` has not gone up.
+        Ranks that have that state keep all their progress. A rank that is joining gets θ, the
+        momentum and their two rates, and starts from there with a zero residual. Survivors should
+        call this straight after a failed step, and step again only if `steps` has not gone up.
         """
         self.close()
         self._group = group
@@ -164,6 +164,9 @@ class OuterOptimizer:
         shared = {f"theta.{name}": each for name, each in self._theta.items()}
         shared |= {f"momentum.{name}": each for name, each in self._momentum.items()}
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
+        rates = np.array([self.lr, self.momentum], np.float64)
+        sync.broadcast(comm, {"rates": rates}, root=root)
+        self.lr, self.momentum = rates.tolist()
         if was_heard:
             with Communicator.alone(**self._settings) as alone:
                 spare = {name: torch.zeros_like(each) for name, each in old_theta.items()}
@@ -196,9 +199,31 @@ class OuterOptimizer:
             "steps": self.steps,
             "lr": self.lr,
             "mu": self.momentum,
+            "shards": _state.shards_of(self._parameters),
             "theta": dict(self._theta),
             "momentum": dict(self._momentum),
         }
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        self._require_idle()
+        _state.check_version(state, "OuterOptimizer")
+        _state.check_shards(state.get("shards", {}), _state.shards_of(self._parameters))
+
+    def add_residual(self, state: Mapping[str, Any]) -> None:
+        """Local. Take over the unsent updates in the state_dict of a rank that has left.
+
+        One rank does this, once, at the step at which that was saved.
+        """
+        self._check_state(state)
+        unsent = _state.only_residual(state)
+        _state.check_fit("residual", unsent, self._residual)
+        if state["steps"] != self.steps:
+            raise ArgumentError(
+                f"the state_dict is of step {state['steps']}, and this rank is at {self.steps}; "
+                "some of that residual may have been sent since"
+            )
+        for name, residual in self._residual.items():
+            residual += unsent[name].to(residual.device)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
@@ -208,8 +233,7 @@ class OuterOptimizer:
         `residual="zero"` is for a rank that joins from another's checkpoint, and also sets the
         parameters to θ. `residual="adopt"` takes the one residual that is there, whichever rank's.
         """
-        self._require_idle()
-        _state.check_version(state, "OuterOptimizer")
+        self._check_state(state)
         unsent = _state.unpack_residual(state, _group.rank_in(self._group), residual)
         loads = [
             ("theta", state["theta"], self._theta),

@@ -27,6 +27,7 @@ class Reducer:
         self._op: Op = op
         self._settings = settings
         self._residual: Tensors = {}
+        self._shards: _state.Shards = {}
         self._comms: list[Communicator] = []
         self._open: dict[int, tuple[Round, list[str]]] = {}  # by communicator
 
@@ -69,6 +70,9 @@ class Reducer:
                 _state.require_float32(f"the pseudo-gradient of {name}", grad)
                 if local(theta[name]).shape != grad.shape:
                     raise ArgumentError(f"theta and the pseudo-gradient of {name} differ in shape")
+            shards = _state.shards_of(grads)
+            _state.check_shards(self._shards, shards)
+            self._shards |= shards
             inputs = [_state.dense(grad, grad.device, copy=copy) for grad in targets.values()]
             weights = [
                 _state.dense(local(theta[name]), grad.device, copy=copy)
@@ -114,17 +118,39 @@ class Reducer:
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, by reference. An open round has not changed them yet."""
         residual = _state.pack_residual(_group.rank_in(self._group), self._residual)
-        return {"kind": "Reducer", "version": _state.STATE_VERSION, "residual": residual}
+        return {
+            "kind": "Reducer",
+            "version": _state.STATE_VERSION,
+            "shards": dict(self._shards),
+            "residual": residual,
+        }
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if self._busy():
+            raise StateError("a round is open; commit or abort it first")
+        _state.check_version(state, "Reducer")
+        _state.check_shards(state.get("shards", {}), self._shards)
+
+    def add_residual(self, state: Mapping[str, Any]) -> None:
+        """As OuterOptimizer's."""
+        self._check_state(state)
+        unsent = _state.only_residual(state)
+        sums = {
+            name: self._residual.get(name, torch.zeros_like(each)) for name, each in unsent.items()
+        }
+        _state.check_fit("residual", unsent, sums)
+        for name, total in sums.items():
+            self._residual[name] = total.add_(unsent[name].to(total.device)).contiguous()
+        self._shards |= state.get("shards", {})
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
     ) -> None:
         """As OuterOptimizer's."""
-        if self._busy():
-            raise StateError("a round is open; commit or abort it first")
-        _state.check_version(state, "Reducer")
+        self._check_state(state)
         saved = _state.unpack_residual(state, _group.rank_in(self._group), residual) or {}
         _state.check_fit("residual", saved, saved)
+        self._shards = dict(state.get("shards", {}))
         self._residual = {
             name: _state.dense(each, each.device, copy=True) for name, each in saved.items()
         }

@@ -10,6 +10,7 @@ from pulseloco._errors import ArgumentError
 
 STATE_VERSION = 1
 Tensors = dict[str, torch.Tensor]
+Shards = dict[str, list[int]]
 Residual = Literal["own", "zero", "adopt"]
 
 
@@ -17,6 +18,28 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part, in the same memory, and outside autograd."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def shards_of(tensors: Mapping[str, Any]) -> Shards:
+    """Which part of each DTensor this rank has. Parts often have the same shape."""
+    return {
+        name: [
+            place
+            for place, how in zip(each.device_mesh.get_coordinate(), each.placements, strict=True)
+            if not how.is_replicate()
+        ]
+        for name, each in tensors.items()
+        if hasattr(each, "to_local")
+    }
+
+
+def check_shards(saved: Shards, own: Shards) -> None:
+    for name, place in own.items():
+        if saved.get(name, place) != place:
+            raise ArgumentError(
+                f"the state_dict has shard {saved[name]} of {name}, and this rank has shard "
+                f"{place}. Load the one that a rank with the same shard saved"
+            )
 
 
 def dense(tensor: torch.Tensor, device: torch.device, *, copy: bool) -> torch.Tensor:
@@ -87,6 +110,13 @@ def pack_residual(rank: int, residual: Tensors) -> dict[str, Tensors]:
     return {f"rank {rank}": dict(residual)}
 
 
+def only_residual(state: Mapping[str, Any]) -> Tensors:
+    saved = state.get("residual", {})
+    if len(saved) != 1:
+        raise ArgumentError(f"the state_dict has the residuals of {len(saved)} ranks, not of one")
+    return dict(*saved.values())
+
+
 def unpack_residual(state: Mapping[str, Any], rank: int, choice: Residual) -> Tensors | None:
     """Returns None for zeros."""
     saved = state.get("residual", {})
@@ -94,8 +124,8 @@ def unpack_residual(state: Mapping[str, Any], rank: int, choice: Residual) -> Te
         raise ArgumentError(f"residual is {choice!r}; it must be own, zero or adopt")
     if choice == "zero":
         return None
-    if choice == "adopt" and len(saved) == 1:
-        return dict(*saved.values())
+    if choice == "adopt":
+        return only_residual(state)
     if f"rank {rank}" in saved:
         return dict(saved[f"rank {rank}"])
     owners = " and ".join(saved) or "no rank"
