@@ -1,5 +1,6 @@
 """A language model in BF16, and GRPO's loss."""
 
+import functools
 from typing import Any
 
 import task
@@ -13,6 +14,20 @@ class Policy:
         self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+        self.widened: dict[torch.nn.Module, torch.Tensor] = {}
+        if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            for layer in self.model.modules():
+                if isinstance(layer, torch.nn.Linear):
+                    layer.forward = functools.partial(self.widened_linear, layer)
+
+    def widened_linear(self, layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        """BF16 in and out, with FP32 sums, as hardware has it. Without that, PyTorch's is slow."""
+        if layer not in self.widened:
+            self.widened[layer] = layer.weight.float()
+        bias = None if layer.bias is None else layer.bias.float()
+        return torch.nn.functional.linear(inputs.float(), self.widened[layer], bias).to(
+            inputs.dtype
+        )
 
     def roll_out(
         self, problems: list[task.Problem], group: int, seed: int
@@ -48,6 +63,7 @@ class Policy:
             tokens.append(inputs)
             log_probabilities.append(scores.gather(1, inputs))
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        self.widened.clear()
         texts = self.tokenizer.batch_decode(torch.cat(tokens, 1))
         rewards = [task.reward(problems[i // group], text) for i, text in enumerate(texts)]
         shape = len(problems), group
