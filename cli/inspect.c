@@ -132,6 +132,7 @@ static json_t *inspect_chain(const char *directory, bool prints, pl_error *error
             if (chain.steps[i].entries[kind].state != PL_ABSENT)
                 json_array_append_new(
                     entries, describe_entry(&chain, &chain.steps[i].entries[kind], prints));
+    pl_had_memory(&chain, error);
     pl_chain_free(&chain);
     return json_pack("{s:o}", "entries", entries);
 }
@@ -149,10 +150,10 @@ bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error) {
     (void)sync;
     const char *path = asked->paths[0];
     json_t *report = (is_folder(path) ? inspect_chain : inspect_patch)(path, !asked->json, error);
-    if (!report)
-        return pl_no_memory(error);
-    if (asked->json && json_dumpf(report, stdout, JSON_INDENT(1) | JSON_REAL_PRECISION(6)) == 0)
+    if (report && asked->json &&
+        json_dumpf(report, stdout, JSON_INDENT(1) | JSON_REAL_PRECISION(6)) == 0)
         putchar('\n');
+    bool done = report && error->status == PULSE_OK;
     json_decref(report);
-    return true;
+    return done || pl_no_memory(error);
 }

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include "commands.h"
+#include "json_guard.h"
 #include "progress.h"
 
 void say(const request *asked, const char *format, ...) {
@@ -68,6 +69,7 @@ static void allow_many_files(void) {
 }
 
 int main(int argc, char **argv) {
+    guard_json_memory();
     request asked;
     int status = parse_request(argc, argv, &asked);
     if (status >= 0)

@@ -1,4 +1,7 @@
+checkpoint_reader = files('json_guard.c', 'safetensors.c', 'source.c')
+
 cli = executable('pulseloco',
+  checkpoint_reader,
   'convert.c',
   'export.c',
   'inspect.c',
@@ -8,8 +11,6 @@ cli = executable('pulseloco',
   'progress.c',
   'publish.c',
   'pull.c',
-  'safetensors.c',
-  'source.c',
   'verify.c',
   dependencies: [core_dep, jansson],
   install: true,

@@ -48,7 +48,7 @@ static const verb verbs[] = {
      "      --base OLD        the latest step's checkpoint, which saves rebuilding it\n"
      "      --anchor-every K  steps from one anchor to the next (50)\n"
      "      --keep N          remove what the latest N steps do not need (keep all)\n"},
-    {"pull", run_pull, 2, 2, "sfiFo", "CHAIN CHECKPOINT",
+    {"pull", run_pull, 2, 2, "sfiF", "CHAIN CHECKPOINT",
      "bring a checkpoint up to date, or fetch one",
      "      --step N          (the latest)\n"
      "  -f, --follow          go on pulling new steps, until a signal or until --step\n"
@@ -194,8 +194,6 @@ int parse_request(int argc, char **argv, request *asked) {
     if (status >= 0 || !chosen)
         return status >= 0 ? status : help(NULL, stderr);
     bool needs_output = chosen->run == run_diff || chosen->run == run_apply;
-    if (asked->output && !needs_output)
-        take_operand(asked->output, &chosen, &paths, asked);
     if (paths < chosen->fewest || paths > chosen->most || (needs_output && !asked->output)) {
         fprintf(stderr, "usage: pulseloco %s [OPTION...] %s\n", chosen->name, chosen->usage);
         return 2;

@@ -1,7 +1,8 @@
 #include "safetensors.h"
 
-#include <jansson.h>
 #include <stdlib.h>
+
+#include "json_guard.h"
 
 enum {
     LENGTH_BYTES = 8,
@@ -24,6 +25,26 @@ static const char *guess(const uint8_t *start) {
     return "its header is longer than the file, or than 100 MB";
 }
 
+static json_t *parse(const pl_store *file, const uint8_t *text, size_t length, pl_error *error) {
+    while (length > 0 && text[length - 1] == 0) /* some writers pad with zeros */
+        length--;
+    const char *reason = json_extravagance(text, length);
+    if (reason) {
+        invalid(file, reason, error);
+        return NULL;
+    }
+    json_error_t cause;
+    json_t *header =
+        json_loadb((const char *)text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &cause);
+    if (json_is_object(header))
+        return header;
+    pl_fail(error, PULSE_ERROR_CORRUPT,
+            "%s is not a safetensors file: its header is not a JSON object (%s)",
+            pl_brief(file->path), header ? "it is an array" : cause.text);
+    json_decref(header);
+    return NULL;
+}
+
 static json_t *read_header(const pl_store *file, uint64_t *end, pl_error *error) {
     uint8_t start[LENGTH_BYTES];
     if (file->size < LENGTH_BYTES) {
@@ -40,19 +61,10 @@ static json_t *read_header(const pl_store *file, uint64_t *end, pl_error *error)
     *end = LENGTH_BYTES + length;
     uint8_t *text = malloc(length + 1);
     json_t *header = NULL;
-    if (!text) {
+    if (!text)
         pl_no_memory(error);
-    } else if (pl_store_read(file, LENGTH_BYTES, length, text, error)) {
-        while (length > 0 && text[length - 1] == 0) /* some writers pad with zeros */
-            length--;
-        json_error_t cause;
-        header =
-            json_loadb((const char *)text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &cause);
-        if (!json_is_object(header))
-            pl_fail(error, PULSE_ERROR_CORRUPT,
-                    "%s is not a safetensors file: its header is not a JSON object (%s)",
-                    pl_brief(file->path), header ? "it is an array" : cause.text);
-    }
+    else if (pl_store_read(file, LENGTH_BYTES, length, text, error))
+        header = parse(file, text, length, error);
     free(text);
     return header;
 }
@@ -161,7 +173,7 @@ bool read_safetensors(source *to, const pl_store *file, pl_error *error) {
     uint64_t start = 0;
     pl_store tensors = {0};
     json_t *header = read_header(file, &start, error);
-    bool done = json_is_object(header) && list_tensors(to, file, header, start, &tensors, error) &&
+    bool done = header && list_tensors(to, file, header, start, &tensors, error) &&
                 add_in_order(to, file, start, (pl_part *)tensors.data,
                              tensors.size / sizeof(pl_part), error);
     json_decref(header);

@@ -112,6 +112,11 @@ static bool add_folder(source *self, const char *path, bool only_side_files, pl_
     bool going = true;
     bool found = false;
     for (FTSENT *entry; going && (errno = 0, entry = fts_read(tree));) {
+        /* With no memory to sort in, fts goes on unsorted. */
+        if (entry->fts_link && strcmp(entry->fts_name, entry->fts_link->fts_name) > 0) {
+            going = pl_no_memory(error);
+            break;
+        }
         if (is_left_out(entry) ||
             (only_side_files && entry->fts_level > 0 && !is_side_file(entry))) {
             fts_set(tree, entry, FTS_SKIP);

@@ -52,6 +52,8 @@ static size_t verify_step(pl_chain *chain, pl_chain_step *step) {
             (step > chain->steps || step->entries[PL_ANCHOR_FILE].state == PL_ABSENT))
             pl_step_before(chain, &patch->header);
         pulse_patch_destroy(patch);
+        if (chain->fault.status == PULSE_ERROR_MEMORY)
+            break;
         if (chain->fault.status != PULSE_OK) {
             complain(chain->fault.text);
             faults++;
@@ -77,11 +79,12 @@ static bool name_step(pulse_sync *sync, const request *asked, pl_chain *chain, p
     for (size_t i = chain->count; done && i > 0 && !found; i--)
         found =
             pl_is_at(chain, &chain->steps[i - 1], &own.checkpoint) ? &chain->steps[i - 1] : NULL;
-    if (found)
+    done = done && pl_had_memory(chain, error);
+    if (done && found)
         say(asked, "%s is step %" PRIu64, asked->paths[1], found->number);
     close_source(&own);
-    return found || pl_fail(error, PULSE_ERROR_WRONG_BASE, "%s is none of the chain's steps",
-                            pl_brief(asked->paths[1]));
+    return done && (found || pl_fail(error, PULSE_ERROR_WRONG_BASE,
+                                     "%s is none of the chain's steps", pl_brief(asked->paths[1])));
 }
 
 static bool verify_chain(pulse_sync *sync, const request *asked, pl_error *error) {
@@ -92,7 +95,8 @@ static bool verify_chain(pulse_sync *sync, const request *asked, pl_error *error
         pl_chain_list(&chain, directory, error) && pl_chain_find(&chain, PULSE_ANY_STEP, error);
     for (size_t i = 0; done && i < chain.count; i++) {
         faults += verify_step(&chain, &chain.steps[i]);
-        done = !stop_signal() || pl_fail(error, PULSE_ERROR_ABORTED, "interrupted");
+        done = pl_had_memory(&chain, error) &&
+               (!stop_signal() || pl_fail(error, PULSE_ERROR_ABORTED, "interrupted"));
     }
     if (faults > 0)
         done = pl_fail(error, PULSE_ERROR_CORRUPT, "%s has %zu fault%s", pl_brief(directory),

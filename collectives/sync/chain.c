@@ -102,7 +102,13 @@ pl_chain_step *pl_chain_find(const pl_chain *chain, uint64_t step, pl_error *err
 
 void pl_condemn(pl_chain *chain, pl_entry *entry, const pl_error *cause) {
     entry->state = PL_BAD;
+    if (cause->status == PULSE_ERROR_MEMORY)
+        chain->fault = *cause;
     pl_fail(&chain->fault, cause->status, "%s", cause->text);
+}
+
+bool pl_had_memory(const pl_chain *chain, pl_error *error) {
+    return chain->fault.status != PULSE_ERROR_MEMORY || pl_no_memory(error);
 }
 
 /* With its header read and found to fit its name. */
@@ -225,13 +231,14 @@ bool pl_plan_route(pl_chain *chain, pl_chain_step *goal, const pl_checkpoint *ow
     if (!entries)
         return pl_no_memory(error);
     if (own && pl_is_at(chain, goal, own))
-        return true;
+        return pl_had_memory(chain, error);
     pl_entry *anchor = NULL;
     ptrdiff_t patches = search(chain, goal, own, entries, &anchor);
+    if (!pl_had_memory(chain, error))
+        return false;
     if (patches < 0) {
         pulse_status cause = chain->fault.status;
-        bool is_ours =
-            cause == PULSE_ERROR_MEMORY || cause == PULSE_ERROR_MISMATCH || cause == PULSE_ERROR_IO;
+        bool is_ours = cause == PULSE_ERROR_MISMATCH || cause == PULSE_ERROR_IO;
         return pl_fail(error, is_ours ? cause : PULSE_ERROR_NOT_FOUND,
                        "no route leads to step %" PRIu64 ": %s", goal->number, chain->fault.text);
     }

@@ -52,6 +52,8 @@ pulse_patch *pl_entry_open(pl_chain *chain, pl_entry *entry);
 pulse_patch *pl_step_open(pl_chain *chain, pl_chain_step *step);
 
 void pl_condemn(pl_chain *chain, pl_entry *entry, const pl_error *cause);
+/* Fails if an entry was found bad for lack of memory, which proves nothing about the file. */
+bool pl_had_memory(const pl_chain *chain, pl_error *error);
 
 /* The step that a patch starts from, if that is there and has the weights that it needs. */
 pl_chain_step *pl_step_before(pl_chain *chain, const pl_header *patch);

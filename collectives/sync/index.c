@@ -254,7 +254,8 @@ bool pl_read_index(pulse_patch *patch, size_t size, pl_error *error) {
     pl_error twice = {0};
     if (!in.fault && !pl_sort_parts(result, PULSE_ERROR_CORRUPT, &twice))
         in.fault = twice.text;
-    return !in.fault ||
-           pl_fail(error, twice.status ? twice.status : PULSE_ERROR_CORRUPT,
-                   "%s has a malformed index: %s", pl_patch_name(&patch->store), in.fault);
+    if (twice.status == PULSE_ERROR_MEMORY)
+        return pl_no_memory(error);
+    return !in.fault || pl_fail(error, PULSE_ERROR_CORRUPT, "%s has a malformed index: %s",
+                                pl_patch_name(&patch->store), in.fault);
 }

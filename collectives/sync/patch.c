@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #include "sync/index.h"
 
@@ -53,7 +54,10 @@ static bool unpack_index(pulse_patch *patch, const uint8_t *packed, pl_error *er
     bool possible = size <= PL_MOST_INDEX_BYTES;
     if (possible && !(patch->index = malloc(size + 1)))
         return pl_no_memory(error);
-    if (!possible || ZSTD_decompress(patch->index, size, packed, header->index_size) != size)
+    size_t found = possible ? ZSTD_decompress(patch->index, size, packed, header->index_size) : 0;
+    if (ZSTD_getErrorCode(found) == ZSTD_error_memory_allocation)
+        return pl_no_memory(error);
+    if (!possible || found != size)
         return pl_fail(error, PULSE_ERROR_CORRUPT,
                        "%s has a malformed index: it is too large, or cannot be decompressed",
                        pl_patch_name(&patch->store));

@@ -62,6 +62,7 @@ static bool prune_locked(const char *directory, uint64_t keep, pl_error *error) 
     size_t first = done ? chain.count - PL_MIN(keep, chain.count) : 0;
     while (first > 0 && !can_start(&chain, first))
         first--;
+    done = done && pl_had_memory(&chain, error);
     /* From the latest down, so that all that is left at any time can be reached. */
     while (done && first-- > 0)
         done = remove_entry(directory, chain.steps[first].number, PL_PATCH_FILE, error) &&
@@ -191,7 +192,8 @@ static bool is_repeat(publication *own, pulse_sync_report *report, pl_error *err
         return conflict(own, "is older than the latest", error);
     pulse_patch *stored = pl_step_open(&own->chain, step);
     if (!stored)
-        return conflict(own, "is there already, but damaged", error);
+        return pl_had_memory(&own->chain, error) &&
+               conflict(own, "is there already, but damaged", error);
     bool same = pl_take_digests(own->sync, own->next, error) &&
                 (pl_holds(own->next, &stored->result) ||
                  conflict(own, "is there already, with other contents", error));
@@ -213,7 +215,7 @@ static bool publish_locked(publication *own, pl_checkpoint *base, const pulse_ch
     return draft_patch(own, base, error) &&
            (!anchor_is_due(own, config->anchor_every) ||
             draft_entry(own, PL_ANCHOR_FILE, NULL, 0, error)) &&
-           reveal(own, report, error);
+           pl_had_memory(&own->chain, error) && reveal(own, report, error);
 }
 
 bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl_checkpoint *next,

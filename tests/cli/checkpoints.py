@@ -2,12 +2,15 @@
 
 import json
 import os
+import struct
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
 
 import numpy as np
+import zstandard
+from decoder import hash_bytes
 
 COMMAND = os.environ.get("PULSELOCO_COMMAND", "pulseloco")
 DTYPES = {"uint16": "BF16", "float32": "F32", "int64": "I64", "uint8": "U8", "bool": "BOOL"}
@@ -47,6 +50,16 @@ def safetensors(tensors, metadata=None, *, padding=b"", gap=0, escapes=False, re
 
 def with_header(text):
     return len(text).to_bytes(8, "little") + text
+
+
+def with_index(patch, change):
+    """The patch with another index, and checksums to match."""
+    header = list(struct.unpack_from("<8s2I8Q", patch))
+    index = zstandard.compress(change(zstandard.decompress(patch[-header[4] :])))
+    records = patch[80 : -header[4]]
+    header[3:5] = 80 + len(records) + len(index), len(index)
+    start = struct.pack("<8s2I7Q", *header[:9], hash_bytes(index))
+    return start + struct.pack("<Q", hash_bytes(start)) + records + index
 
 
 def contents(path):

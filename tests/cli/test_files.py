@@ -134,7 +134,7 @@ class Files(Case):
             (b"version https://git-lfs", "git lfs pull"),
             (safetensors(model(0))[:-1], "may be truncated"),
             (with_header(b"{,"), "not a JSON object"),
-            (with_header(b"[" * 100_000), "not a JSON object"),
+            (with_header(b"[" * 100_000), "nested more than 64"),
             (file(a=entry([3], [0, 8])), "does not fit"),
             (file(a=entry([2**62, 4], [0, 0])), "does not fit"),
             (file(a=entry([2], [0, 8]), b=entry([1], [4, 8])), "overlaps"),

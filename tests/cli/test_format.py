@@ -1,13 +1,11 @@
 """The stored format: the golden files, and the second reader."""
 
 import hashlib
-import struct
 from pathlib import Path
 
 import numpy as np
-import zstandard
-from checkpoints import Case, model, safetensors
-from decoder import decode, hash_bytes
+from checkpoints import Case, model, safetensors, with_index
+from decoder import decode
 
 GOLDEN = Path(__file__).resolve().parent.parent / "golden"
 
@@ -17,16 +15,6 @@ def fingerprint(files):
         (path, data and hashlib.sha256(data).hexdigest()) for path, data in files.items()
     )
     return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
-
-
-def with_index(patch, change):
-    """The patch with another index, and checksums to match."""
-    header = list(struct.unpack_from("<8s2I8Q", patch))
-    index = zstandard.compress(change(zstandard.decompress(patch[-header[4] :])))
-    records = patch[80 : -header[4]]
-    header[3:5] = 80 + len(records) + len(index), len(index)
-    start = struct.pack("<8s2I7Q", *header[:9], hash_bytes(index))
-    return start + struct.pack("<Q", hash_bytes(start)) + records + index
 
 
 class Format(Case):

@@ -1,0 +1,125 @@
+"""Headers that ask for too much, and allocations that fail."""
+
+import itertools
+import os
+import resource
+import shutil
+import subprocess
+import unittest
+
+from checkpoints import COMMAND, Case, model, safetensors, with_header, with_index
+
+FAMINE = os.environ.get("PULSELOCO_FAMINE")
+
+
+def cap():
+    resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+
+def numbers(*values):
+    out = bytearray()
+    for value in values:
+        while value > 127:
+            out.append(value & 127 | 128)
+            value >>= 7
+        out.append(value)
+    return bytes(out)
+
+
+@unittest.skipUnless(FAMINE, "needs a build without sanitizers")
+class Memory(Case):
+    def setUp(self):
+        super().setUp()
+        self.write("old", {"m.safetensors": safetensors(model(0, 2000)), "a.json": b"0"})
+        self.write("new", {"m.safetensors": safetensors(model(1, 2000)), "b.json": b"1"})
+        self.run_command("diff", "old", "new", "-o", "patch")
+
+    def refuse(self, *arguments, says):
+        self.run_command("-t2", *arguments, status=5, says=says, preexec_fn=cap)
+
+    def test_absurd_safetensors_headers_are_refused_under_a_cap(self):
+        def tensor(shape, end):
+            return b'{"a":{"dtype":"F32","shape":%r,"data_offsets":[0,%d]}}' % (shape, end)
+
+        for data, says in [
+            ((2**63).to_bytes(8, "little") + b"{}", "longer than the file"),
+            (with_header(b'{"a":' + b"[" * 10**6), "nested more than 64"),
+            (with_header(b'{"a":[' + b"{}," * 30_000_000), "more than 2^21 values"),
+            (with_header(b'{"a":[' + b"{}," * 10**6 + b"0]}"), "lacks a valid dtype"),
+            (with_header(tensor([2**40], 2**42)), "past the end"),
+            (with_header(tensor([2**62, 4], 0)), "does not fit"),
+            (with_header(tensor([1] * 10**6, 0)), "more than 64 dimensions"),
+        ]:
+            self.write("absurd", data)
+            self.refuse("diff", "absurd", "absurd", "-o", "out", says=says)
+
+    def test_a_header_beyond_any_real_models_fits_under_the_cap(self):
+        entry = '"model.layers.%d.mlp.experts.down_proj.weight":{"dtype":"U8","shape":[1,1],'
+        entries = [entry % i + f'"data_offsets":[{i},{i + 1}]}}' for i in range(250_000)]
+        self.write("many", with_header(f"{{{','.join(entries)}}}".encode()) + bytes(250_000))
+        self.run_command("-t2", "diff", "many", "many", "-o", "out", preexec_fn=cap)
+
+    def test_absurd_patch_indexes_are_refused_under_a_cap(self):
+        most = numbers(2**20, 2**20, 2**20, 2**23, 2**23)
+        for index in [
+            numbers(0, 2**60, 0, 0, 0),
+            most,
+            most.ljust(2**27, b"\1"),
+            bytes(2**27 + 1),
+            numbers(0, 1, 0, 1, 0) + b"a\0" + numbers(1, 0, 2**42) + bytes(30),
+        ]:
+            self.write("absurd", with_index(self.read("patch"), lambda _, index=index: index))
+            self.refuse("apply", "old", "absurd", "-o", "out", says="malformed index")
+
+    def starve(self, *arguments):
+        """Fails each allocation in turn. What the command writes is whole, or not there."""
+
+        def attempt(at):
+            for name in ("out", "chain"):
+                shutil.rmtree(self.root / name, ignore_errors=True)
+                shutil.copytree(self.root / f"{name} before", self.root / name)
+            (self.root / "made").unlink(missing_ok=True)
+            run = subprocess.run(
+                [COMMAND, "-t1", *arguments],
+                cwd=self.root,
+                env=os.environ
+                | {"LD_PRELOAD": FAMINE, "FAMINE_AT": str(at), "MALLOC_PERTURB_": "0"},
+                capture_output=True,
+                text=True,
+                timeout=60,
+            )
+            made = (self.root / "made").exists() and self.read("made")
+            return run, made, self.read("out"), self.read("chain")
+
+        before = False, self.read("out before"), self.read("chain before")
+        clean, *after = attempt(10**9)
+        self.assertEqual(clean.returncode, 0, clean.stderr)
+        for at in itertools.count():
+            run, *found = attempt(at)
+            if "famine\n" not in run.stdout:
+                break
+            with self.subTest(command=arguments[0], at=at):
+                if run.returncode == 0:
+                    self.assertEqual(found[:2], after[:2])
+                    self.assertEqual(found[2], after[2])
+                    if "--json" in arguments:
+                        self.assertEqual(run.stdout.replace("famine\n", ""), clean.stdout)
+                else:
+                    self.assertIn(run.returncode, (1, 6), run.stderr)
+                    self.assertIn("memory", run.stderr)
+                    for each, *allowed in zip(found, before, after, strict=True):
+                        self.assertIn(each, allowed)
+        self.assertGreater(at, 10)
+
+    def test_any_allocation_may_fail(self):
+        shutil.copytree(self.root / "old", self.root / "out before")
+        self.run_command("publish", "chain before", "old")
+        self.starve("diff", "old", "new", "-o", "made")
+        self.starve("apply", "out", "patch", "-o", "out")
+        self.starve("inspect", "--json", "patch")
+        self.starve("publish", "chain", "new")
+        self.run_command("publish", "chain before", "new")
+        self.starve("pull", "chain", "out")
+        self.starve("verify", "chain", "new")
+        self.starve("inspect", "--json", "chain")
