@@ -7,7 +7,7 @@ core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-
 build_packages=("${core_packages[@]}" libjansson-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy python3-xxhash
-  python3-zstandard)
+  python3-zstandard iproute2)
 
 # need PACKAGE...: installs those that are missing.
 need() {

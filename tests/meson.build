@@ -23,6 +23,10 @@ support = declare_dependency(
   dependencies: core_dep,
 )
 
+famine = declare_dependency(sources: files('faults/famine.c'), dependencies: cc.find_library('dl'))
+
+famine_library = shared_module('famine', dependencies: famine, include_directories: test_include)
+
 emulated_main = files('emulated/main.c')
 if emulates_neon
   test('emulated neon', executable('emulated_neon', emulated_main, dependencies: support),
@@ -51,6 +55,8 @@ if not criterion.found()
 endif
 
 subdir('sync')
+subdir('faults')
+subdir('fuzz')
 
 unit = executable('unit',
   'test_bytes.c',
@@ -58,7 +64,6 @@ unit = executable('unit',
   'test_comm.c',
   'test_conformance.c',
   'test_errors.c',
-  'test_faults.c',
   'test_memory.c',
   'test_steps.c',
   dependencies: [support, criterion],
@@ -87,7 +92,7 @@ if mpi.found()
   mpi_test = executable('mpi_test', 'mpi/main.c',
     link_with: public_support,
     include_directories: test_include,
-    dependencies: pulseloco_mpi_dep,
+    dependencies: [pulseloco_mpi_dep, threads],
   )
   foreach name, run : {
     '1 rank': ['1', 'funneled'],
@@ -99,9 +104,31 @@ if mpi.found()
     test(name, launch, args: [run[0], mpi_test, run[1]], timeout: 300, suite: 'mpi')
   endforeach
 
+  test('stopped, cut off and slow', find_program('mpi/outages.sh'),
+    args: [
+      launch.full_path(),
+      meson.project_source_root() / 'benchmarks/slownet',
+      executable('outage', 'mpi/outage.c',
+        link_with: public_support,
+        include_directories: test_include,
+        dependencies: pulseloco_mpi_dep,
+      ),
+    ],
+    timeout: 300,
+    is_parallel: false,
+    suite: 'mpi',
+  )
+
+  scale = executable('beyond_32_bits', 'mpi/scale.c',
+    link_with: public_support,
+    include_directories: test_include,
+    dependencies: pulseloco_mpi_dep,
+  )
+  run_target('scale', command: [launch, '2', scale, meson.current_build_dir()])
+
   shim_program = executable('shim_program', 'shim/program.c', 'support/data.c', 'support/definition.c',
     include_directories: test_include,
-    dependencies: [mpi, math],
+    dependencies: [famine, mpi, math],
   )
   foreach name, script : {'shim': 'shim/run.sh', 'shim under mpi4py': 'shim/run_mpi4py.sh'}
     test(name, find_program(script),

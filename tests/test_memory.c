@@ -1,5 +1,6 @@
 /* The workspace: its size, its reuse and its limit. */
 #include <criterion/criterion.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -97,4 +98,36 @@ Test(memory, a_limit_reached_anywhere_fails_all_ranks_cleanly) {
     for (pulse_algorithm a = PULSE_ALGORITHM_ALLGATHER; a <= PULSE_ALGORITHM_SPLIT; a++)
         cr_assert(run_team(
             (team){.ranks = 3, .body = raise_the_limit, .context = &a, .small_windows = true}));
+}
+
+static size_t heap_in_use(member *self) {
+    team_barrier(self);
+    struct mallinfo2 heap = mallinfo2();
+    team_barrier(self);
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* The updates differ from round to round, and one round in a hundred fails. */
+static void go_on_and_on(member *self) {
+    trainer t = make_trainer(self->rank, 4000, DATA_TRAINING);
+    rng random = {(uint64_t)self->rank};
+    size_t warm = 0;
+    for (int round = 0; round < 10000; round++) {
+        for (size_t i = 0; i < t.count; i += 3)
+            t.local[i] = random_local(&random, DATA_TRAINING, t.theta[i]);
+        t.count -= round % 100 == 0 && self->rank == 1;
+        EXPECT(trainer_step(&t, self->comm) == (round % 100 ? PULSE_OK : PULSE_ERROR_MISMATCH));
+        t.count = 4000;
+        if (round == 1000)
+            warm = heap_in_use(self);
+    }
+    size_t last = heap_in_use(self);
+    EXPECT_THAT(last < warm + 65536, "from %zu bytes to %zu", warm, last);
+    free_trainer(&t);
+}
+
+Test(memory, it_is_flat_over_ten_thousand_rounds) {
+    if (mallinfo2().uordblks == 0)
+        cr_skip_test("a sanitizer has replaced the allocator");
+    cr_assert(run_team((team){.ranks = 3, .body = go_on_and_on, .blocking = true}));
 }

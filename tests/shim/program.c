@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "faults/famine.h"
 #include "pulseloco_shim.h"
 #include "support/data.h"
 #include "support/definition.h"
@@ -217,6 +218,28 @@ static void lossless(void) {
     }
 }
 
+/* Each of the libraries' allocations fails in turn, on one rank. */
+static void starve(void) {
+    int struck = 0;
+    for (famine plan = {.only = "libpulseloco"}; plan.at == (size_t)struck; plan.at++) {
+        MPI_Comm group;
+        MPI_Comm_dup(MPI_COMM_WORLD, &group);
+        MPI_Comm_set_errhandler(group, MPI_ERRORS_RETURN);
+        draw(DATA_TRAINING);
+        plan.seen = 0;
+        suffer(&plan);
+        int worked = pulse_shim_bind(out, theta, residual, N) && reduce(group) == MPI_SUCCESS;
+        suffer(NULL);
+        if (worked)
+            check_gated(group);
+        CHECK(worked || (has_struck(&plan) && same(residual, old_residual)));
+        struck += has_struck(&plan);
+        pulse_shim_unbind(out);
+        MPI_Comm_free(&group);
+    }
+    CHECK(struck > 10);
+}
+
 static void never_bind(void) {
     round_is(0, MPI_COMM_WORLD);
 }
@@ -230,7 +253,7 @@ int main(int argc, char **argv) {
     } scenarios[] = {SCENARIO(without_preload), SCENARIO(gate),           SCENARIO(pass_through),
                      SCENARIO(communicators),   SCENARIO(not_finite),     SCENARIO(weights_differ),
                      SCENARIO(errors_return),   SCENARIO(only_one_binds), SCENARIO(lossless),
-                     SCENARIO(one_is_late),     SCENARIO(never_bind)};
+                     SCENARIO(one_is_late),     SCENARIO(never_bind),     SCENARIO(starve)};
     int too_early = pulse_shim_bind(out, theta, residual, N);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

@@ -15,6 +15,7 @@ for scenario in gate pass_through communicators not_finite errors_return; do
   expect 0 "$scenario passed" shimmed 3 "$program" $scenario
 done
 expect 0 'gate passed' shimmed 1 "$program" gate
+expect 0 'starve passed' shimmed 1 PULSELOCO_THREADS=1 "$program" starve
 expect 0 'codec fast, algorithm split, mantissa_bits 2' shimmed 2 PULSELOCO_MANTISSA_BITS=2 \
   PULSELOCO_CODEC=fast PULSELOCO_ALGORITHM=split PULSELOCO_THREADS=2 PULSELOCO_LOG=info \
   "$program" gate 2

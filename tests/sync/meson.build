@@ -20,6 +20,9 @@ chaos = executable('chaos', 'chaos.c',
 test('chaos', find_program('chaos.sh'), args: [chaos, cli], timeout: 600, suite: 'sync')
 test('command', find_program('../cli/run.sh'),
   args: [cli, executable('trainer', '../cli/trainer.c', dependencies: pulseloco_dep)],
+  # A sanitizer's runtime neither fits under a memory cap, nor lets a library be loaded before it.
+  env: get_option('b_sanitize') == 'none' ? {'PULSELOCO_FAMINE': famine_library.full_path()} : {},
+  depends: famine_library,
   timeout: 600,
   suite: 'sync',
 )

@@ -21,8 +21,9 @@ typedef struct damage {
 static bool flip_a_bit(void *context, message *passing) {
     damage *plan = context;
     if (passing->from == 1 && passing->to == 2 && passing->number == plan->number) {
-        size_t reach = random_below(&plan->random, 2) ? passing->size : 40; /* or the framing */
-        size_t bit = random_below(&plan->random, 8 * reach);
+        size_t reach = random_below(&plan->random, 2) ? passing->size : 56; /* or the framing */
+        size_t bit =
+            random_below(&plan->random, 8 * (reach < passing->size ? reach : passing->size));
         passing->data[bit / 8] ^= (uint8_t)(1 << bit % 8);
         plan->done = true;
     }
@@ -115,6 +116,37 @@ Test(faults, a_link_cut_in_mid_round_gives_a_timeout) {
         (team){.ranks = RANKS, .body = all_time_out, .small_windows = true, .tamper = cut_link}));
 }
 
+/* Only the way from rank 1 to rank 2 is slow, at 2 Mbit/s. */
+static bool trickle(void *context, message *passing) {
+    (void)context;
+    passing->delay = passing->from == 1 && passing->to == 2 ? (double)passing->size / 250e3 : 0;
+    return true;
+}
+
+/* One message takes over twice rank 0's timeout. It has nothing to send, and must wait for those
+ * who have, and who are far more patient. */
+static void outlast_the_timeout(member *self) {
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.codec = PULSE_CODEC_FAST;
+    config.algorithm = PULSE_ALGORITHM_ALLGATHER;
+    config.timeout_ms = self->rank == 0 ? 800 : 600000;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    trainer t = make_trainer(self->rank, 120000, self->rank == 1 ? DATA_DENSE : DATA_STILL);
+    size_t before = *self->bytes_sent;
+    EXPECT_OK(pulse_allreduce(t.grad, t.out, NULL, NULL, t.count, PULSE_SUM, self->comm));
+    EXPECT(stats_of(self->comm).bytes_sent == *self->bytes_sent - before);
+    trainer sender = make_trainer(1, t.count, DATA_DENSE);
+    EXPECT(memcmp((void *)t.out, (void *)sender.grad, t.count * sizeof(float)) == 0);
+    free_trainer(&sender);
+    free_trainer(&t);
+}
+
+Test(faults, a_slow_link_that_keeps_delivering_is_no_timeout) {
+    for (int blocking = 0; blocking < 2; blocking++)
+        cr_assert(run_team((team){
+            .ranks = RANKS, .body = outlast_the_timeout, .blocking = blocking, .tamper = trickle}));
+}
+
 static bool wipe(void *context, message *passing) {
     (void)context;
     if (passing->number == 3)
@@ -123,7 +155,7 @@ static bool wipe(void *context, message *passing) {
 }
 
 static void lose_framing(member *self) {
-    expect_fatal(self, PULSE_ERROR_CORRUPT, "fatal to the communicator");
+    expect_fatal(self, PULSE_ERROR_TRANSPORT, "fatal to the communicator");
 }
 
 Test(faults, lost_framing_is_fatal) {

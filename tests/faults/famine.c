@@ -1,0 +1,83 @@
+/* Preloaded, it starves a whole process at the allocation that FAMINE_AT names, and says so. */
+#include "faults/famine.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* These run before a sanitizer is ready. Its allocator comes next if there is one. */
+#define EARLY __attribute__((no_sanitize("address", "undefined")))
+#define NEXT(name, symbol, ...) extern void *name(__VA_ARGS__) __asm__(symbol) __attribute__((weak))
+
+NEXT(checked_malloc, "__interceptor_malloc", size_t);
+NEXT(checked_calloc, "__interceptor_calloc", size_t, size_t);
+NEXT(checked_realloc, "__interceptor_realloc", void *, size_t);
+NEXT(checked_memalign, "__interceptor_memalign", size_t, size_t);
+NEXT(plain_malloc, "__libc_malloc", size_t);
+NEXT(plain_calloc, "__libc_calloc", size_t, size_t);
+NEXT(plain_realloc, "__libc_realloc", void *, size_t);
+NEXT(plain_memalign, "__libc_memalign", size_t, size_t);
+
+static _Thread_local famine *own __attribute__((tls_model("initial-exec")));
+static famine *everyones;
+
+void suffer(famine *plan) {
+    own = plan;
+}
+
+__attribute__((constructor)) static void read_variable(void) {
+    static famine plan;
+    const char *at = getenv("FAMINE_AT");
+    if (at) {
+        plan.at = strtoull(at, NULL, 10);
+        everyones = &plan;
+    }
+}
+
+EARLY static bool strikes(const void *caller) {
+    famine *plan = own ? own : everyones;
+    Dl_info place;
+    if (!plan || (plan->only && !(dladdr(caller, &place) && strstr(place.dli_fname, plan->only))))
+        return false;
+    size_t number = __atomic_fetch_add(&plan->seen, 1, __ATOMIC_RELAXED);
+    if (number != plan->at && !(plan->lasts && number > plan->at))
+        return false;
+    if (plan == everyones && write(STDOUT_FILENO, "famine\n", 7) < 0)
+        abort();
+    errno = ENOMEM;
+    return true;
+}
+
+/* glibc's does not check one of its allocations, so it is spared. */
+void *spared_fts_open(void *paths, int options, void *order) __asm__("fts64_open");
+void *spared_fts_open(void *paths, int options, void *order) {
+    void *(*next)(void *, int, void *);
+    suffer(&(famine){SIZE_MAX});
+    *(void **)&next = dlsym(RTLD_NEXT, "fts64_open");
+    void *tree = next(paths, options, order);
+    suffer(NULL);
+    return tree;
+}
+
+#define STRIKES strikes(__builtin_return_address(0))
+
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
+EARLY void *malloc(size_t size) {
+    return STRIKES ? NULL : (checked_malloc ? checked_malloc : plain_malloc)(size);
+}
+
+EARLY void *calloc(size_t count, size_t size) {
+    return STRIKES ? NULL : (checked_calloc ? checked_calloc : plain_calloc)(count, size);
+}
+
+EARLY void *realloc(void *memory, size_t size) {
+    return STRIKES ? NULL : (checked_realloc ? checked_realloc : plain_realloc)(memory, size);
+}
+
+EARLY void *aligned_alloc(size_t alignment, size_t size) {
+    return STRIKES ? NULL : (checked_memalign ? checked_memalign : plain_memalign)(alignment, size);
+}
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -1,0 +1,24 @@
+targets = {'packets': [], 'patches': [], 'chains': []}
+if jansson.found()
+  targets += {
+    'safetensors': declare_dependency(
+      sources: checkpoint_reader,
+      include_directories: include_directories('../../cli'),
+      dependencies: jansson,
+    ),
+  }
+endif
+
+# scripts/fuzz links each target's library to libFuzzer.
+with_fuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+foreach name, needs : targets
+  target = static_library('fuzz_' + name, name + '.c', dependencies: [support, needs])
+  test('replayed ' + name,
+    executable('replay_' + name, 'replay.c', link_with: target, dependencies: support),
+    timeout: 300,
+    suite: 'fuzz',
+  )
+  if with_fuzzer
+    executable('fuzz_' + name, link_whole: target, link_args: '-fsanitize=fuzzer', dependencies: support)
+  endif
+endforeach

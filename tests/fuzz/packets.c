@@ -1,0 +1,188 @@
+/* Packets, and the message bodies that hold them.
+ *
+ * The first byte picks the weights and the second the chunk's size. The rest is a packet, which all
+ * instruction sets must read alike. With the first byte's top bit set, it is instead a peer's body
+ * in a real round, under good checksums. */
+#include "allreduce/comm.h"
+#include "codec/codec.h"
+#include "fuzz/target.h"
+#include "support/trainer.h"
+
+enum {
+    IS_BODY = 0x80,
+    IS_LOSSLESS = 0x08,
+    IS_SPLIT = 0x10,
+    ROUND_COUNT = 1500
+};
+
+static trainer *weights_of(uint8_t choice) {
+    static trainer made[DATA_KINDS];
+    trainer *t = &made[choice % DATA_KINDS];
+    if (!t->theta)
+        *t = make_trainer(0, (size_t)PL_CHUNK_WORDS * PL_WORD, choice % DATA_KINDS);
+    return t;
+}
+
+static pl_chunk chunk_of(const uint8_t head[2], pl_theta_run *run) {
+    size_t words = head[1] == 255 ? PL_CHUNK_WORDS : 1 + (size_t)head[1] % 64;
+    *run = (pl_theta_run){weights_of(head[0])->theta, words};
+    return (pl_chunk){words, run, !(head[0] & IS_LOSSLESS), 1};
+}
+
+static pl_sparse room_for(const pl_chunk *chunk, size_t count) {
+    return (pl_sparse){allocate(chunk->words, sizeof(uint64_t)),
+                       allocate(count + PL_SLACK, sizeof(float))};
+}
+
+static void free_sparse(pl_sparse entries) {
+    free(entries.mask);
+    free(entries.values);
+}
+
+static bool decode(const char *isa, const pl_chunk *chunk, pl_span packet, pl_sparse *entries) {
+    static pl_workspace workspace;
+    const char *why;
+    const pl_kernels *kernels = pl_kernels_find(isa, &why);
+    pl_codec codec = {kernels ? kernels : pl_kernels_find(NULL, &why), &workspace};
+    pl_error error = {0};
+    *entries = room_for(chunk, pl_packet_capacity(chunk, packet));
+    bool decoded = pl_decode(&codec, chunk, packet, entries, &error);
+    REQUIRE(decoded ? codec.kernels->popcount(entries->mask, chunk->words) == entries->count
+                    : error.status == PULSE_ERROR_CORRUPT);
+    pl_codec_release(&codec);
+    return decoded;
+}
+
+static void try_packet(const uint8_t *head, pl_span packet) {
+    pl_theta_run run;
+    pl_chunk chunk = chunk_of(head, &run);
+    pl_sparse first;
+    bool decoded = decode("scalar", &chunk, packet, &first);
+    for (int i = 0; i < 2; i++) {
+        pl_sparse other;
+        REQUIRE(decode(i ? NULL : "avx2", &chunk, packet, &other) == decoded);
+        REQUIRE(!decoded ||
+                (memcmp(first.mask, other.mask, chunk.words * 8) == 0 &&
+                 memcmp((void *)first.values, (void *)other.values, first.count * 4) == 0));
+        free_sparse(other);
+    }
+    free_sparse(first);
+}
+
+/* Rank 1 says what rank 0 says, but for the body that takes the place of one of its own. */
+typedef struct mirror {
+    pulse_comm *comm;
+    pl_span body;
+    uint64_t serial;                             /* of the next exchange */
+    uint64_t replaced;                           /* likewise */
+    void (*take)(const void *data, size_t size); /* if set, gets rank 0's body instead */
+    const uint8_t *head;
+} mirror;
+
+static uint64_t signed_by_peer(const mirror *self, const void *data, size_t size) {
+    const char *why;
+    const pl_kernels *kernels = pl_kernels_find(NULL, &why);
+    const uint64_t words[] = {kernels->hash(data, size), self->serial, 1};
+    return kernels->hash(words, sizeof words);
+}
+
+static void hand_over(void (*take)(const void *, size_t), const uint8_t *head, pl_span rest) {
+    uint8_t *input = memcpy(allocate(2 + rest.size, 1), head, 2);
+    if (rest.size)
+        memcpy(input + 2, rest.data, rest.size);
+    take(input, 2 + rest.size);
+    free(input);
+}
+
+static pulse_status reflect(void *context, const pulse_exchange *exchange) {
+    mirror *self = context;
+    const size_t framing = 2 * sizeof(pl_frame) + sizeof(uint64_t);
+    const uint8_t *out = (const uint8_t *)exchange->send + exchange->send_offsets[1];
+    uint8_t *in = (uint8_t *)exchange->recv + exchange->recv_offsets[1];
+    pl_frame frame;
+    memcpy(&frame, out, sizeof frame);
+    pl_span body = {out + framing, PL_MAX(exchange->send_sizes[1], framing) - framing};
+    if (self->serial + 1 == self->replaced && !self->take)
+        frame.next_size = (uint32_t)self->body.size;
+    if (self->serial == self->replaced && self->take)
+        hand_over(self->take, self->head, body);
+    else if (self->serial == self->replaced)
+        body = self->body;
+    frame.status = PULSE_OK;
+    frame.check = (uint32_t)signed_by_peer(self, &frame, offsetof(pl_frame, check));
+    memcpy(in, (pl_frame[]){frame, frame}, 2 * sizeof frame);
+    if (body.size > 0 && exchange->recv_sizes[1] == framing + body.size) {
+        pl_store64(in + 2 * sizeof frame, signed_by_peer(self, body.data, body.size));
+        memcpy(in + framing, body.data, body.size);
+    }
+    self->serial++;
+    return PULSE_OK;
+}
+
+static void try_body(mirror *peer) {
+    uint8_t choice = peer->head[0];
+    pulse_transport transport = {sizeof transport, peer, 0, 2, reflect};
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.threads = 1;
+    config.algorithm = choice & IS_SPLIT ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
+    /* After a greeting, a vote, the terms and an empty exchange come entries, and later sums. */
+    peer->replaced = choice & IS_SPLIT && peer->head[1] % 2 ? 6 : 4;
+    REQUIRE(pulse_comm_from_transport(&transport, &config, &peer->comm) == PULSE_OK);
+    const trainer *t = weights_of(choice);
+    static const float zeros[2 * ROUND_COUNT];
+    float written[2 * ROUND_COUNT] = {0};
+    bool gated = !(choice & IS_LOSSLESS);
+    pulse_status status =
+        pulse_allreduce(t->grad, written, gated ? t->theta : NULL,
+                        gated ? written + ROUND_COUNT : NULL, ROUND_COUNT, PULSE_SUM, peer->comm);
+    REQUIRE(status == PULSE_OK ||
+            ((status == PULSE_ERROR_CORRUPT || status == PULSE_ERROR_MISMATCH) &&
+             memcmp((void *)written, (const void *)zeros, sizeof zeros) == 0));
+    pulse_comm_destroy(peer->comm);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size >= 2 && data[0] & IS_BODY)
+        try_body(&(mirror){.body = {data + 2, size - 2}, .head = data});
+    else if (size >= 2)
+        try_packet(data, (pl_span){data + 2, size - 2});
+    return 0;
+}
+
+static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
+                        pulse_codec level) {
+    const char *why;
+    pl_workspace workspace = {0};
+    pl_codec codec = {pl_kernels_find(NULL, &why), &workspace};
+    pl_theta_run run;
+    pl_chunk chunk = chunk_of(head, &run);
+    const trainer *t = weights_of(head[0]);
+    bool gated = chunk.run_count;
+    pl_rule rule = {.form = gated ? PL_FORM_GATED : PL_FORM_LOSSLESS,
+                    .mantissa_bits = gated && head[1] % 2 ? 2 : 23,
+                    .gate_scale = 1};
+    pl_arrays arrays = {
+        .all = {t->grad, NULL, gated ? t->theta : NULL, gated ? t->residual : NULL}};
+    pl_sparse entries = room_for(&chunk, chunk.words * PL_WORD);
+    entries.count = codec.kernels->gate(&rule, arrays, chunk.words, entries.mask, entries.values,
+                                        &(bool){false});
+    pl_buffer home = {0};
+    pl_span packet;
+    REQUIRE(pl_encode(&codec, level, &chunk, entries, &home, &packet, &(pl_error){0}));
+    if (packet.size < 16000)
+        hand_over(take, head, packet);
+    pl_buffer_release(&home, &workspace);
+    pl_codec_release(&codec);
+    free_sparse(entries);
+}
+
+void make_seeds(void (*take)(const void *data, size_t size)) {
+    static const uint8_t sizes[] = {0, 9, 40, 255};
+    for (uint8_t choice = 0; choice < 16; choice++) {
+        for (size_t i = 0; i < 2 * sizeof sizes; i++)
+            seed_packet(take, (uint8_t[]){choice, sizes[i / 2]}, i % 2);
+        for (uint8_t i = 0; i < 3; i++)
+            try_body(&(mirror){.take = take,
+                               .head = (uint8_t[]){choice | IS_BODY | (i ? IS_SPLIT : 0), i}});
+    }
+}
