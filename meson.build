@@ -43,6 +43,9 @@ endif
 if mpi.found()
   subdir('mpi_shim')
 endif
+if get_option('default_library') != 'static'
+  subdir('cmake')
+endif
 if mpi.found() and not meson.is_subproject()
   subdir('examples')
 endif
