@@ -55,11 +55,10 @@ endif
 
 # Criterion does not run under qemu-user, so a cross build has a test program of its own.
 emulates_neon = meson.is_cross_build() and cpu == 'aarch64' and get_option('tests').enabled()
-criterion = dependency(emulates_neon ? '' : 'criterion',
-  required: emulates_neon ? false : get_option('tests'),
-)
+tests = get_option('tests').disable_auto_if(meson.is_subproject())
+criterion = dependency(emulates_neon ? '' : 'criterion', required: emulates_neon ? false : tests)
 # Nor do the GPU's tests need it.
-if criterion.found() or emulates_neon or (has_cuda and not get_option('tests').disabled())
+if criterion.found() or emulates_neon or (has_cuda and not tests.disabled())
   subdir('tests')
 endif
 

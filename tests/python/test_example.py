@@ -1,16 +1,17 @@
 """examples/grpo, on a tiny model that is made here."""
 
 import json
+import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import ranks  # noqa: F401 (which keeps gloo on loopback)
 import tokenizers
 import torch
 import transformers
+from manual import ROOT, snippets
 
-EXAMPLE = Path(__file__).parents[2] / "examples/grpo"
+TRAIN, WORK, PLOT = map(shlex.split, snippets("sh")["python", "The GRPO example"].splitlines())
 
 
 def make_model(folder):
@@ -35,32 +36,25 @@ def make_model(folder):
 
 def test_it_trains_resumes_feeds_a_worker_and_plots(tmp_path):
     def run(*arguments):
-        command = [sys.executable, "-B", *map(str, arguments)]
+        command = [sys.executable, "-B", *arguments]
         return subprocess.run(
             command, cwd=tmp_path, stdout=subprocess.PIPE, check=True, timeout=300
         ).stdout
 
-    def train(out, *options):
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=2",
-        ]
-        run(
-            *torchrun, EXAMPLE / "train.py", "model", out, "--inner-steps=2", "--group=64", *options
-        )
-        return json.loads((tmp_path / out / "log.jsonl").read_text().splitlines()[-1])
+    def train(name, *options):
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        arguments = [word.replace("first", name) for word in TRAIN[1:]]
+        run(*torchrun, *arguments, "--inner-steps=2", "--group=64", *options)
+        return json.loads((tmp_path / "runs" / name / "log.jsonl").read_text().splitlines()[-1])
 
-    make_model(tmp_path / "model")
-    whole = train("pulseloco", "--rounds=2", "--checkpoint-every=1")
-    first = train("resumed", "--rounds=1")
-    assert train("resumed", "--rounds=2")["digest"] == whole["digest"] != first["digest"]
+    make_model(tmp_path / "MODEL")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    whole = train("whole", "--rounds=2", "--checkpoint-every=1")
+    first = train("first", "--rounds=1")
+    assert train("first", "--rounds=2")["digest"] == whole["digest"] != first["digest"]
     dense = train("diloco", "--rounds=1", "--method=diloco")
     assert train("ddp", "--rounds=1", "--method=ddp")["bytes_sent"] == 2 * dense["bytes_sent"]
     assert whole["bytes_sent"] < dense["bytes_sent"] / 5
-    worker = json.loads(run(EXAMPLE / "worker.py", "model", "resumed", "--until=2"))
-    assert worker["digest"] == whole["digest"]
-    run(EXAMPLE / "plot.py", "pulseloco", "diloco", "ddp")
+    assert json.loads(run(*WORK[1:], "--until=2"))["digest"] == whole["digest"]
+    run(PLOT[1], *tmp_path.glob(PLOT[2]))
     assert (tmp_path / "grpo.png").stat().st_size > 0

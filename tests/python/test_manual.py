@@ -1,0 +1,118 @@
+"""Runs the manual's Python, with the names that it takes for granted."""
+
+import functools
+import subprocess
+import sys
+import types
+from unittest import mock
+
+import pulseloco
+import torch
+import torch.distributed as dist
+import torchft
+from manual import ROOT, snippets
+from ranks import noise, run, same
+from torchft._torchft import LighthouseServer
+from torchft.checkpointing.pg_transport import PGTransport
+
+CODE = snippets("python")
+
+
+def execute(heading, page="python", **names):
+    exec(CODE[page, heading], names)
+    return types.SimpleNamespace(**names)
+
+
+def make_model(dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    return torch.nn.Linear(50, 40, dtype=dtype)
+
+
+def train(model, batch):
+    model.weight.data += noise(batch, (40, 50), 1e-5)
+
+
+def on_a_group(rank, folder):
+    assert execute("pulseloco", "README", model=make_model()).outer.steps == 1
+    outer = execute(
+        "OuterOptimizer", model=make_model(), train=train, batches=range(rank, rank + 16)
+    ).outer
+    assert outer.steps == 2
+    failure = pulseloco.TransportError("a rank died")
+    with mock.patch.object(outer, "step", wraps=outer.step, side_effect=[failure, mock.DEFAULT]):
+        execute("When a rank dies or joins", pulseloco=pulseloco, outer=outer, new_group=None)
+    assert outer.steps == 3
+
+    grads, fragment = ({"w": torch.full([3], 1.0 + rank)} for _ in range(2))
+    theta = {"w": torch.ones(3)}
+    execute("Reducer", group=None, pseudo_gradients=grads, fragment=fragment, theta=theta)
+    assert grads["w"].tolist() == fragment["w"].tolist() == [1.5] * 3
+
+
+def under_torchft(lighthouse, rank, folder):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = torchft.ProcessGroupGloo()
+    on_loopback = functools.partial(
+        torchft.Manager,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        hostname="127.0.0.1",
+        lighthouse_addr=lighthouse,
+        checkpoint_transport=PGTransport(group, group._timeout, torch.device("cpu")),
+    )
+    done = execute(
+        "torchft",
+        torchft=types.SimpleNamespace(Manager=on_loopback),
+        group=group,
+        model=make_model(),
+        load_state_dict=lambda state: None,
+        state_dict=dict,
+    )
+    assert done.committed
+    signals = dist.FileStore(f"{folder}/signals")
+    signals.set(str(rank), "")
+    signals.wait(["0", "1"])
+    done.manager.shutdown(wait=False)
+
+
+def test_every_snippet_has_a_test():
+    assert {heading for _, heading in CODE} == {
+        *("pulseloco", "OuterOptimizer", "When a rank dies or joins", "Reducer", "torchft"),
+        *("NumPy and MPI", "Weight patches"),
+        "Python and Fortran",  # in tests/release, since it needs the shim
+    }
+
+
+def test_on_a_group():
+    run(on_a_group, 2)
+
+
+def test_under_torchft():
+    lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=2)
+    address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
+    try:
+        run(functools.partial(under_torchft, address), 2, world=False)
+    finally:
+        lighthouse.shutdown()
+
+
+def test_under_mpi():
+    code = (
+        "import numpy\ntheta, local, momentum, residual, grad = numpy.zeros((5, 9), 'f4')\n"
+        f"grad += 2\n{CODE['python', 'NumPy and MPI']}assert all(grad == 2)"
+    )
+    command = [ROOT / "scripts/launch", "2", sys.executable, "-m", "mpi4py", "-c", code]
+    subprocess.run(command, check=True, timeout=120)
+
+
+def test_weight_patches(tmp_path):
+    model, worker = make_model(), make_model(torch.bfloat16, 1)
+    snapshot, base, engine = (make_model().bfloat16().state_dict() for _ in range(3))
+    train(model, 0)
+    code = CODE["python", "Weight patches"].replace("/nfs/run", str(tmp_path))
+    names = {"worker_model": worker, "bf16_snapshot": snapshot, "bf16_base": base}
+    exec(code, names | {"model": model, "engine": engine})
+    for each in (worker.weight, snapshot["weight"], engine["weight"]):
+        assert same(each, model.weight.bfloat16()) and not same(each, base["weight"])
