@@ -10,16 +10,16 @@
 
 /* These run before a sanitizer is ready. Its allocator comes next if there is one. */
 #define EARLY __attribute__((no_sanitize("address", "undefined")))
-#define NEXT(name, symbol, ...) extern void *name(__VA_ARGS__) __asm__(symbol) __attribute__((weak))
+#define KNOWN_AS(symbol) __asm__(symbol) __attribute__((weak))
 
-NEXT(checked_malloc, "__interceptor_malloc", size_t);
-NEXT(checked_calloc, "__interceptor_calloc", size_t, size_t);
-NEXT(checked_realloc, "__interceptor_realloc", void *, size_t);
-NEXT(checked_memalign, "__interceptor_memalign", size_t, size_t);
-NEXT(plain_malloc, "__libc_malloc", size_t);
-NEXT(plain_calloc, "__libc_calloc", size_t, size_t);
-NEXT(plain_realloc, "__libc_realloc", void *, size_t);
-NEXT(plain_memalign, "__libc_memalign", size_t, size_t);
+void *checked_malloc(size_t) KNOWN_AS("__interceptor_malloc");
+void *checked_calloc(size_t, size_t) KNOWN_AS("__interceptor_calloc");
+void *checked_realloc(void *, size_t) KNOWN_AS("__interceptor_realloc");
+void *checked_memalign(size_t, size_t) KNOWN_AS("__interceptor_memalign");
+void *plain_malloc(size_t) KNOWN_AS("__libc_malloc");
+void *plain_calloc(size_t, size_t) KNOWN_AS("__libc_calloc");
+void *plain_realloc(void *, size_t) KNOWN_AS("__libc_realloc");
+void *plain_memalign(size_t, size_t) KNOWN_AS("__libc_memalign");
 
 static _Thread_local famine *own __attribute__((tls_model("initial-exec")));
 static famine *everyones;

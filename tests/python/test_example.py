@@ -36,7 +36,7 @@ def make_model(folder):
 
 def test_it_trains_resumes_feeds_a_worker_and_plots(tmp_path):
     def run(*arguments):
-        command = [sys.executable, "-B", *arguments]
+        command = [sys.executable, *arguments]
         return subprocess.run(
             command, cwd=tmp_path, stdout=subprocess.PIPE, check=True, timeout=300
         ).stdout
