@@ -23,7 +23,8 @@ void pl_sample_theta(const pl_chunk *chunk, pl_sample *sample) {
     size_t stride = pl_sample_stride(chunk->words * PL_WORD, PL_THETA_SAMPLES);
     size_t samples = 0;
     size_t at = 0;
-    for (const pl_theta_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
+    for (size_t i = 0; i < chunk->run_count; i++) {
+        const pl_theta_run *run = &chunk->runs[i];
         for (; at < run->words * PL_WORD; at += stride)
             sample->exponents[samples++] =
                 (uint8_t)pl_distance_exponent(pl_load32(run->theta + at));

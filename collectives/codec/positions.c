@@ -21,7 +21,8 @@ static scratch *find_members(pl_codec *codec, const pl_chunk *chunk, pl_classes 
     if (!masks || classes.count == 0)
         return masks;
     uint64_t *near = (uint64_t *)masks;
-    for (const pl_theta_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
+    for (size_t i = 0; i < chunk->run_count; i++) {
+        const pl_theta_run *run = &chunk->runs[i];
         codec->kernels->classify(run->theta, run->words, classes.limits, near, STRIDE);
         near += run->words;
     }
