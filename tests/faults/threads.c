@@ -60,10 +60,11 @@ static void *run_one_team(void *seed) {
 }
 
 int main(void) {
+    uint64_t seeds[] = {0, 100};
     pthread_t other;
-    if (pthread_create(&other, NULL, run_one_team, &(uint64_t){0}) != 0)
+    if (pthread_create(&other, NULL, run_one_team, &seeds[0]) != 0)
         abort();
-    run_one_team(&(uint64_t){100});
+    run_one_team(&seeds[1]);
     pthread_join(other, NULL);
     printf("2 teams ran, and %d checks failed\n", failed_expectations());
     return failed_expectations() != 0;
