@@ -139,6 +139,12 @@ static double total_squares(floats partial, const float *values, size_t count) {
     return total;
 }
 
+INLINE void store_word(float *to, const floats *vectors) {
+    EACH_VECTOR(lane) {
+        store(to + lane, vectors[lane / LANES]);
+    }
+}
+
 INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t words,
                         const uint64_t *own, const uint64_t *mask, const float *sums,
                         double *squares) {
@@ -155,6 +161,11 @@ INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t wor
     floats sum_of_squares = {0};
     const float *next = sums;
     for (size_t word = 0; word < words; word++) {
+        /* A step stores a word of each array at a time. Arrays about a power of two apart can evict
+         * each other's lines, and taking turns by the vector then misses on every access. */
+        floats residuals[PL_WORD / LANES];
+        floats momenta[PL_WORD / LANES];
+        floats thetas[PL_WORD / LANES];
         EACH_VECTOR(lane) {
             /* All loads come first: arrays often share their low address bits, and a load waits
              * for an earlier store that seems to match. */
@@ -174,21 +185,26 @@ INLINE size_t commit_as(pl_form form, pl_rule rule, pl_arrays arrays, size_t wor
             floats sent = keep(shorten(s, unit), get_lanes(own + word, lane));
             g = add_own ? g + sent : g;
             g = divides ? g / divisor : g * inverse;
-            if (form != PL_FORM_LOSSLESS) {
-                store(arrays.residual + i, s - sent);
+            if (form != PL_FORM_LOSSLESS)
                 sum_of_squares = fused(s - sent, s - sent, sum_of_squares);
-            }
+            if (form == PL_FORM_GATED)
+                store(arrays.residual + i, s - sent);
             if (form == PL_FORM_STEP) {
                 momentum = mu * momentum + g;
-                theta = fused(minus_lr, fused(mu, momentum, g), theta);
-                store(arrays.output + i, momentum);
-                store(arrays.theta + i, theta);
-                store(arrays.input + i, theta);
+                residuals[lane / LANES] = s - sent;
+                momenta[lane / LANES] = momentum;
+                thetas[lane / LANES] = fused(minus_lr, fused(mu, momentum, g), theta);
             } else if (streams) {
                 stream(arrays.output + i, g);
             } else {
                 store(arrays.output + i, g);
             }
+        }
+        if (form == PL_FORM_STEP) {
+            store_word(arrays.residual + word * PL_WORD, residuals);
+            store_word(arrays.output + word * PL_WORD, momenta);
+            store_word(arrays.theta + word * PL_WORD, thetas);
+            store_word(arrays.input + word * PL_WORD, thetas);
         }
         if (form != PL_FORM_LOSSLESS &&
             (word % NORM_WORDS == NORM_WORDS - 1 || word == words - 1)) {
