@@ -57,11 +57,11 @@ static uint8_t *copy_of(const uint8_t *data, size_t size) {
     return size ? memcpy(copy, data, size) : copy;
 }
 
-static uint8_t *encode(specimen *self, pulse_codec level, size_t *size) {
+static uint8_t *encode(specimen *self, pl_coding coding, size_t *size) {
     pl_span packet;
     pl_buffer home = {0};
     pl_error error = {0};
-    cr_assert(pl_encode(&self->codec, level, &self->chunk, self->entries, &home, &packet, &error));
+    cr_assert(pl_encode(&self->codec, coding, &self->chunk, self->entries, &home, &packet, &error));
     *size = packet.size;
     uint8_t *copy = copy_of(packet.data, packet.size);
     pl_buffer_release(&home, &self->workspace);
@@ -87,21 +87,21 @@ Test(codec, round_trips_and_is_never_larger_than_dense) {
     for (uint64_t seed = 0; seed < 600; seed++) {
         specimen s;
         make_specimen(&s, seed, seed % 7 == 0 ? PL_CHUNK_WORDS : 1 + seed % 97);
-        size_t sizes[2];
-        for (pulse_codec level = PULSE_CODEC_SMALL; level <= PULSE_CODEC_FAST; level++) {
-            uint8_t *packet = encode(&s, level, &sizes[level]);
+        size_t sizes[PL_CODINGS];
+        for (pl_coding coding = 0; coding < PL_CODINGS; coding++) {
+            uint8_t *packet = encode(&s, coding, &sizes[coding]);
             pl_sparse got;
-            cr_assert(decode(&s, (pl_span){packet, sizes[level]}, &got));
+            cr_assert(decode(&s, (pl_span){packet, sizes[coding]}, &got));
             cr_assert_eq(got.count, s.entries.count);
             cr_assert_eq(memcmp(got.mask, s.entries.mask, s.chunk.words * sizeof(uint64_t)), 0);
             cr_assert_eq(memcmp((void *)got.values, (void *)s.entries.values, got.count * 4), 0);
-            if (sizes[level] > 0)
+            if (sizes[coding] > 0)
                 kinds_seen[packet[0]] = true;
             free_sparse(got);
             free(packet);
         }
-        cr_assert_leq(sizes[PULSE_CODEC_SMALL], sizes[PULSE_CODEC_FAST]);
-        cr_assert_leq(sizes[PULSE_CODEC_FAST], 1 + s.chunk.words * PL_WORD * sizeof(float));
+        cr_assert_leq(sizes[PL_CODING_MODELLED], sizes[PL_CODING_PLAIN]);
+        cr_assert_leq(sizes[PL_CODING_PLAIN], 1 + s.chunk.words * PL_WORD * sizeof(float));
         free_specimen(&s);
     }
     cr_assert(kinds_seen[0] && kinds_seen[1] && kinds_seen[2] && kinds_seen[3]);
@@ -122,7 +122,7 @@ Test(codec, cut_or_altered_packets_are_safe) {
         make_specimen(&s, seed, 1 + seed * 37 % 150);
         rng random = {seed};
         size_t size;
-        uint8_t *packet = encode(&s, seed % 5 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST, &size);
+        uint8_t *packet = encode(&s, seed % 5 ? PL_CODING_MODELLED : PL_CODING_PLAIN, &size);
         for (int attempt = 0; size > 1 && attempt < 300; attempt++) {
             size_t cut = 1 + random_below(&random, size - 1);
             EXPECT(!decodes(&s, copy_of(packet, cut), cut));

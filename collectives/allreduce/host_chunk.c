@@ -99,8 +99,9 @@ static bool open_job(const pl_host_round *host, pl_worker *worker, size_t index,
 static bool encode(job *work, pl_sparse entries, pl_buffer *storage, pl_span *packet) {
     if (work->spec->plan.ranks == 1)
         return true;
-    bool encoded = pl_encode(&work->worker->codec, work->spec->codec, &work->chunk, entries,
-                             storage, packet, &work->worker->error);
+    pl_coding coding = work->spec->codec == PULSE_CODEC_FAST ? PL_CODING_PLAIN : PL_CODING_MODELLED;
+    bool encoded = pl_encode(&work->worker->codec, coding, &work->chunk, entries, storage, packet,
+                             &work->worker->error);
     pl_record_time(work->worker, PL_ENCODE);
     return encoded;
 }

@@ -1,4 +1,4 @@
-/* Encodes a chunk's entries as a packet, and decodes them, without loss. docs/wire-format.md has
+/* Encodes a chunk's entries as a packet, and decodes them, without loss. docs/packet-format.md has
  * the format. */
 #ifndef PL_CODEC_H
 #define PL_CODEC_H
@@ -10,6 +10,15 @@
 enum {
     PL_CHUNK_WORDS = 1024 /* the most in a chunk, so that a position fits 16 bits */
 };
+
+/* How much work the encoder puts into a packet. Each takes longer than the one before, and gives a
+ * packet that is no larger than a plain one. */
+typedef enum pl_coding {
+    PL_CODING_PLAIN,
+    PL_CODING_PACKED,
+    PL_CODING_MODELLED,
+    PL_CODINGS
+} pl_coding;
 
 typedef struct pl_sparse {
     uint64_t *mask;
@@ -47,7 +56,7 @@ void pl_codec_release(pl_codec *codec);
 
 /* Encodes the entries, none of which may be zero. The packet is stored in `storage`, and is never
  * more than one byte larger than the chunk as dense floats. Fails only for lack of memory. */
-bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
+bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_sparse entries,
                pl_buffer *storage, pl_span *packet, pl_error *error);
 
 /* Write and read a packet's head: its kind and its entry count. The reader consumes the head, and

@@ -84,7 +84,7 @@ static bool try_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entri
     return end != NULL;
 }
 
-bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_sparse entries,
+bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_sparse entries,
                pl_buffer *storage, pl_span *packet, pl_error *error) {
     *packet = (pl_span){0};
     if (entries.count == 0)
@@ -92,7 +92,7 @@ bool pl_encode(pl_codec *codec, pulse_codec level, const pl_chunk *chunk, pl_spa
     pl_kind plain = pl_best_plain(chunk->words, entries.count);
     size_t plain_bytes = pl_plain_size(plain, chunk->words, entries.count);
     pl_span modelled = {.size = SIZE_MAX};
-    if (level == PULSE_CODEC_SMALL && entries.count >= PL_FEWEST_MODELLED &&
+    if (coding == PL_CODING_MODELLED && entries.count >= PL_FEWEST_MODELLED &&
         !try_modelled(codec, chunk, entries, &modelled, error))
         return false;
     uint8_t *start = pl_buffer_reserve(storage, PL_HEAD_BOUND + PL_MIN(modelled.size, plain_bytes),

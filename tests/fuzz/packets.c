@@ -150,7 +150,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 }
 
 static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
-                        pulse_codec level) {
+                        pl_coding coding) {
     const char *why;
     pl_workspace workspace = {0};
     pl_codec codec = {pl_kernels_find(NULL, &why), &workspace};
@@ -168,7 +168,7 @@ static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
                                         &(bool){false});
     pl_buffer home = {0};
     pl_span packet;
-    REQUIRE(pl_encode(&codec, level, &chunk, entries, &home, &packet, &(pl_error){0}));
+    REQUIRE(pl_encode(&codec, coding, &chunk, entries, &home, &packet, &(pl_error){0}));
     if (packet.size < 16000)
         hand_over(take, head, packet);
     pl_buffer_release(&home, &workspace);
