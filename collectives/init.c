@@ -16,8 +16,11 @@ static bool read_transport(const pulse_transport *given, pulse_transport *transp
         return pl_fail(error, bad,
                        "the transport has rank %d of %d; it must be from 0 to ranks - 1",
                        transport->rank, transport->ranks);
-    if (!transport->start && transport->ranks > 1)
-        return pl_fail(error, bad, "rank %d: the transport's start is NULL", transport->rank);
+    if (!transport->send != !transport->receive)
+        return pl_fail(error, bad, "rank %d: the transport has only one of send and receive",
+                       transport->rank);
+    if (!transport->start && !transport->send && transport->ranks > 1)
+        return pl_fail(error, bad, "rank %d: the transport's start is NULL, and so is its send", transport->rank);
     if (transport->flags & ~(uint64_t)PULSE_TRANSPORT_ANY_THREAD)
         return pl_fail(error, bad, "rank %d: the transport has unknown flags", transport->rank);
     return true;

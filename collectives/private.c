@@ -9,7 +9,7 @@ const char *pulse_version(void) {
 }
 
 static bool finish_exchange(pl_link *link, pl_error *error) {
-    while (!pl_link_poll(link))
+    while (link->in_flight && !pl_link_advance(link) && pl_link_may_wait(link))
         pl_link_pause(link, false);
     return link->error.status == PULSE_OK ||
            pl_fail(error, link->error.status, "%s", link->error.text);

@@ -58,36 +58,14 @@ static bool accept(pl_backend *base, const pl_round_spec *round, void *stream, p
 
 /* Resets the heaps and uploads the tensor tables. It waits for the queue first, so that if the
  * caller's stream is stuck, no kernel is left queued behind it. */
-static void reset_for_round(pl_gpu *gpu, size_t chunks, size_t most) {
+static void reset_for_round(pl_gpu *gpu, size_t chunks) {
     if (!pl_finish(gpu))
         return;
     pl_heap_reset(&gpu->heaps[PL_SCRATCH]);
     pl_heap_reset(&gpu->heaps[PL_ROUND]);
     pl_heap_reset(&gpu->heaps[PL_PINNED_STAGE]);
     pl_heap_reset(&gpu->heaps[PL_PINNED_ROUND]);
-    pl_describe_buffers(gpu, chunks, most);
-}
-
-static void read_stratum(const uint16_t *lanes, size_t stratum, pl_sketch *found) {
-    unsigned count = 0;
-    for (unsigned at = 0; at < PL_STRATUM_WORDS * PL_WORD; at++)
-        if (lanes[at % PL_ROW / 4] >> (at / PL_ROW * 4 + at % 4) & 1 && count++ == 0)
-            found->first[stratum] = (uint8_t)at;
-    found->count[stratum] = (uint8_t)PL_MIN(count, UINT8_MAX);
-}
-
-static bool sketch(pl_backend *base, pl_sketch *found, pl_error *error) {
-    pl_gpu *gpu = (pl_gpu *)base;
-    gpu_scope own = enter_gpu(gpu, -1);
-    reset_for_round(gpu, PL_STRATA, PL_STRATUM_WORDS);
-    pl_mirror bits = pl_take_mirror(gpu, PL_SCRATCH, PL_STRATA * PL_THREADS * sizeof(uint16_t));
-    const pl_tally *tallies;
-    pl_gate(gpu, (pl_range){0, PL_STRATA}, bits.device, &tallies);
-    pl_download(&gpu->queue, bits);
-    if (pl_finish(gpu))
-        for (size_t stratum = 0; stratum < PL_STRATA; stratum++)
-            read_stratum((const uint16_t *)bits.host + stratum * PL_THREADS, stratum, found);
-    return leave_gpu(own, error);
+    pl_describe_buffers(gpu, chunks);
 }
 
 _Static_assert((int)PL_SAMPLE_RUN == PL_LANES, "a warp reads a run of the sample at once");
@@ -107,7 +85,7 @@ static bool sample_momentum(pl_backend *base, uint64_t *fingerprint, pl_error *e
     if (filled == 0)
         return true;
     gpu_scope own = enter_gpu(gpu, -1);
-    reset_for_round(gpu, 1, 0);
+    reset_for_round(gpu, 1);
     pl_mirror sum = pl_take_mirror(gpu, PL_SCRATCH, sizeof *fingerprint);
     size_t tiles = PL_MIN(pl_ceil_div(most_runs, PL_WARPS), pl_ceil_div(ENOUGH_BLOCKS, filled));
     const pl_sample_args args = {(uint32_t)tiles, gpu->geometry.tensors, sum.device};
@@ -123,13 +101,14 @@ static bool begin(pl_backend *base, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
     const pl_plan *plan = &gpu->round->plan;
     gpu_scope own = enter_gpu(gpu, -1);
-    reset_for_round(gpu, plan->chunks, PL_CHUNK_WORDS);
+    reset_for_round(gpu, plan->chunks);
     size_t squares = plan->chunks * gpu->geometry.tiles * sizeof(double);
     gpu->sent = pl_take_from(gpu, PL_ROUND,
                              pl_slot_count(gpu, plan->chunks) * PL_LANES * sizeof *gpu->sent);
     gpu->sums = pl_take_from(gpu, PL_ROUND, plan->chunks * sizeof *gpu->sums);
-    gpu->own =
-        pl_take_from(gpu, PL_PINNED_ROUND, PL_KEPT_WINDOWS * plan->window_chunks * sizeof(pl_span));
+    size_t kept_chunks = PL_MIN(plan->windows, PL_KEPT_WINDOWS) * plan->window_chunks;
+    gpu->own = pl_take_from(gpu, PL_PINNED_ROUND, kept_chunks * sizeof(pl_span));
+    memset(gpu->kept_until, 0, sizeof gpu->kept_until);
     gpu->squares.device = pl_take_from(gpu, PL_ROUND, squares);
     gpu->squares.host = pl_take_from(gpu, PL_PINNED_ROUND, squares);
     gpu->squares.size = squares;
@@ -161,8 +140,11 @@ static void write_results(pl_gpu *gpu, double *squares) {
         return;
     for (size_t block = 0; block < blocks; block++)
         *squares += ((const double *)gpu->squares.host)[block];
+    const pl_source *source = &gpu->source;
+    size_t held = atomic_load(&source->workspace->used) + atomic_load(&source->in_flight->used);
+    bool is_over_limit = source->workspace->limit && held > source->workspace->limit;
     for (pl_heap *heap = gpu->heaps; heap < gpu->heaps + PL_HEAPS; heap++)
-        pl_heap_trim(heap);
+        (is_over_limit && heap->is_in_flight ? pl_heap_release : pl_heap_trim)(heap);
 }
 
 static bool commit(pl_backend *base, double *squares, pl_error *error) {
@@ -198,15 +180,22 @@ pl_gpu *pl_make_gpu(pl_workspace *workspace) {
     if (!gpu)
         return NULL;
     pl_gpu_init(gpu, workspace);
-    gpu->base = (pl_backend){"cuda",  accept, sketch, sample_momentum,
-                             begin,   run,    commit, refuse_own_memory,
-                             release, destroy};
+    gpu->base = (pl_backend){.name = "cuda",
+                             .accept = accept,
+                             .sample_momentum = sample_momentum,
+                             .begin = begin,
+                             .run = run,
+                             .commit = commit,
+                             .refuse_own_memory = refuse_own_memory,
+                             .release = release,
+                             .destroy = destroy};
     return gpu;
 }
 
 void pl_attach_gpu(pl_gpu *gpu, pulse_comm *comm) {
     pl_gpu_release(gpu);
     gpu->source.workspace = &comm->workspace;
+    gpu->source.in_flight = &comm->in_flight;
     gpu->workers = &comm->allreduce->workers;
     comm->allreduce->device = &gpu->base;
 }

@@ -97,7 +97,7 @@ static void fill_tables(const pl_tensors *tensors, size_t chunks, tables *out) {
     }
 }
 
-void pl_describe_buffers(pl_gpu *gpu, size_t chunks, size_t most) {
+void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
     const pl_tensors *tensors = &gpu->round->tensors;
     const pl_rule *rule = &gpu->round->rule;
     pl_mirror mirror =
@@ -111,13 +111,12 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks, size_t most) {
 
     tables *on_device = mirror.device;
     size_t words = pl_ceil_div(tensors->elements, PL_WORD);
-    size_t longest = PL_MIN(pl_ceil_div(words, chunks), most);
+    size_t longest = pl_ceil_div(words, chunks);
     gpu->geometry =
         (pl_geometry){.tensors = on_device->tensors,
                       .first_tensors = (const uint32_t *)(on_device->tensors + tensors->count + 1),
                       .words = words / chunks,
                       .longer = words % chunks,
-                      .most = (uint32_t)most,
                       .tiles = (uint32_t)PL_MAX(pl_ceil_div(longest, PL_BLOCK_WORDS), 1)};
     gpu->arithmetic = (pl_arithmetic){.form = rule->form,
                                       .unit = 1U << (23 - rule->mantissa_bits),

@@ -15,9 +15,8 @@ bool pl_locate_buffers(const pl_tensors *tensors, int rank, int device, pl_error
 bool pl_refuse_device_buffers(const pl_tensors *tensors, int rank, pl_error *error);
 
 /* Uploads the tables that all kernels share, and sets gpu->geometry and gpu->arithmetic. The
- * elements are cut into `chunks` chunks, and the kernels see at most `most` words of each. The
- * tables last until the heap PL_ROUND is reset. */
-void pl_describe_buffers(pl_gpu *gpu, size_t chunks, size_t most);
+ * elements are cut into `chunks` chunks. The tables last until the heap PL_ROUND is reset. */
+void pl_describe_buffers(pl_gpu *gpu, size_t chunks);
 
 /* Sets the queue's error to name the first element that the gate found out of range. */
 bool pl_blame_element(pl_gpu *gpu);

@@ -29,10 +29,12 @@ void pl_gpu_close(pl_gpu *gpu) {
 }
 
 void pl_gpu_init(pl_gpu *gpu, pl_workspace *workspace) {
-    *gpu =
-        (pl_gpu){.source = {.workspace = workspace, .device = -1}, .queue.rank = workspace->rank};
+    *gpu = (pl_gpu){.source = {.workspace = workspace, .in_flight = workspace, .device = -1},
+                    .queue.rank = workspace->rank};
     for (int name = 0; name < PL_HEAPS; name++)
-        gpu->heaps[name] = (pl_heap){.source = &gpu->source, .pinned = name >= PL_PINNED_STAGE};
+        gpu->heaps[name] = (pl_heap){.source = &gpu->source, 
+                                     .pinned = name >= PL_PINNED_STAGE && name < PL_STAGING,
+                                     .is_in_flight = name >= PL_PINNED_STAGING};
 }
 
 bool pl_open_gpu(pl_gpu *gpu, int device) {
@@ -57,8 +59,7 @@ void *pl_take_from(pl_gpu *gpu, pl_heap_name heap, size_t size) {
     if (gpu->nccl && !pl_heap_has_room(&gpu->heaps[heap], size) &&
         !pulse_private_table(PL_VERSION)->finish_exchange(gpu->nccl, &gpu->queue.error))
         return NULL;
-    return pl_heap_take(&gpu->heaps[heap], size, gpu->source.workspace->limit, gpu->queue.stream,
-                        &gpu->queue.error);
+    return pl_heap_take(&gpu->heaps[heap], size, gpu->queue.stream, &gpu->queue.error);
 }
 
 pl_mirror pl_take_mirror(pl_gpu *gpu, pl_heap_name heap, size_t size) {

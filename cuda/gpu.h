@@ -11,12 +11,15 @@
 typedef enum pl_heap_name {
     PL_SCRATCH, /* reset before each part of a stage */
     PL_ROUND,
-    PL_KEPT,                                /* a window's own packets, until they are added up */
-    PL_STAGING = PL_KEPT + PL_KEPT_WINDOWS, /* the NCCL transport's, for even and odd exchanges */
-    PL_PINNED_STAGE = PL_STAGING + 2,
+    PL_PINNED_STAGE,
     PL_PINNED_ROUND,
-    PL_PINNED_STAGING,
-    PL_HEAPS = PL_PINNED_STAGING + 2
+    /* How much the rest hold depends on timing, so they count as memory in flight. */
+    PL_PINNED_STAGING,                     /* the NCCL transport's, for one exchange */
+    PL_PINNED_PAYLOAD,                     /* two that stand in for PL_PAYLOAD, if that fails */
+    PL_STAGING = PL_PINNED_PAYLOAD + 2,    /* as PL_PINNED_STAGING */
+    PL_PAYLOAD,                            /* two, which take turns at holding packets that arrive */
+    PL_KEPT = PL_PAYLOAD + 2,              /* each has a window's own packets, until it is retired */
+    PL_HEAPS = PL_KEPT + PL_KEPT_WINDOWS
 } pl_heap_name;
 
 typedef struct pl_gpu {
@@ -39,6 +42,7 @@ typedef struct pl_gpu {
     uint16_t *sent;                /* which elements the gate selected, for all slots */
     pl_view *sums;                 /* for each chunk */
     pl_span *own;                  /* in host memory: the packets of PL_KEPT_WINDOWS windows */
+    size_t kept_until[PL_KEPT_WINDOWS]; /* for each such heap, its window plus 1; or 0 */
     pl_mirror squares;
 } pl_gpu;
 

@@ -70,13 +70,16 @@ static void *allocate(const pl_heap *heap, size_t size, cudaStream_t stream, pl_
     return NULL;
 }
 
-static block *add_block(pl_heap *heap, size_t size, size_t limit, cudaStream_t stream,
-                        pl_error *error) {
-    pl_workspace *workspace = heap->source->workspace;
+static pl_workspace *account_of(const pl_heap *heap) {
+    return heap->is_in_flight ? heap->source->in_flight : heap->source->workspace;
+}
+
+static block *add_block(pl_heap *heap, size_t size, cudaStream_t stream, pl_error *error) {
+    pl_workspace *workspace = account_of(heap);
     /* Sizes depend on the data, so leave room for the next round's to be larger, unless the
      * workspace has a limit. */
-    size = PL_MAX(workspace->limit ? size : size + size / 4, MIN_BLOCK);
-    if (!pl_workspace_charge(workspace, size, limit, error))
+    size = PL_MAX(heap->source->workspace->limit ? size : size + size / 4, MIN_BLOCK);
+    if (!pl_workspace_charge(workspace, size, workspace->limit, error))
         return NULL;
     block *added = calloc(1, sizeof *added);
     if (added && (added->data = allocate(heap, size, stream, error))) {
@@ -107,10 +110,10 @@ bool pl_heap_has_room(pl_heap *heap, size_t size) {
     return *find_room(heap, size) != NULL;
 }
 
-void *pl_heap_take(pl_heap *heap, size_t size, size_t limit, cudaStream_t stream, pl_error *error) {
+void *pl_heap_take(pl_heap *heap, size_t size, cudaStream_t stream, pl_error *error) {
     size = rounded_size(size);
     block **link = find_room(heap, size);
-    if (!*link && !(*link = add_block(heap, size, limit, stream, error)))
+    if (!*link && !(*link = add_block(heap, size, stream, error)))
         return NULL;
     block *found = *link;
     found->used = true;
@@ -126,7 +129,7 @@ void pl_heap_reset(pl_heap *heap) {
 static void remove_block(pl_heap *heap, block **link) {
     block *removed = *link;
     *link = removed->next;
-    pl_workspace_refund(heap->source->workspace, removed->size);
+    pl_workspace_refund(account_of(heap), removed->size);
     free(removed);
 }
 

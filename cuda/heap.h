@@ -11,6 +11,7 @@
 
 /* Where all of a communicator's heaps get their blocks. */
 typedef struct pl_source {
+    pl_workspace *in_flight; /* counts the heaps that are `is_in_flight`, with no limit */
     pl_workspace *workspace;
     pulse_cuda_allocator allocator;
     int device;
@@ -18,6 +19,7 @@ typedef struct pl_source {
 
 typedef struct pl_heap {
     const pl_source *source;
+    bool is_in_flight;
     bool pinned;
     bool grown; /* since the last trim */
     struct pl_block *blocks;
@@ -30,8 +32,8 @@ bool pl_read_allocator(const pulse_cuda_allocator *given, const char *prefix,
 
 /* True if pl_heap_take could give `size` bytes without adding a block. */
 bool pl_heap_has_room(pl_heap *heap, size_t size);
-/* Returns memory for work in `stream`, aligned to 16 bytes, or NULL. A limit of 0 means none. */
-void *pl_heap_take(pl_heap *heap, size_t size, size_t limit, cudaStream_t stream, pl_error *error);
+/* Returns memory for work in `stream`, aligned to 16 bytes, or NULL. */
+void *pl_heap_take(pl_heap *heap, size_t size, cudaStream_t stream, pl_error *error);
 /* Takes all allocations back, and keeps the blocks. */
 void pl_heap_reset(pl_heap *heap);
 /* If the heap has grown, frees the blocks that have stood empty since the last trim. */

@@ -112,15 +112,16 @@ static bool encode(void *context, pl_worker *worker, size_t i) {
     return true;
 }
 
-static bool worth_modelling(const pl_item *item, pl_span room) {
-    return room.size > 0 && item->count >= PL_FEWEST_MODELLED;
+static bool worth_modelling(const pl_item *item, double effort, pl_span room) {
+    return room.size > 0 && item->count >= PL_FEWEST_MODELLED &&
+           pl_coding_of(effort, item->chunk) == PL_CODING_MODELLED;
 }
 
-void pl_model_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_span *spans) {
+void pl_model_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, double effort, pl_span *spans) {
     pl_queue *queue = &gpu->queue;
     size_t count = 0;
     for (size_t i = 0; i < batch.count; i++)
-        count += worth_modelling(&batch.items[i], spans[i]);
+        count += worth_modelling(&batch.items[i], effort, spans[i]);
     if (count == 0)
         return;
     lists all = start_lists(gpu, count);
@@ -130,7 +131,7 @@ void pl_model_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_span *span
         return;
     for (size_t i = 0, next = 0; i < batch.count; i++) {
         const pl_item *plain = &batch.items[i];
-        if (!worth_modelling(plain, spans[i]))
+        if (!worth_modelling(plain, effort, spans[i]))
             continue;
         all.host_items[next] = (host_item){.destination = &spans[i]};
         all.batch.items[next] =

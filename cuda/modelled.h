@@ -7,7 +7,7 @@
 
 /* Each span is pinned memory of the size of an item's plain packet, or is empty. Where the modelled
  * packet is smaller, this writes it there and shortens the span. */
-void pl_model_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_span *spans);
+void pl_model_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, double effort, pl_span *spans);
 
 /* Decodes each modelled arrival, and enqueues the writing of its plain packet in `heap`. Returns
  * their items, or NULL on failure. */

@@ -9,7 +9,7 @@ typedef struct digests {
 } digests;
 
 /* The layout of staging->checks. After `peers` come the items to hash: every peer's outgoing
- * sections, and then every peer's incoming ones. */
+ * payload, and then every peer's incoming one. */
 typedef struct checks {
     pl_hash_keys keys;
     digests peers[];
@@ -19,35 +19,28 @@ static pl_item *items_in(const pl_nccl_staging *staging, void *side) {
     return (pl_item *)(((checks *)side)->peers + staging->ranks);
 }
 
-static size_t section_count(const pl_nccl_staging *staging) {
-    return PL_SECTIONS * (size_t)staging->ranks;
+static void *take(pl_nccl_staging *staging, size_t heap, size_t size) {
+    return pl_heap_take(&staging->gpu->heaps[heap], size, staging->queue.stream, &(pl_error){0});
 }
 
-/* Allocates even beyond the workspace's limit. The peers will send regardless, so a rank over its
- * limit must still receive, and report the failure in its next message. */
-static void *take_despite_limit(pl_nccl_staging *staging, pl_heap_name even, size_t size,
-                                pl_error *error) {
-    pl_heap *heap = &staging->gpu->heaps[even + staging->serial % 2];
-    size_t limit = heap->source->workspace->limit;
-    cudaStream_t stream = staging->queue.stream;
-    void *memory = pl_heap_take(heap, size, limit, stream, staging->transfer->error);
-    return memory || !limit ? memory : pl_heap_take(heap, size, 0, stream, error);
-}
-
-static void *take_pinned(pl_nccl_staging *staging, size_t size) {
-    pl_error cause = {0};
-    void *memory = take_despite_limit(staging, PL_PINNED_STAGING, size, &cause);
+static void *take_pinned(pl_nccl_staging *staging, size_t heap, size_t size) {
+    void *memory = take(staging, heap, size);
     if (!memory)
         pl_fail(&staging->queue.error, PULSE_ERROR_TRANSPORT,
                 "no pinned memory can be had for %zu bytes of messages", size);
     return memory;
 }
 
-/* Falls back on pinned memory if device memory runs out, since the GPU can reach that too, though
- * slowly. */
+/* The peers send whatever happens here. So these two fall back on pinned memory if device memory
+ * runs out, since the GPU can reach that too, though slowly. */
+static uint8_t *take_for_gpu(pl_nccl_staging *staging, size_t heap, size_t pinned_heap, size_t size) {
+    void *memory = take(staging, heap, size);
+    return memory ? memory : take_pinned(staging, pinned_heap, size);
+}
+
 static pl_mirror take_mirror(pl_nccl_staging *staging, size_t size) {
-    void *host = take_pinned(staging, size);
-    void *device = take_despite_limit(staging, PL_STAGING, size, &(pl_error){0});
+    void *host = take_pinned(staging, PL_PINNED_STAGING, size);
+    void *device = take(staging, PL_STAGING, size);
     return (pl_mirror){host, device ? device : host, size};
 }
 
@@ -58,93 +51,118 @@ static size_t extent(const size_t *sizes, const size_t *offsets, int ranks) {
     return end;
 }
 
-/* Allocates space for the incoming payloads. Returns whether there is any payload, in or out. */
-static bool make_room_for_payload(pl_nccl_staging *staging) {
-    const pl_link_exchange *transfer = staging->transfer;
-    size_t incoming = 0;
-    size_t outgoing = 0;
-    for (int peer = 0; peer < staging->ranks; peer++) {
-        incoming += pl_payload_size(&transfer->in[peer]);
-        outgoing += pl_payload_size(&transfer->out[peer]);
-    }
-    if (incoming + outgoing == 0)
-        return false;
-    const uint8_t *next = take_despite_limit(staging, PL_STAGING, incoming, &(pl_error){0});
-    next = next ? next : take_pinned(staging, incoming);
-    for (size_t i = 0; next && i < section_count(staging); i++) {
-        pl_span *section = &transfer->in[i / PL_SECTIONS].sections[i % PL_SECTIONS];
-        section->data = next;
-        next += section->size;
-    }
-    return true;
+static size_t total_size(const pl_nccl_staging *staging, const pl_device_payload *payloads) {
+    size_t total = 0;
+    for (int peer = 0; peer < staging->ranks; peer++)
+        total += payloads[peer].size;
+    return total;
 }
 
-/* Returns the lowest peer if `peer` gets the same payload as it does, so that one checksum serves
- * both, and otherwise `peer`. */
-static int checksum_peer(const pl_nccl_staging *staging, int peer) {
-    const pl_device_payload *out = staging->transfer->out;
+static void make_room_for_payloads(pl_nccl_staging *staging, size_t total) {
+    const pl_link_exchange *transfer = staging->transfer;
+    for (size_t heap = 0; heap < 2; heap++) {
+        if (staging->used_until[heap] > transfer->oldest_in_use)
+            continue;
+        pl_heap_reset(&staging->gpu->heaps[PL_PAYLOAD + heap]);
+        pl_heap_reset(&staging->gpu->heaps[PL_PINNED_PAYLOAD + heap]);
+        staging->payload_heap = heap;
+        break;
+    }
+    size_t heap = staging->payload_heap;
+    staging->used_until[heap] = transfer->serial + 1;
+    const uint8_t *next = take_for_gpu(staging, PL_PAYLOAD + heap, PL_PINNED_PAYLOAD + heap, total);
+    for (int peer = 0; next && peer < staging->ranks; peer++) {
+        transfer->in[peer].data = next;
+        next += transfer->in[peer].size;
+    }
+}
+
+/* Returns the lowest peer if `peer` gets the same payload as it does, so that one copy and one
+ * checksum serve both, and otherwise `peer`. */
+static int twin_of(const pl_nccl_staging *staging, int peer) {
     int first = staging->queue.rank == 0;
-    return memcmp(out[first].sections, out[peer].sections, sizeof out->sections) == 0 ? first
-                                                                                      : peer;
+    const pl_device_payload *a = &staging->transfer->out[first];
+    const pl_device_payload *b = &staging->transfer->out[peer];
+    return b->size > 0 && a->part_count == b->part_count &&
+                   memcmp(a->parts, b->parts, b->part_count * sizeof *b->parts) == 0
+               ? first
+               : peer;
+}
+
+/* Sets `data` of a peer's outgoing payload, and enqueues the copies that put its parts end to end. */
+static void join_parts(pl_nccl_staging *staging, int peer) {
+    pl_device_payload *payload = &staging->transfer->out[peer];
+    if (twin_of(staging, peer) != peer || payload->part_count < 2) {
+        payload->data = payload->part_count == 1
+                            ? payload->parts->data
+                            : staging->transfer->out[twin_of(staging, peer)].data;
+        return;
+    }
+    uint8_t *next = take_for_gpu(staging, PL_STAGING, PL_PINNED_STAGING, payload->size);
+    payload->data = next;
+    for (size_t i = 0; next && i < payload->part_count; i++) {
+        pl_copy(&staging->queue, next, payload->parts[i].data, payload->parts[i].size);
+        next += payload->parts[i].size;
+    }
 }
 
 /* A checksum's initial value. It depends on the exchange and the sender, which catches a payload
  * that is repeated or misdelivered. */
 static unsigned long long seed(const pl_nccl_staging *staging, int sender) {
-    return (staging->serial << 24 | (uint64_t)sender) * 0x9E3779B97F4A7C15U;
+    return ((staging->transfer->serial + 1) << 24 | (uint64_t)sender) * 0x9E3779B97F4A7C15U;
 }
 
-static void list_sections(const pl_device_payload *payload, unsigned long long *digest,
-                          pl_item *items) {
-    for (uint32_t section = 0; section < PL_SECTIONS; section++)
-        items[section] = (pl_item){.packet = (uint8_t *)payload->sections[section].data,
-                                   .size = (uint32_t)payload->sections[section].size,
-                                   .source = section,
-                                   .digest = digest};
+static pl_item item_for(const pl_device_payload *payload, unsigned long long *digest) {
+    return (pl_item){
+        .packet = (uint8_t *)payload->data, .size = (uint32_t)payload->size, .digest = digest};
 }
 
 static void fill_checks(const pl_nccl_staging *staging) {
     checks *on_host = memset(staging->checks.host, 0, staging->checks.size);
     checks *on_device = staging->checks.device;
+    pl_item *items = items_in(staging, on_host);
     pl_fill_keys(&on_host->keys);
     for (int peer = 0; peer < staging->ranks; peer++) {
-        pl_item *items = items_in(staging, on_host) + (size_t)peer * PL_SECTIONS;
         on_host->peers[peer].sent = seed(staging, staging->queue.rank);
         on_host->peers[peer].found = seed(staging, peer);
-        if (checksum_peer(staging, peer) == peer)
-            list_sections(&staging->transfer->out[peer], &on_device->peers[peer].sent, items);
-        list_sections(&staging->transfer->in[peer], &on_device->peers[peer].found,
-                      items + section_count(staging));
+        if (twin_of(staging, peer) == peer)
+            items[peer] = item_for(&staging->transfer->out[peer], &on_device->peers[peer].sent);
+        items[staging->ranks + peer] =
+            item_for(&staging->transfer->in[peer], &on_device->peers[peer].found);
     }
 }
 
 static void hash_payload(pl_nccl_staging *staging, bool incoming) {
-    const pl_device_payload *payload = incoming ? staging->transfer->in : staging->transfer->out;
+    const pl_device_payload *payloads = incoming ? staging->transfer->in : staging->transfer->out;
+    size_t ranks = (size_t)staging->ranks;
     size_t longest = 0;
-    for (size_t i = 0; i < section_count(staging); i++)
-        longest = PL_MAX(longest, payload[i / PL_SECTIONS].sections[i % PL_SECTIONS].size);
+    for (size_t peer = 0; peer < ranks; peer++)
+        longest = PL_MAX(longest, payloads[peer].size);
     checks *on_device = staging->checks.device;
     const pl_digest_args args = {.tiles = (uint32_t)pl_ceil_div(longest, PL_TILE * sizeof(float)),
                                  .keys = &on_device->keys,
-                                 .items = items_in(staging, on_device) +
-                                          incoming * section_count(staging)};
-    pl_enqueue(&staging->queue, PL_DIGEST_KERNEL, section_count(staging) * args.tiles, &args);
+                                 .items = items_in(staging, on_device) + incoming * ranks};
+    pl_enqueue(&staging->queue, PL_DIGEST_KERNEL, ranks * args.tiles, &args);
 }
 
 void pl_stage_outgoing(pl_nccl_staging *staging, const pl_link_exchange *transfer) {
     const pulse_exchange *exchange = &transfer->exchange;
     staging->transfer = transfer;
-    staging->serial++;
-    pl_heap_reset(&staging->gpu->heaps[PL_STAGING + staging->serial % 2]);
-    pl_heap_reset(&staging->gpu->heaps[PL_PINNED_STAGING + staging->serial % 2]);
+    pl_heap_reset(&staging->gpu->heaps[PL_STAGING]);
+    pl_heap_reset(&staging->gpu->heaps[PL_PINNED_STAGING]);
     int ranks = staging->ranks;
+    size_t incoming = total_size(staging, transfer->in);
+    if (incoming > 0)
+        make_room_for_payloads(staging, incoming);
     staging->checks = (pl_mirror){0};
-    if (make_room_for_payload(staging))
-        staging->checks = take_mirror(staging, sizeof(checks) + (size_t)ranks * sizeof(digests) +
-                                                   2 * section_count(staging) * sizeof(pl_item));
+    if (incoming + total_size(staging, transfer->out) > 0)
+        staging->checks = take_mirror(
+            staging, sizeof(checks) + (size_t)ranks * (sizeof(digests) + 2 * sizeof(pl_item)));
     staging->out =
         take_mirror(staging, extent(exchange->send_sizes, exchange->send_offsets, ranks));
     staging->in = take_mirror(staging, extent(exchange->recv_sizes, exchange->recv_offsets, ranks));
+    for (int peer = 0; peer < ranks; peer++)
+        join_parts(staging, peer);
     if (!staging->out.host || !pl_healthy(&staging->queue))
         return;
     memcpy(staging->out.host, exchange->send, staging->out.size);
@@ -156,19 +174,17 @@ void pl_stage_outgoing(pl_nccl_staging *staging, const pl_link_exchange *transfe
     }
 }
 
-static void list_parts(pl_span message, const pl_device_payload *payload, pl_span parts[PL_PARTS]) {
-    parts[0] = message;
-    memcpy(parts + 1, payload->sections, sizeof payload->sections);
-    parts[PL_PARTS - 1] = (pl_span){0};
-}
-
-/* Narrows each part to the bytes that travel in the current NCCL group. Only the message may repeat
- * bytes, since that is enough to keep the ranks synchronised. */
-static void cut_parts(const pl_link_exchange *transfer, pl_span parts[PL_PARTS]) {
+/* Lists the bytes that travel in the current NCCL group. Only the batch may repeat bytes, since that
+ * is enough to keep the ranks synchronised. */
+static void list_parts(const pl_link_exchange *transfer, pl_span batch,
+                       const pl_device_payload *payload, const void *checksum,
+                       pl_span parts[PL_PARTS]) {
+    const pl_span whole[PL_PARTS] = {
+        batch, {payload->data, payload->size}, {checksum, checksum ? PL_PAYLOAD_CHECK : 0}};
     for (int part = 0; part < PL_PARTS; part++) {
-        pl_slice slice = pl_slice_of(transfer, parts[part].size, part == 0);
+        pl_slice slice = pl_slice_of(transfer, whole[part].size, part == 0);
         parts[part] =
-            slice.size ? (pl_span){parts[part].data + slice.offset, slice.size} : (pl_span){0};
+            slice.size ? (pl_span){whole[part].data + slice.offset, slice.size} : (pl_span){0};
     }
 }
 
@@ -176,22 +192,17 @@ void pl_list_transfers(const pl_nccl_staging *staging, int peer, pl_span sends[P
                        pl_span receives[PL_PARTS]) {
     const pl_link_exchange *transfer = staging->transfer;
     const pulse_exchange *exchange = &transfer->exchange;
-    list_parts((pl_span){(uint8_t *)staging->out.device + exchange->send_offsets[peer],
-                         exchange->send_sizes[peer]},
-               &transfer->out[peer], sends);
-    list_parts((pl_span){(uint8_t *)staging->in.device + exchange->recv_offsets[peer],
-                         exchange->recv_sizes[peer]},
-               &transfer->in[peer], receives);
     const checks *on_device = staging->checks.device;
-    if (pl_payload_size(&transfer->out[peer]) > 0)
-        sends[PL_PARTS - 1] =
-            (pl_span){(const uint8_t *)&on_device->peers[checksum_peer(staging, peer)].sent,
-                      PL_PAYLOAD_CHECK};
-    if (pl_payload_size(&transfer->in[peer]) > 0)
-        receives[PL_PARTS - 1] =
-            (pl_span){(const uint8_t *)&on_device->peers[peer].claimed, PL_PAYLOAD_CHECK};
-    cut_parts(transfer, sends);
-    cut_parts(transfer, receives);
+    const pl_device_payload *out = &transfer->out[peer];
+    const pl_device_payload *in = &transfer->in[peer];
+    list_parts(transfer,
+               (pl_span){(uint8_t *)staging->out.device + exchange->send_offsets[peer],
+                         exchange->send_sizes[peer]},
+               out, out->size > 0 ? &on_device->peers[twin_of(staging, peer)].sent : NULL, sends);
+    list_parts(transfer,
+               (pl_span){(uint8_t *)staging->in.device + exchange->recv_offsets[peer],
+                         exchange->recv_sizes[peer]},
+               in, in->size > 0 ? &on_device->peers[peer].claimed : NULL, receives);
 }
 
 void pl_stage_incoming(pl_nccl_staging *staging) {
@@ -207,6 +218,6 @@ void pl_deliver(const pl_nccl_staging *staging) {
     const checks *on_host = staging->checks.host;
     memcpy(transfer->exchange.recv, staging->in.host, staging->in.size);
     for (int peer = 0; peer < staging->ranks; peer++)
-        transfer->in[peer].damaged = pl_payload_size(&transfer->in[peer]) > 0 &&
+        transfer->in[peer].damaged = transfer->in[peer].size > 0 &&
                                      on_host->peers[peer].found != on_host->peers[peer].claimed;
 }

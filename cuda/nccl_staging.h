@@ -7,22 +7,26 @@
 #include "transport/link.h"
 
 enum {
-    PL_PARTS = 1 + PL_SECTIONS + 1 /* the message, the payload and its checksum */
+    PL_PARTS = 3 /* the batch, the payload and its checksum */
 };
 
 typedef struct pl_nccl_staging {
     pl_gpu *gpu;
     pl_queue queue; /* NCCL's own stream, since a receive may block it for a long time */
     int ranks;
-    uint64_t serial;
     const pl_link_exchange *transfer;
+
+    /* Payloads stay until their messages are read, which may be many exchanges later. They go into
+     * one of two heaps, and the other is emptied and takes over once nothing in it is in use. */
+    size_t payload_heap;
+    uint64_t used_until[2]; /* for each, the serial number of its last exchange, plus 1 */
 
     pl_mirror out;
     pl_mirror in;
     pl_mirror checks; /* empty if there is no payload */
 } pl_nccl_staging;
 
-/* Allocates the receive buffers, and enqueues the upload of the outgoing messages and the hashing
+/* Allocates the receive buffers, and enqueues the upload of the outgoing batches and the hashing
  * of the outgoing payloads. */
 void pl_stage_outgoing(pl_nccl_staging *staging, const pl_link_exchange *transfer);
 
@@ -31,10 +35,10 @@ void pl_stage_outgoing(pl_nccl_staging *staging, const pl_link_exchange *transfe
 void pl_list_transfers(const pl_nccl_staging *staging, int peer, pl_span sends[PL_PARTS],
                        pl_span receives[PL_PARTS]);
 
-/* Enqueues the hashing of the received payloads, and the download of the received messages. */
+/* Enqueues the hashing of the received payloads, and the download of the received batches. */
 void pl_stage_incoming(pl_nccl_staging *staging);
 
-/* Copies the received messages to the exchange's receive buffer, and marks each payload whose
+/* Copies the received batches to the exchange's receive buffer, and marks each payload whose
  * checksum is wrong. The queue must have drained. */
 void pl_deliver(const pl_nccl_staging *staging);
 

@@ -27,7 +27,10 @@ static pl_slots take_slots(pl_gpu *gpu, size_t chunks, uint16_t *bits, pl_mirror
     return slots;
 }
 
-pl_slots pl_gate(pl_gpu *gpu, pl_range chunks, uint16_t *bits, const pl_tally **tallies) {
+/* Enqueues the gate for some chunks. The selected entries stay in the slots that it returns, and
+ * their bit masks go to `bits`. The host may read *tallies, one for each tile, once the queue has
+ * drained. */
+static pl_slots gate(pl_gpu *gpu, pl_range chunks, uint16_t *bits, const pl_tally **tallies) {
     pl_mirror mirror;
     pl_slots slots = take_slots(gpu, chunks.count, bits, &mirror);
     const pl_gate_args args = {.geometry = gpu->geometry,
@@ -44,7 +47,7 @@ pl_slots pl_gate(pl_gpu *gpu, pl_range chunks, uint16_t *bits, const pl_tally **
 }
 
 /* Enqueues the summing of `views`, which has one for each chunk and rank. The slots and tallies are
- * as for pl_gate. */
+ * as for `gate`. */
 static pl_slots add_up(pl_gpu *gpu, pl_range chunks, const pl_view *views,
                        const pl_tally **tallies) {
     pl_mirror mirror;
@@ -104,20 +107,34 @@ static bool read_gate(pl_gpu *gpu, pl_range chunks, const pl_tally *tally, pl_pa
     return in_range;
 }
 
-static void select_window(pl_gpu *gpu, size_t window, pl_packets *packets, stopwatch *watch) {
+/* Takes the first heap that is free, so that only as many grow as there are windows in flight. */
+static pl_heap_name take_kept_heap(pl_gpu *gpu, pl_stage stage) {
+    size_t free_heap = 0;
+    while (free_heap < PL_KEPT_WINDOWS - 1 && gpu->kept_until[free_heap] > stage.retired)
+        free_heap++;
+    gpu->kept_until[free_heap] = stage.select + 1;
+    pl_heap_reset(&gpu->heaps[PL_KEPT + free_heap]);
+    return (pl_heap_name)(PL_KEPT + free_heap);
+}
+
+/* Nearly all the time of encoding goes on modelled packets, if there are any. */
+static pl_phase encoding_phase(pl_stage stage) {
+    return PL_ENCODE + (stage.effort > PL_CODING_PACKED ? PL_CODING_MODELLED : (int)stage.effort);
+}
+
+static void select_window(pl_gpu *gpu, pl_stage stage, pl_packets *packets, stopwatch *watch) {
+    size_t window = stage.select;
     const pl_plan *plan = &gpu->round->plan;
     pl_range chunks = pl_window_chunks(plan, window);
     const pl_tally *tallies;
     pl_slots slots =
-        pl_gate(gpu, chunks, gpu->sent + pl_slot_count(gpu, chunks.first) * PL_LANES, &tallies);
+        gate(gpu, chunks, gpu->sent + pl_slot_count(gpu, chunks.first) * PL_LANES, &tallies);
     if (!pl_finish(gpu) || (!read_gate(gpu, chunks, tallies, packets) && !pl_blame_element(gpu)))
         return;
     lap(gpu, watch, PL_SELECT);
 
-    pl_heap_name kept = PL_KEPT + window % PL_KEPT_WINDOWS;
-    pl_heap_reset(&gpu->heaps[kept]);
     pl_mirror buffer;
-    pl_batch batch = pack(gpu, slots, chunks, tallies, kept, &buffer);
+    pl_batch batch = pack(gpu, slots, chunks, tallies, take_kept_heap(gpu, stage), &buffer);
     for (size_t i = 0; i < batch.count; i++)
         own_packets(gpu, window)[i] = (pl_span){batch.items[i].packet, batch.items[i].size};
     pl_range unwanted = {0};
@@ -126,11 +143,12 @@ static void select_window(pl_gpu *gpu, size_t window, pl_packets *packets, stopw
         unwanted.first -= chunks.first;
     }
     if (plan->ranks > 1)
-        pl_export_packets(gpu, slots, batch, buffer, unwanted, packets->entries_out);
-    lap(gpu, watch, PL_ENCODE);
+        pl_export_packets(gpu, slots, batch, buffer, unwanted, stage.effort, packets->entries_out);
+    lap(gpu, watch, encoding_phase(stage));
 }
 
-static void add_up_shard(pl_gpu *gpu, size_t window, pl_packets *packets, stopwatch *watch) {
+static void add_up_shard(pl_gpu *gpu, pl_stage stage, pl_packets *packets, stopwatch *watch) {
+    size_t window = stage.add_up;
     const pl_plan *plan = &gpu->round->plan;
     pl_range shard = pl_shard(plan, window, plan->rank);
     size_t ranks = (size_t)plan->ranks;
@@ -160,11 +178,12 @@ static void add_up_shard(pl_gpu *gpu, size_t window, pl_packets *packets, stopwa
     pl_inspect(gpu, batch);
     if (!lap(gpu, watch, PL_DECODE) || !plan->algorithm->has_owners || plan->ranks == 1)
         return;
-    pl_export_packets(gpu, slots, batch, buffer, (pl_range){0}, packets->sums_out);
-    lap(gpu, watch, PL_ENCODE);
+    pl_export_packets(gpu, slots, batch, buffer, (pl_range){0}, stage.effort, packets->sums_out);
+    lap(gpu, watch, encoding_phase(stage));
 }
 
-static void collect_sums(pl_gpu *gpu, size_t window, pl_packets *packets, stopwatch *watch) {
+static void collect_sums(pl_gpu *gpu, pl_stage stage, pl_packets *packets, stopwatch *watch) {
+    size_t window = stage.collect;
     const pl_plan *plan = &gpu->round->plan;
     pl_range chunks = pl_window_chunks(plan, window);
     pl_range shard = pl_shard(plan, window, plan->rank);
@@ -181,7 +200,7 @@ static void collect_sums(pl_gpu *gpu, size_t window, pl_packets *packets, stopwa
 }
 
 void pl_run_stage(pl_gpu *gpu, pl_stage stage, pl_packets *packets, double *seconds) {
-    static void (*const parts[])(pl_gpu *, size_t, pl_packets *,
+    static void (*const parts[])(pl_gpu *, pl_stage, pl_packets *,
                                  stopwatch *) = {add_up_shard, select_window, collect_sums};
     const size_t windows[] = {stage.add_up, stage.select, stage.collect};
     packets->fingerprint = packets->selected = packets->in_union = 0;
@@ -190,6 +209,6 @@ void pl_run_stage(pl_gpu *gpu, pl_stage stage, pl_packets *packets, double *seco
     for (size_t part = 0; part < 3 && pl_healthy(&gpu->queue); part++) {
         pl_heap_reset(&gpu->heaps[PL_SCRATCH]);
         if (windows[part] < gpu->round->plan.windows)
-            parts[part](gpu, windows[part], packets, &watch);
+            parts[part](gpu, stage, packets, &watch);
     }
 }

@@ -74,11 +74,11 @@ static bool allocate_scratch(pl_sync_gpu *gpu, pl_error *error) {
     pl_queue *queue = &gpu->queue;
     pl_scope previous = enter(gpu);
     gpu->on_host =
-        pl_heap_take(&gpu->pinned_heap, sizeof *gpu->on_host, 0, queue->stream, &queue->error);
+        pl_heap_take(&gpu->pinned_heap, sizeof *gpu->on_host, queue->stream, &queue->error);
     gpu->on_device =
-        pl_heap_take(&gpu->device_heap, sizeof *gpu->on_device, 0, queue->stream, &queue->error);
+        pl_heap_take(&gpu->device_heap, sizeof *gpu->on_device, queue->stream, &queue->error);
     gpu->scratch =
-        pl_heap_take(&gpu->device_heap, sizeof *gpu->scratch, 0, queue->stream, &queue->error);
+        pl_heap_take(&gpu->device_heap, sizeof *gpu->scratch, queue->stream, &queue->error);
     if (gpu->on_host)
         pl_fill_keys(&gpu->on_host->keys);
     return leave(gpu, previous, error);

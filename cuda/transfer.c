@@ -3,7 +3,7 @@
 #include "modelled.h"
 
 void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror buffer,
-                       pl_range unwanted, pl_span *out) {
+                       pl_range unwanted, double effort, pl_span *out) {
     const uint8_t *device = buffer.device;
     if (gpu->round->packets_on_device) {
         for (size_t i = 0; i < batch.count; i++)
@@ -16,8 +16,7 @@ void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror bu
     for (size_t i = 0; i < batch.count; i++)
         out[i] = (pl_span){host + (batch.items[i].packet - device),
                            pl_contains(unwanted, i) ? 0 : batch.items[i].size};
-    if (gpu->round->codec == PULSE_CODEC_SMALL)
-        pl_model_packets(gpu, slots, batch, out);
+    pl_model_packets(gpu, slots, batch, effort, out);
 
     pl_copier copier = {0};
     for (size_t i = 0; i < batch.count; i++) {
@@ -89,7 +88,7 @@ void pl_inspect(pl_gpu *gpu, pl_batch batch) {
 
 pl_batch pl_import_packets(pl_gpu *gpu, const pl_arrival *arrivals, size_t count,
                            pl_heap_name heap) {
-    /* A device payload lasts until the exchange after next. */
+    /* A device payload lasts until its message has been consumed, after this stage. */
     bool read_in_place = gpu->round->packets_on_device && heap == PL_SCRATCH;
     pl_batch batch = pl_make_batch(gpu, count);
     for (size_t i = 0; i < batch.count; i++) {

@@ -6,9 +6,10 @@
 #include "packet_batch.h"
 
 /* Gives each item that is not in `unwanted` a span to send, which may be read once the queue has
- * drained. The items' plain packets must be in `buffer`, and their entries still in `slots`. */
+ * drained. The items' plain packets must be in `buffer`, and their entries still in `slots`.
+ * Packets that `effort` would have packed stay plain. */
 void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror buffer,
-                       pl_range unwanted, pl_span *out);
+                       pl_range unwanted, double effort, pl_span *out);
 
 /* Enqueues the work that validates the arrivals and fills their views. Pass the result to
  * pl_check_imports. With `heap` PL_ROUND the views last until commit, and with PL_SCRATCH only for

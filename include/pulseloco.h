@@ -91,22 +91,25 @@ PULSE_API const char *pulse_status_name(pulse_status status);
 
 /* ---- Settings -------------------------------------------------------------------------------- */
 
-/* Both codecs are lossless, so they give the same results. */
+/* All codecs are lossless, so they give the same results. */
 typedef enum pulse_codec {
     PULSE_CODEC_SMALL = 0, /* fewest bytes: entropy-coded, and modelled on the weights */
-    PULSE_CODEC_FAST = 1   /* least computing: plain positions and floats, for fast links */
+    PULSE_CODEC_FAST = 1,  /* least computing: plain positions and floats, for fast links */
+    /* Chunk by chunk, whatever is predicted to end the round soonest, from the measured speed of
+     * the link and the processor. Other ranks may use PULSE_CODEC_SMALL. */
+    PULSE_CODEC_AUTO = 2
 } pulse_codec;
 
 /* All algorithms give the same results. */
 typedef enum pulse_algorithm {
-    PULSE_ALGORITHM_AUTO = 0,      /* each round, whichever is predicted to send fewer bytes */
+    PULSE_ALGORITHM_AUTO = 0,      /* each round, whichever is predicted to end sooner */
     PULSE_ALGORITHM_ALLGATHER = 1, /* every rank sends its entries to every other */
     PULSE_ALGORITHM_SPLIT = 2      /* each rank sums one shard, and sends the sums to all */
 } pulse_algorithm;
 
 typedef enum pulse_log_level {
     PULSE_LOG_NONE = 0,
-    PULSE_LOG_WARN = 1, /* failed rounds, and one notice if most entries are visible */
+    PULSE_LOG_WARN = 1, /* failed rounds, and one notice each of dense rounds and of untuned TCP */
     PULSE_LOG_INFO = 2  /* also a line for each communicator and each round */
 } pulse_log_level;
 
@@ -132,11 +135,13 @@ typedef struct pulse_config {
     /* PULSELOCO_LOG (none, warn or info) raises this level, and never lowers it. */
     pulse_log_level log_level;
     /* How long to wait without progress, for a rank that is late or dead. 0 waits for ever. Data is
-     * sent in slices of 64 bytes for each millisecond of the timeout, and each slice counts as
-     * progress, so a link that gives each rank 1 Mbit/s is never too slow. Each slice also costs a
-     * round trip, so set this to seconds at the least. */
+     * sent in pieces of at most 64 bytes for each millisecond of the timeout, and each counts as
+     * progress, so a link that gives each rank 1 Mbit/s is never too slow. Set this to seconds at
+     * the least. */
     int64_t timeout_ms;
-    /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit. */
+    /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit.
+     * Messages in flight are not counted. A rank stops sending once 128 MiB of them are unread, or
+     * a quarter of this limit if that is less. */
     size_t workspace_limit;
     pulse_log_fn log; /* NULL writes to stderr */
     void *log_context;
@@ -144,7 +149,7 @@ typedef struct pulse_config {
 
 #define PULSE_CONFIG_INIT                                                                          \
     {                                                                                              \
-        sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_SMALL, PULSE_ALGORITHM_AUTO, 0,                \
+        sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0,                 \
             PULSE_LOG_NONE, 1800000, 0, NULL, NULL                                                 \
     }
 
@@ -168,10 +173,13 @@ typedef struct pulse_exchange {
     int64_t timeout_ms; /* the configured timeout, for a transport that blocks */
 } pulse_exchange;
 
-/* A transport that the caller implements. Start from PULSE_TRANSPORT_INIT; only rank, ranks and
- * start are required. All ranks start the same exchanges in the same order, one at a time. A
- * callback returns PULSE_OK, PULSE_ERROR_TIMEOUT or PULSE_ERROR_TRANSPORT, and must not use the
- * communicator. */
+/* A transport that the caller implements. Start from PULSE_TRANSPORT_INIT. It needs rank, ranks, and
+ * a way to move bytes: exchanges (`start`), streams (`send` and `receive`), or both. Streams are
+ * quicker on a long link. With both, exchanges make the communicator, and streams do the rest if
+ * every rank has them. Either all ranks have `start`, or none.
+ *
+ * All ranks start the same exchanges in the same order, one at a time. A callback returns PULSE_OK,
+ * PULSE_ERROR_TIMEOUT or PULSE_ERROR_TRANSPORT, and must not use the communicator. */
 typedef struct pulse_transport {
     size_t size; /* set by PULSE_TRANSPORT_INIT */
     void *context;
@@ -191,6 +199,17 @@ typedef struct pulse_transport {
     /* Called once, by pulse_comm_destroy. Not called if creation fails. */
     void (*destroy)(void *context);
     uint64_t flags; /* 0 or PULSE_TRANSPORT_ANY_THREAD */
+
+    /* A reliable, ordered stream of bytes to each other rank and one from it, as on a nonblocking
+     * TCP socket. Neither call may block, nor use `data` once it has returned. `send` sets *taken
+     * to the bytes that it accepted from the front, and `receive` sets *received to those that it
+     * gave. Either may be 0. `peer` is never this rank, and the size is never 0. */
+    pulse_status (*send)(void *context, int peer, const void *data, size_t size, size_t *taken);
+    pulse_status (*receive)(void *context, int peer, void *data, size_t capacity, size_t *received);
+    /* For streams that move only while they are called; otherwise NULL. Advances them without
+     * blocking, and sets *unsent to the bytes that `send` has accepted and that still need such
+     * calls in order to arrive. A collective call ends only once that is 0. */
+    pulse_status (*progress)(void *context, size_t *unsent);
 } pulse_transport;
 
 /* Lets one of the library's own threads call the callbacks (never two at once). Nonblocking rounds
@@ -198,7 +217,7 @@ typedef struct pulse_transport {
 #define PULSE_TRANSPORT_ANY_THREAD 1U
 
 #define PULSE_TRANSPORT_INIT                                                                       \
-    { sizeof(pulse_transport), NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, 0 }
+    { sizeof(pulse_transport), NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, 0, NULL, NULL, NULL }
 
 /* Collective. Copies both structs; config may be NULL for the defaults. On failure *comm is NULL.
  * PULSELOCO_ISA and PULSELOCO_LOG are read here. For MPI, see pulseloco_mpi.h. */
@@ -340,10 +359,19 @@ typedef struct pulse_stats {
     int threads;
     /* A static string: "scalar", "avx2", "avx512" or "neon", or "cuda" after a CUDA call. */
     const char *isa;
+
+    /* The network round trips that the round needed one after another: 1 for all-gather and 1.5 for
+     * split, and one more each time that the budget of bytes in flight ran out. On a transport
+     * without streams it is half the number of exchanges, each of which may really cost more. */
+    double round_trips;
+    /* The link as the ranks have measured it, or 0 until they have. The rate is that of the slowest
+     * pair of ranks, and is a guess from below while rounds do not fill the link. */
+    double round_trip_seconds;
+    double link_bytes_per_second;
 } pulse_stats;
 
 #define PULSE_STATS_INIT                                                                           \
-    { sizeof(pulse_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, PULSE_ALGORITHM_AUTO, 0, NULL }
+    { sizeof(pulse_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, PULSE_ALGORITHM_AUTO, 0, NULL, 0, 0, 0 }
 
 /* Local. Gives the statistics of the last round whose communication this rank saw succeed. threads,
  * isa and workspace_bytes are read at the time of this call; the other fields are zero before the

@@ -19,7 +19,7 @@ extern "C" {
  * Under MPI_THREAD_MULTIPLE, nonblocking rounds advance in the background. At any lower level,
  * MPI is called only from the thread that calls the library.
  *
- * MPI cannot cancel a collective. After PULSE_ERROR_TIMEOUT the duplicate and its message buffers
+ * MPI cannot take a message back. After PULSE_ERROR_TIMEOUT the duplicate and its message buffers
  * stay allocated, and MPI_Finalize may hang: save a checkpoint, then call MPI_Abort. */
 PULSE_API pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config,
                                            pulse_comm **comm);

@@ -1,4 +1,4 @@
-libpulseloco_mpi = library('pulseloco_mpi', 'transport.c',
+libpulseloco_mpi = library('pulseloco_mpi', 'streams.c', 'transport.c',
   include_directories: private_include,
   dependencies: [pulseloco_dep, mpi],
   gnu_symbol_visibility: 'hidden',

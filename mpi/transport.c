@@ -1,4 +1,5 @@
-/* libpulseloco_mpi: a pulse_transport on MPI_Ialltoallv. */
+/* libpulseloco_mpi: a pulse_transport on MPI. Its exchanges, on MPI_Ialltoallv, make the
+ * communicator in the way that every version does. Everything else goes by streams. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,11 +7,14 @@
 
 #include "private.h"
 #include "pulseloco_mpi.h"
+#include "streams.h"
 
 typedef struct mpi_transport {
     MPI_Comm comm;
     MPI_Request request;
     int ranks;
+    pl_mpi_streams streams;
+    const pulse_comm *user; /* once it has been made */
     char error[MPI_MAX_ERROR_STRING + 32];
     int arguments[]; /* counts and displacements, which MPI reads until the request ends */
 } mpi_transport;
@@ -49,6 +53,27 @@ static pulse_status test(void *context, int *done) {
     return check(self, MPI_Test(&self->request, done, MPI_STATUS_IGNORE), "MPI_Test");
 }
 
+static pulse_status check_streams(mpi_transport *self, int code) {
+    return check(self, code, self->streams.failed_call);
+}
+
+static pulse_status send_bytes(void *context, int peer, const void *data, size_t size,
+                               size_t *taken) {
+    mpi_transport *self = context;
+    return check_streams(self, pl_mpi_send(&self->streams, peer, data, size, taken));
+}
+
+static pulse_status receive_bytes(void *context, int peer, void *data, size_t capacity,
+                                  size_t *received) {
+    mpi_transport *self = context;
+    return check_streams(self, pl_mpi_receive(&self->streams, peer, data, capacity, received));
+}
+
+static pulse_status progress(void *context, size_t *unsent) {
+    mpi_transport *self = context;
+    return check_streams(self, pl_mpi_progress(&self->streams, unsent));
+}
+
 static const char *last_error(void *context) {
     return ((mpi_transport *)context)->error;
 }
@@ -63,11 +88,16 @@ static bool mpi_is_running(void) {
 
 static void destroy(void *context) {
     mpi_transport *self = context;
+    /* After a fatal error, messages may still be on their way. If the duplicate were freed, a later
+     * one could get its context, and those messages with it. */
+    bool is_quiet = pl_mpi_free_streams(&self->streams) && !(self->user && self->user->channel.broken);
+    free(self->streams.incoming);
     if (mpi_is_running()) {
         /* A collective cannot be cancelled, so leak whatever a stuck one may still read. */
         if (self->request != MPI_REQUEST_NULL)
             return;
-        MPI_Comm_free(&self->comm);
+        if (is_quiet)
+            MPI_Comm_free(&self->comm);
     }
     free(self);
 }
@@ -121,27 +151,38 @@ pulse_status pulse_comm_from_mpi(MPI_Comm mpi, const pulse_config *config, pulse
     MPI_Comm_size(mpi, &transport.ranks);
     MPI_Query_thread(&thread_level);
     mpi_transport *self = calloc(1, sizeof *self + 4 * sizeof(int) * (size_t)transport.ranks);
-    if (!self)
+    pl_piece_list *incoming = calloc((size_t)transport.ranks, sizeof *incoming);
+    if (!self || !incoming) {
+        free(self);
+        free(incoming);
         return core->refuse(PULSE_ERROR_MEMORY, "rank %d: out of memory", transport.rank);
+    }
     self->ranks = transport.ranks;
     self->request = MPI_REQUEST_NULL;
     pulse_status status = duplicate(self, mpi, pl_timeout_of(config), core);
     if (status != PULSE_OK) {
         core->refuse(status, "rank %d: %s", transport.rank, self->error);
+        free(incoming);
         if (self->request == MPI_REQUEST_NULL)
             free(self);
         return status; /* NOLINT(clang-analyzer-unix.Malloc): MPI still writes to it */
     }
     MPI_Comm_set_errhandler(self->comm, MPI_ERRORS_RETURN);
+    self->streams = (pl_mpi_streams){self->comm, transport.ranks, incoming};
 
     transport.context = self;
     transport.start = start;
     transport.test = test;
+    transport.send = send_bytes;
+    transport.receive = receive_bytes;
+    transport.progress = progress;
     transport.last_error = last_error;
     transport.destroy = destroy;
     transport.flags = thread_level == MPI_THREAD_MULTIPLE ? PULSE_TRANSPORT_ANY_THREAD : 0;
     status = pulse_comm_from_transport(&transport, config, comm);
-    if (status != PULSE_OK)
+    if (status == PULSE_OK && comm)
+        self->user = *comm;
+    else
         destroy(self);
     return status;
 }

@@ -98,14 +98,15 @@ static float read_gate_scale(shim_settings *settings, float fallback) {
 }
 
 shim_settings shim_read_settings(void) {
-    static const char *const codecs[] = {"small", "fast", NULL};
+    static const char *const codecs[] = {"small", "fast", "auto", NULL};
     static const char *const algorithms[] = {"auto", "allgather", "split", NULL};
     shim_settings read = {.config = PULSE_CONFIG_INIT};
     pulse_config *config = &read.config;
     config->mantissa_bits = (int)read_integer(&read, MANTISSA_BITS, config->mantissa_bits, 23,
                                               "a whole number from 0 to 23");
     config->gate_scale = read_gate_scale(&read, config->gate_scale);
-    config->codec = read_choice(&read, CODEC, codecs, "small or fast");
+    if (lookup(CODEC))
+        config->codec = read_choice(&read, CODEC, codecs, "auto, small or fast");
     config->algorithm = read_choice(&read, ALGORITHM, algorithms, "auto, allgather or split");
     config->threads = (int)read_integer(&read, THREADS, 0, 1024, "a whole number from 0 to 1024");
     /* MPI_Allreduce waits for ever, so by default the shim does too. */

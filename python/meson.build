@@ -18,7 +18,8 @@ python_core = shared_library('_libpulseloco', 'glue.c',
 )
 python_libraries = [python_core]
 if mpi.found()
-  python_libraries += shared_library('_libpulseloco_mpi', 'glue_mpi.c', '../mpi/transport.c',
+  python_libraries += shared_library('_libpulseloco_mpi', 'glue_mpi.c', '../mpi/streams.c',
+    '../mpi/transport.c',
     link_with: python_core,
     include_directories: private_include,
     dependencies: mpi,

@@ -14,7 +14,7 @@ public_support = static_library('public_support',
 )
 support = declare_dependency(
   link_with: [
-    static_library('support', 'support/conformance.c', 'support/team.c',
+    static_library('support', 'support/conformance.c', 'support/network.c', 'support/team.c',
       include_directories: test_include,
     ),
     public_support,
@@ -66,6 +66,8 @@ unit = executable('unit',
   'test_errors.c',
   'test_memory.c',
   'test_nonblocking.c',
+  'test_trips.c',
+  'test_tuning.c',
   dependencies: [support, criterion],
 )
 test('unit', unit, args: ['--jobs=2', '--verbose'], timeout: 900, priority: 1)

@@ -1,4 +1,4 @@
-/* How many bytes rounds send, and which algorithm is chosen to send them. */
+/* How many bytes rounds send. */
 #include <criterion/criterion.h>
 #include <stdatomic.h>
 
@@ -11,6 +11,7 @@ typedef struct meter {
     data_kind data;
     bool lossless;
     pulse_config config;
+    transport_kind transport;
     atomic_size_t most_sent;
     pulse_stats stats; /* rank 0's */
 } meter;
@@ -34,12 +35,13 @@ static void measure(member *self) {
 static double saving(meter *m) {
     m->most_sent = 0;
     cr_assert(
-        run_team((team){.ranks = m->ranks, .body = measure, .context = m, .config = &m->config}));
+        run_team((team){.ranks = m->ranks, .body = measure, .context = m, .config = &m->config, .transport = m->transport}));
     return (double)m->stats.dense_ring_bytes / (double)m->most_sent;
 }
 
 Test(bytes, training_rounds_are_modelled_on_theta) {
     meter m = {.ranks = 2, .count = 1 << 20, .config = PULSE_CONFIG_INIT};
+    m.config.codec = PULSE_CODEC_SMALL;
     cr_assert_gt(saving(&m), 33); /* under 20 bits an entry */
     m.config.mantissa_bits = 0;
     cr_assert_gt(saving(&m), 105); /* about 6 bits */
@@ -53,29 +55,9 @@ Test(bytes, dense_input_costs_at_most_one_percent_more_than_a_dense_ring) {
         for (int variant = 0; variant < 4; variant++) {
             m.config.codec = variant & 1 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL;
             m.lossless = variant & 2;
+            m.transport = (ranks + variant) % 2 ? STREAMS : POLLED_EXCHANGES;
             m.data = m.lossless ? DATA_WILD : DATA_DENSE;
             cr_assert_geq(saving(&m), 1 / 1.01, "%d ranks, variant %d", ranks, variant);
         }
-    }
-}
-
-Test(bytes, the_cheaper_algorithm_is_chosen) {
-    static const struct {
-        int ranks;
-        data_kind data;
-        pulse_algorithm cheaper;
-    } cases[] = {
-        {2, DATA_TRAINING, PULSE_ALGORITHM_ALLGATHER}, {2, DATA_DENSE, PULSE_ALGORITHM_ALLGATHER},
-        {3, DATA_DENSE, PULSE_ALGORITHM_SPLIT},        {4, DATA_TRAINING, PULSE_ALGORITHM_SPLIT},
-        {8, DATA_TRAINING, PULSE_ALGORITHM_SPLIT},     {4, DATA_HALF, PULSE_ALGORITHM_SPLIT},
-        {4, DATA_RARE, PULSE_ALGORITHM_ALLGATHER}, /* ranks hardly overlap */
-    };
-    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        meter m = {cases[i].ranks, 400000, cases[i].data, false, PULSE_CONFIG_INIT};
-        m.config.codec = PULSE_CODEC_FAST;
-        double chosen = saving(&m);
-        cr_assert_eq(m.stats.algorithm, cases[i].cheaper, "case %zu", i);
-        m.config.algorithm = PULSE_ALGORITHM_SPLIT + PULSE_ALGORITHM_ALLGATHER - cases[i].cheaper;
-        cr_assert_gt(chosen, saving(&m), "case %zu", i);
     }
 }

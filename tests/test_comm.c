@@ -34,7 +34,7 @@ static void create_badly(member *self) {
     do {                                                                                           \
         refusal bad = {PULSE_CONFIG_INIT, "rank 1: " text};                                        \
         bad.config.field = value;                                                                  \
-        run_team((team){.ranks = 3, .body = create_badly, .context = &bad, .no_comm = true});      \
+        run_on_each_transport((team){.ranks = 3, .body = create_badly, .context = &bad, .no_comm = true}); \
     } while (0)
 
 Test(comm, one_ranks_bad_setting_is_refused_on_all) {
@@ -44,7 +44,7 @@ Test(comm, one_ranks_bad_setting_is_refused_on_all) {
     REFUSES(gate_scale, -1, "gate_scale is -1");
     REFUSES(gate_scale, NAN, "gate_scale is nan");
     REFUSES(gate_scale, INFINITY, "gate_scale is inf");
-    REFUSES(codec, (pulse_codec)2, "codec is 2");
+    REFUSES(codec, (pulse_codec)3, "codec is 3");
     REFUSES(algorithm, (pulse_algorithm)3, "algorithm is 3");
     REFUSES(threads, -1, "threads is -1");
     REFUSES(log_level, (pulse_log_level)9, "log_level is 9");
@@ -68,6 +68,12 @@ Test(comm, a_bad_transport_is_refused) {
     transport.ranks = 2;
     EXPECT_STATUS(pulse_comm_from_transport(&transport, NULL, &comm), PULSE_ERROR_ARGUMENT,
                   "start is NULL");
+    network *net = make_network(2, STREAMS, NULL, NULL);
+    transport = transport_of(net, 0);
+    transport.receive = NULL;
+    EXPECT_STATUS(pulse_comm_from_transport(&transport, NULL, &comm), PULSE_ERROR_ARGUMENT,
+                  "only one of send and receive");
+    free_network(net);
     EXPECT_STATUS(create_alone(NULL, NULL), PULSE_ERROR_ARGUMENT, "comm is NULL");
     cr_assert_eq(failed_expectations(), 0);
 }
@@ -134,7 +140,37 @@ static void count_bytes(member *self) {
 }
 
 Test(comm, statistics_count_what_the_transport_carried) {
-    cr_assert(run_team((team){.ranks = 4, .body = count_bytes}));
+    cr_assert(run_on_each_transport((team){.ranks = 4, .body = count_bytes}));
+}
+
+/* Rank 1's transport is as a program built on the first release gives it. */
+static void connect_unlike_transports(member *self) {
+    pulse_transport transport = *self->transport;
+    transport.size = self->rank == 1 ? offsetof(pulse_transport, send) : transport.size;
+    if (EXPECT_OK(pulse_comm_from_transport(&transport, NULL, &self->comm)))
+        expect_next_round_works(self->comm);
+}
+
+Test(comm, streams_are_used_only_if_all_ranks_have_them) {
+    cr_assert(run_team((team){
+        .ranks = 3, .body = connect_unlike_transports, .no_comm = true, .transport = STREAMS}));
+}
+
+static void mix_codecs(member *self) {
+    trainer t = make_trainer(self->rank, 5000, DATA_TRAINING);
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.codec = self->rank == 1 ? PULSE_CODEC_FAST : PULSE_CODEC_AUTO;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_MISMATCH,
+                  "codec differs between ranks: rank 1 has fast, and rank 0 has auto");
+    config.codec = self->rank == 1 ? PULSE_CODEC_SMALL : PULSE_CODEC_AUTO;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    EXPECT_OK(trainer_step(&t, self->comm));
+    free_trainer(&t);
+}
+
+Test(comm, the_default_codec_goes_with_the_small_one) {
+    cr_assert(run_team((team){.ranks = 3, .body = mix_codecs}));
 }
 
 typedef struct transcript {

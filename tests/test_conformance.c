@@ -126,8 +126,8 @@ Test(conformance, sixty_four_ranks) {
 static void run_on_own_kernels(member *self) {
     if (self->rank == 1) {
         const char *why;
-        self->comm->environment.kernels = self->comm->channel.kernels =
-            pl_kernels_find("scalar", &why);
+        self->comm->environment.kernels = pl_kernels_find("scalar", &why);
+        self->comm->channel.box.hash = self->comm->environment.kernels->hash;
     }
     trial plan = plain_trial(200003);
     plan.config.threads = 9 + self->rank; /* new threads take up the new kernels */

@@ -102,7 +102,7 @@ static bool all_hear_of(mistake wrong) {
                                   .body = play,
                                   .context = &given,
                                   .small_windows = culprit >= 2,
-                                  .blocking = culprit == 1});
+                                  .transport = (culprit + 1) % TRANSPORT_KINDS});
     }
     return passed;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "comm/comm.h"
 #include "support/team.h"
 #include "support/trainer.h"
 
@@ -46,7 +47,7 @@ Test(memory, the_standard_workload_takes_under_a_quarter_of_a_buffer_and_reuses_
     cr_assert(run_team((team){.ranks = 4, .body = standard_rounds, .config = &config}));
     config.codec = PULSE_CODEC_FAST;
     config.algorithm = PULSE_ALGORITHM_ALLGATHER;
-    cr_assert(run_team((team){.ranks = 4, .body = standard_rounds, .config = &config}));
+    cr_assert(run_team((team){.ranks = 4, .body = standard_rounds, .config = &config, .transport = STREAMS}));
 }
 
 /* The limit rises until the round fits, so it strikes one allocation after another. */
@@ -96,8 +97,45 @@ Test(memory, a_round_that_fits_its_limit_still_fits_after_one_of_another_size) {
 
 Test(memory, a_limit_reached_anywhere_fails_all_ranks_cleanly) {
     for (pulse_algorithm a = PULSE_ALGORITHM_ALLGATHER; a <= PULSE_ALGORITHM_SPLIT; a++)
-        cr_assert(run_team(
+        cr_assert(run_on_each_transport(
             (team){.ranks = 3, .body = raise_the_limit, .context = &a, .small_windows = true}));
+}
+
+/* Rank 2 begins only once the others have done all that they can without it. */
+static void run_ahead(member *self) {
+    const size_t limit = 32 << 20;
+    trainer t = make_trainer(self->rank, 4 << 20, DATA_DENSE);
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.codec = PULSE_CODEC_FAST;
+    config.algorithm = PULSE_ALGORITHM_ALLGATHER;
+    config.workspace_limit = limit;
+    config.threads = 1;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    const pulse_allreduce_tensor tensor = {t.grad, t.out, NULL, NULL, t.count};
+    pulse_round *round = NULL;
+    if (self->rank != 2)
+        EXPECT_OK(pulse_allreduce_begin(&tensor, 1, PULSE_SUM, self->comm, &round));
+    for (int turn = 0, done; turn < 20; turn++) {
+        if (round)
+            EXPECT_OK(pulse_round_test(round, &done));
+        team_barrier(self);
+    }
+    /* A quarter of the limit, and one window more for each peer, of the 32 MiB that are to go. */
+    size_t most = limit / 4 + 2 * (2 << 20) + 4096;
+    EXPECT_THAT(*self->bytes_sent < most, "%zu bytes were sent", *self->bytes_sent);
+    EXPECT(atomic_load(&self->comm->in_flight.used) < 2 * most);
+    team_barrier(self);
+    if (!round)
+        EXPECT_OK(pulse_allreduce_begin(&tensor, 1, PULSE_SUM, self->comm, &round));
+    EXPECT_OK(pulse_round_commit(round));
+    EXPECT(stats_of(self->comm).round_trips > 2 || self->rank == 2);
+    EXPECT(atomic_load(&self->comm->in_flight.used) == 0);
+    free_trainer(&t);
+}
+
+Test(memory, ranks_that_are_ahead_stop_at_the_budget) {
+    cr_assert(run_team((team){.ranks = 3, .body = run_ahead}));
+    cr_assert(run_team((team){.ranks = 3, .body = run_ahead, .transport = STREAMS}));
 }
 
 static size_t heap_in_use(member *self) {
@@ -129,5 +167,5 @@ static void go_on_and_on(member *self) {
 Test(memory, it_is_flat_over_ten_thousand_rounds) {
     if (mallinfo2().uordblks == 0)
         cr_skip_test("a sanitizer has replaced the allocator");
-    cr_assert(run_team((team){.ranks = 3, .body = go_on_and_on, .blocking = true}));
+    cr_assert(run_team((team){.ranks = 3, .body = go_on_and_on, .transport = BLOCKING_EXCHANGES}));
 }

@@ -9,15 +9,12 @@ enum {
     COUNT = 6000
 };
 
-/* With each kind of transport: polled or blocking, and with or without a background thread. */
+/* With each kind of transport, with or without a background thread. */
 static bool holds_everywhere(void (*body)(member *)) {
     bool passed = true;
-    for (int kind = 0; kind < 4; kind++)
-        passed &= run_team((team){.ranks = 3,
-                                  .body = body,
-                                  .small_windows = true,
-                                  .blocking = kind & 1,
-                                  .any_thread = kind & 2});
+    for (int any_thread = 0; any_thread < 2; any_thread++)
+        passed &= run_on_each_transport(
+            (team){.ranks = 3, .body = body, .small_windows = true, .any_thread = any_thread});
     return passed;
 }
 
@@ -65,6 +62,7 @@ static void begin_alone(member *self) {
 
 Test(nonblocking, begin_and_test_do_not_wait_for_other_ranks) {
     cr_assert(run_team((team){.ranks = 3, .body = begin_alone}));
+    cr_assert(run_team((team){.ranks = 3, .body = begin_alone, .transport = ERRATIC_STREAMS}));
     cr_assert(run_team((team){.ranks = 3, .body = begin_alone, .any_thread = true}));
 }
 
@@ -83,7 +81,7 @@ static void stay_away(member *self) {
 Test(nonblocking, the_exchange_advances_in_the_background) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.timeout_ms = 30000;
-    cr_assert(run_team((team){.ranks = 3,
+    cr_assert(run_on_each_transport((team){.ranks = 3,
                               .body = stay_away,
                               .config = &config,
                               .any_thread = true,
@@ -106,7 +104,7 @@ static void abort_early(member *self) {
 }
 
 Test(nonblocking, an_early_abort_reaches_the_others) {
-    cr_assert(run_team((team){.ranks = 3, .body = abort_early}));
+    cr_assert(run_on_each_transport((team){.ranks = 3, .body = abort_early}));
 }
 
 static void abort_late(member *self) {

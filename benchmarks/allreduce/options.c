@@ -10,7 +10,7 @@
 
 #include "workload.h"
 
-const char *const codec_names[] = {"small", "fast", NULL};
+const char *const codec_names[] = {"small", "fast", "auto", NULL};
 const char *const algorithm_names[] = {"auto", "allgather", "split", NULL};
 
 static const char usage[] =
@@ -27,7 +27,7 @@ static const char usage[] =
     "      --json                    one JSON object, with the time of each phase\n"
     "      --density FRACTION        visible entries, 0 to 1 or a percentage such as 20%\n"
     "                                (the standard workload's, about 5%)\n"
-    "      --codec small|fast        (small)\n"
+    "      --codec auto|small|fast   (auto)\n"
     "      --algorithm auto|allgather|split  (auto)\n"
     "      --mantissa-bits N         0 to 23 (23)\n"
     "      --gate-scale X            (1)\n"
@@ -143,7 +143,7 @@ static const char *set_option(int key, const char *text, options *parsed) {
         return unless(parsed->density >= 0 && parsed->density <= 1, "from 0 to 1, or 0% to 100%");
     case CODEC:
         config->codec = (pulse_codec)word(text, codec_names);
-        return unless((int)config->codec >= 0, "small or fast");
+        return unless((int)config->codec >= 0, "auto, small or fast");
     case ALGORITHM:
         config->algorithm = (pulse_algorithm)word(text, algorithm_names);
         return unless((int)config->algorithm >= 0, "auto, allgather or split");

@@ -6,10 +6,12 @@
 #ifndef PL_BACKEND_H
 #define PL_BACKEND_H
 
-#include "allreduce/choose_algorithm.h"
+#include "allreduce/call.h"
+#include "allreduce/plan.h"
+#include "codec/codec.h"
 
 enum {
-    PL_KEPT_WINDOWS = 4, /* a window is added up at most three stages after it was selected */
+    PL_KEPT_WINDOWS = 64, /* the most that are selected and not yet added up, or not yet sent */
     /* Theta is hashed in blocks of this many words. Such a block is still in a core's L1 cache
      * after the gate has read it, and fits in the registers of one GPU thread block. */
     PL_BLOCK_WORDS = 64
@@ -22,19 +24,28 @@ typedef struct pl_round_spec {
     pl_tensors tensors;
     pl_rule rule;
 
-    /* These are set once the ranks have agreed, before the back end's `begin`. */
+    /* These are set before the back end's `begin`. */
     pl_plan plan;
-    pulse_codec codec;
     bool packets_on_device; /* packets stay in device memory, and are sent from there */
 } pl_round_spec;
 
-/* A stage is the work between two exchanges, on up to three windows. A window number that is out of
- * range means that there is no work of that kind. */
+/* A stage is the work that is done at one go, on up to three windows. A window number that is out of
+ * range means that there is no work of that kind. Each kind of work goes through the windows in
+ * order, and a window is selected in an earlier stage than it is added up. */
 typedef struct pl_stage {
     size_t select;  /* gate this window, and encode its entries */
     size_t add_up;  /* add up this rank's shard of this window; an owner encodes the sums */
     size_t collect; /* decode the other owners' sums of this window */
+    size_t retired; /* this rank's packets of all earlier windows are needed no more */
+    /* A pl_coding for the packets that are made, or a number between two for a mixture. */
+    double effort;
 } pl_stage;
+
+/* Returns the coding for a chunk's packet. The golden ratio spreads a mixture evenly over any run of
+ * chunks. */
+static inline pl_coding pl_coding_of(double effort, size_t chunk) {
+    return (pl_coding)(effort + 0x1p-32 * (uint32_t)(chunk * 0x9E3779B9U));
+}
 
 /* The inputs and outputs of a stage. Each array starts at the first chunk of its window or
  * shard. */
@@ -50,8 +61,8 @@ typedef struct pl_packets {
 
 typedef enum pl_phase {
     PL_SELECT,
-    PL_ENCODE,
-    PL_DECODE,
+    PL_ENCODE, /* plus the pl_coding */
+    PL_DECODE = PL_ENCODE + PL_CODINGS,
     PL_TRANSPORT,
     PL_PHASES
 } pl_phase;
@@ -66,14 +77,14 @@ typedef struct pl_backend {
      * records the stream. `round` stays valid until the next accept. */
     bool (*accept)(struct pl_backend *self, const pl_round_spec *round, void *stream,
                    pl_error *error);
-    /* Samples this rank's entries. Called only if the algorithm is chosen automatically. */
-    bool (*sketch)(struct pl_backend *self, pl_sketch *sketch, pl_error *error);
     /* Called only in an outer step. Gives the fingerprint of kernels/sampling.h. */
     bool (*sample_momentum)(struct pl_backend *self, uint64_t *fingerprint, pl_error *error);
     bool (*begin)(struct pl_backend *self, pl_error *error);
     /* Runs one stage, and adds the time taken to `seconds`, which is indexed by pl_phase. */
     bool (*run)(struct pl_backend *self, pl_stage stage, pl_packets *packets, double *seconds,
                 pl_error *error);
+    /* Called when communication has ended, however it did. NULL if there is nothing to do. */
+    void (*end)(struct pl_backend *self);
     /* Writes the results, and gives the sum of the new residual's squares. Only a device back end
      * can fail here. After PULSE_ERROR_STATE commit may be retried; any other error is fatal. */
     bool (*commit)(struct pl_backend *self, double *squares, pl_error *error);

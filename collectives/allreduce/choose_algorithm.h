@@ -1,28 +1,32 @@
-/* Chooses the all-reduce algorithm that is predicted to send fewer bytes. That depends on how much
- * the ranks' entries overlap, which no rank knows alone. So each rank gates the same small sample,
- * and sends a summary of the result, its sketch, in the call header. */
+/* Chooses the all-reduce algorithm that is predicted to end sooner. A rank starts to send before it
+ * has heard from the others, so the choice rests only on what all ranks know already: the totals of
+ * an earlier round of the same size, and the link's speed. */
 #ifndef PL_CHOOSE_ALGORITHM_H
 #define PL_CHOOSE_ALGORITHM_H
 
-#include "allreduce/call.h"
-#include "allreduce/plan.h"
+#include "allreduce/algorithm.h"
+#include "transport/meter.h"
 
 enum {
-    PL_STRATA = 64,
-    PL_STRATUM_WORDS = 4
+    PL_REMEMBERED_SIZES = 16
 };
 
-/* A rank's entries in each stratum. The strata are PL_STRATA evenly spaced runs of 256 elements. */
-typedef struct pl_sketch {
-    uint8_t count[PL_STRATA]; /* entries, up to 255 */
-    uint8_t first[PL_STRATA]; /* the position of the first entry */
-} pl_sketch;
+typedef struct pl_round_totals {
+    uint64_t elements;
+    uint64_t selected; /* by all ranks together */
+    uint64_t in_union;
+} pl_round_totals;
 
-void pl_sketch_entries(const pl_kernels *kernels, const pl_rule *rule, const pl_tensors *tensors,
-                       pl_sketch *sketch);
+/* The latest round of each size, most recent first. It starts zero-initialised. */
+typedef struct pl_history {
+    pl_round_totals rounds[PL_REMEMBERED_SIZES];
+} pl_history;
 
-/* `sketches` points to rank 0's sketch, and each later rank's lies `stride` bytes further on. */
-const pl_algorithm *pl_choose_algorithm(const pl_sketch *sketches, size_t stride, int ranks,
-                                        size_t elements);
+/* Every rank must call this for the same rounds. */
+void pl_remember_round(pl_history *history, pl_round_totals totals);
+
+/* `extra_trips` is how many more round trips split takes on this transport. */
+const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, int ranks,
+                                        pl_link_speed speed, double extra_trips);
 
 #endif

@@ -16,6 +16,7 @@ typedef struct host_backend {
     pl_backend base;
     pl_workers *workers;
     pl_host_round round;
+    bool has_begun;
 
     /* The memory behind `round`. */
     pl_buffer results;
@@ -64,13 +65,6 @@ static bool accept(pl_backend *base, const pl_round_spec *round, void *stream, p
     return true;
 }
 
-static bool sketch(pl_backend *base, pl_sketch *found, pl_error *error) {
-    (void)error;
-    const pl_round_spec *spec = ((host_backend *)base)->round.spec;
-    pl_sketch_entries(spec->kernels, &spec->rule, &spec->tensors, found);
-    return true;
-}
-
 static bool sample_momentum(pl_backend *base, uint64_t *fingerprint, pl_error *error) {
     (void)error;
     const pl_tensors *tensors = &((host_backend *)base)->round.spec->tensors;
@@ -91,7 +85,16 @@ static bool begin(pl_backend *base, pl_error *error) {
     if (!pl_buffer_reserve(&self->results, size, self->round.workspace, error))
         return false;
     self->round.results = memset(self->results.data, 0, size);
+    self->has_begun = true;
     return make_slots(self, error);
+}
+
+/* Frees the values of chunks that a failure kept from being added up. */
+static void end(pl_backend *base) {
+    host_backend *self = (host_backend *)base;
+    for (size_t chunk = 0; self->has_begun && chunk < self->round.spec->plan.chunks; chunk++)
+        pl_buffer_release(&self->round.results[chunk].own_values, self->round.in_flight);
+    self->has_begun = false;
 }
 
 /* A stage's chunks to add up, to select and to collect. Jobs are numbered through them in that
@@ -135,6 +138,7 @@ static bool run(pl_backend *base, pl_stage stage, pl_packets *packets, double *s
     host_backend *self = (host_backend *)base;
     const pl_plan *plan = &self->round.spec->plan;
     self->round.packets = packets;
+    self->round.effort = stage.effort;
     stage_jobs jobs = {&self->round,
                        {pl_shard(plan, stage.add_up, plan->rank),
                         pl_window_chunks(plan, stage.select),
@@ -166,15 +170,15 @@ pl_backend *pl_make_host_backend(pl_workers *workers, pl_workspace *workspace) {
     if (!self)
         return NULL;
     *self = (host_backend){.base = {.accept = accept,
-                                    .sketch = sketch,
                                     .sample_momentum = sample_momentum,
                                     .begin = begin,
                                     .run = run,
+                                    .end = end,
                                     .commit = commit,
                                     .release = release,
                                     .destroy = destroy},
                            .workers = workers,
-                           .round = {.workspace = workspace, .arena = &self->arena}};
+                           .round = {.workspace = workspace, .in_flight = &workers->comm->in_flight, .arena = &self->arena}};
     pl_arena_init(&self->arena);
     return &self->base;
 }

@@ -8,7 +8,6 @@ typedef struct job {
     const pl_round_spec *spec;
     pl_worker *worker;
     size_t index;
-    size_t window;
     pl_range words;
     pl_range shard; /* this rank's shard of the chunk's window */
     pl_chunk_result *result;
@@ -37,10 +36,6 @@ static size_t mask_size(const job *work) {
 static pl_buffer *slot(const job *work, size_t which) {
     size_t place = work->index % work->spec->plan.window_chunks;
     return work->host->slots + place * PL_CHUNK_SLOTS + which;
-}
-
-static pl_buffer *kept_slot(const job *work) {
-    return slot(work, PL_KEPT_SLOT + work->window % PL_KEPT_WINDOWS);
 }
 
 /* Lists the runs of theta that make up the chunk, for the codec. Words that the iterator staged are
@@ -81,7 +76,6 @@ static bool open_job(const pl_host_round *host, pl_worker *worker, size_t index,
                   .spec = spec,
                   .worker = worker,
                   .index = index,
-                  .window = window,
                   .words = words,
                   .shard = pl_shard(plan, window, plan->rank),
                   .result = host->results + index,
@@ -99,10 +93,10 @@ static bool open_job(const pl_host_round *host, pl_worker *worker, size_t index,
 static bool encode(job *work, pl_sparse entries, pl_buffer *storage, pl_span *packet) {
     if (work->spec->plan.ranks == 1)
         return true;
-    pl_coding coding = work->spec->codec == PULSE_CODEC_FAST ? PL_CODING_PLAIN : PL_CODING_MODELLED;
+    pl_coding coding = pl_coding_of(work->host->effort, work->index);
     bool encoded = pl_encode(&work->worker->codec, coding, &work->chunk, entries, storage, packet,
                              &work->worker->error);
-    pl_record_time(work->worker, PL_ENCODE);
+    pl_record_time(work->worker, (pl_phase)(PL_ENCODE + coding));
     return encoded;
 }
 
@@ -175,9 +169,11 @@ bool pl_select_chunk(const pl_host_round *host, pl_worker *worker, size_t chunk)
 
     bool ours = pl_contains(work.shard, chunk);
     if (ours && !spec->rule.add_own) {
-        if (!reserve(&work, kept_slot(&work), values_size(entries.count)))
+        float *kept = pl_buffer_reserve(&work.result->own_values, values_size(entries.count),
+                                        host->in_flight, &worker->error);
+        if (!kept)
             return false;
-        memcpy(kept_slot(&work)->data, entries.values, entries.count * sizeof(float));
+        memcpy(kept, entries.values, entries.count * sizeof(float));
     }
     pl_record_time(worker, PL_SELECT);
     if (ours && spec->plan.algorithm->has_owners)
@@ -220,7 +216,8 @@ static bool add_up_in_order(job *work, const pl_span *packets) {
     memset(dense, 0, words * PL_WORD * sizeof *dense);
     for (int rank = 0; rank < plan->ranks; rank++) {
         if (rank == plan->rank) {
-            kernels->accumulate(dense, words, work->result->own, kept_slot(work)->data);
+            kernels->accumulate(dense, words, work->result->own, work->result->own_values.data);
+            pl_buffer_release(&work->result->own_values, work->host->in_flight);
             continue;
         }
         if (!decode(work, packets[rank], rank, &work->scratch))

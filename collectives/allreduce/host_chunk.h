@@ -5,18 +5,17 @@
 
 #include "allreduce/workers.h"
 
-/* The buffers that each chunk of a window has: one for its packet of entries, one for its packet of
- * sums, and PL_KEPT_WINDOWS that keep this rank's values until they are added up. */
+/* The buffers that each chunk of a window has, for its packets. */
 enum {
     PL_ENTRIES_SLOT,
     PL_SUMS_SLOT,
-    PL_KEPT_SLOT,
-    PL_CHUNK_SLOTS = PL_KEPT_SLOT + PL_KEPT_WINDOWS
+    PL_CHUNK_SLOTS
 };
 
 /* The results for one chunk, which are kept until commit. */
 typedef struct pl_chunk_result {
     uint64_t *own; /* the mask of this rank's entries */
+    pl_buffer own_values; /* only until they have been added up */
     pl_sparse sums;
     double squares;
 } pl_chunk_result;
@@ -25,7 +24,9 @@ typedef struct pl_chunk_result {
 typedef struct pl_host_round {
     const pl_round_spec *spec;
     pl_workspace *workspace;
+    pl_workspace *in_flight;
     pl_packets *packets;      /* of the stage that is running */
+    double effort;            /* likewise */
     pl_chunk_result *results; /* for each chunk */
     pl_arena *arena;          /* holds the masks and sums of `results` */
     pl_buffer *slots;         /* PL_CHUNK_SLOTS for each chunk of a window */

@@ -1,66 +1,89 @@
 #include "allreduce/message_body.h"
 
-#include "codec/plain.h"
+typedef struct contents {
+    unsigned lane;
+    size_t window;
+    uint64_t metadata[2];
+    size_t metadata_count;
+    const pl_span *packets;
+    size_t count;
+} contents;
 
-/* Returns the section's size. With `out` NULL, it only measures. */
-static size_t write_section(uint64_t metadata, const pl_span *packets, size_t count,
-                            pl_span *payload, uint8_t *out) {
-    if (count == 0)
-        return 0;
+/* Returns the message's size. With `out` NULL, it only measures. */
+static size_t write_contents(const contents *what, bool on_device, uint8_t *out) {
+    size_t size = what->metadata_count * sizeof *what->metadata;
     if (out)
-        pl_store64(out, metadata);
-    size_t size = sizeof metadata;
-    if (payload)
-        *payload =
-            (pl_span){packets->data + packets->size - pl_padded_packet_size(packets->size), 0};
-    for (const pl_span *packet = packets; packet < packets + count; packet++) {
+        memcpy(out, what->metadata, size);
+    for (const pl_span *packet = what->packets; packet < what->packets + what->count; packet++) {
         uint8_t unused[8];
         uint8_t *length = out ? out + size : unused;
         size += (size_t)(pl_put_varint(length, packet->size) - length);
-        if (payload) {
-            payload->size += pl_padded_packet_size(packet->size);
-            continue;
-        }
-        if (out && packet->size > 0)
+        if (out && !on_device && packet->size > 0)
             memcpy(out + size, packet->data, packet->size);
-        size += packet->size;
+        size += on_device ? 0 : packet->size;
     }
     return size;
 }
 
-static size_t write_body(const pl_round_spec *round, pl_stage stage, const pl_packets *packets,
-                         int peer, pl_device_payload *payload, uint8_t *out) {
-    const pl_plan *plan = &round->plan;
-    pl_range theirs = pl_shard(plan, stage.select, peer);
-    size_t sums = plan->algorithm->has_owners ? pl_shard(plan, stage.add_up, plan->rank).count : 0;
-    size_t size = write_section(
-        packets->fingerprint, packets->entries_out + theirs.first % plan->window_chunks,
-        theirs.count, round->packets_on_device ? &payload->sections[0] : NULL, out);
-    return size + write_section(packets->in_union, packets->sums_out, sums,
-                                round->packets_on_device ? &payload->sections[1] : NULL,
-                                out ? out + size : NULL);
+/* On the device, a window's padded packets lie end to end. */
+static pl_span payload_of(const contents *what) {
+    const pl_span *first = what->packets;
+    pl_span payload = {first->data + first->size - pl_padded_packet_size(first->size), 0};
+    for (size_t i = 0; i < what->count; i++)
+        payload.size += pl_padded_packet_size(first[i].size);
+    return payload;
 }
 
-bool pl_write_bodies(pl_channel *channel, const pl_round_spec *round, pl_stage stage,
-                     const pl_packets *packets, size_t *sizes) {
-    const pl_plan *plan = &round->plan;
-    bool shared = !plan->algorithm->has_owners;
-    int bodies = shared ? 1 : plan->ranks;
-    pl_device_payload payload = {0};
-    for (int peer = 0; peer < bodies; peer++)
-        sizes[peer] = shared || peer != plan->rank
-                          ? write_body(round, stage, packets, peer, &payload, NULL)
-                          : 0;
-    if (!pl_channel_prepare(channel, sizes, shared))
+static bool queue(pl_mailbox *box, const pl_round_spec *round, int peer, const contents *what) {
+    bool on_device = round->packets_on_device;
+    pl_message *message =
+        pl_new_message(box, peer, what->lane, write_contents(what, on_device, NULL));
+    if (!message)
         return false;
-    for (int peer = 0; peer < plan->ranks; peer++) {
-        if (peer < bodies && sizes[peer] > 0)
-            write_body(round, stage, packets, peer, &payload, pl_channel_next_body(channel, peer));
-        if (peer != plan->rank)
-            *pl_channel_next_payload(channel, peer) = payload;
-    }
-    pl_channel_seal(channel);
+    write_contents(what, on_device, message->data);
+    if (on_device)
+        message->payload = payload_of(what);
+    /* Sums stay on the device until commit, whatever becomes of their window. */
+    message->payload_tag = what->lane == PL_ENTRIES_LANE ? what->window : UINT64_MAX;
+    pl_queue_outgoing(box, message);
     return true;
+}
+
+static size_t entries_metadata_count(const pl_plan *plan, size_t window) {
+    return window + 1 == plan->windows ? 2 : 1;
+}
+
+static bool write_entries(pl_mailbox *box, const pl_round_spec *round, size_t window,
+                          const pl_packets *packets, uint64_t selected) {
+    const pl_plan *plan = &round->plan;
+    bool has_owners = plan->algorithm->has_owners;
+    for (int turn = 1; turn < (has_owners ? plan->ranks : 2); turn++) {
+        int peer = (plan->rank + turn) % plan->ranks;
+        pl_range theirs = pl_shard(plan, window, peer);
+        const contents what = {PL_ENTRIES_LANE,
+                               window,
+                               {packets->fingerprint, selected},
+                               entries_metadata_count(plan, window),
+                               packets->entries_out + theirs.first % plan->window_chunks,
+                               theirs.count};
+        if (!queue(box, round, has_owners ? peer : PL_ALL_PEERS, &what))
+            return false;
+    }
+    return true;
+}
+
+bool pl_write_messages(pl_mailbox *box, const pl_round_spec *round, pl_stage stage,
+                       const pl_packets *packets, uint64_t selected) {
+    const pl_plan *plan = &round->plan;
+    if (plan->ranks == 1)
+        return true;
+    const contents sums = {PL_SUMS_LANE,        stage.add_up,
+                           {packets->in_union}, 1,
+                           packets->sums_out,   pl_shard(plan, stage.add_up, plan->rank).count};
+    if (plan->algorithm->has_owners && sums.count > 0 && !queue(box, round, PL_ALL_PEERS, &sums))
+        return false;
+    return stage.select >= plan->windows ||
+           write_entries(box, round, stage.select, packets, selected);
 }
 
 static bool read_packet(pl_span *body, pl_span *payload, pl_span *packet) {
@@ -75,42 +98,43 @@ static bool read_packet(pl_span *body, pl_span *payload, pl_span *packet) {
                          pl_take(payload, size, packet));
 }
 
-static bool read_section(pl_span *body, pl_span *payload, uint64_t *metadata, pl_span *packets,
-                         size_t count, size_t stride) {
-    if (count > 0 && !pl_take_into(body, metadata, sizeof *metadata))
+/* Reads `count` packets into items `stride` apart. */
+static bool read_message(const pl_message *message, bool on_device, uint64_t *metadata,
+                         size_t metadata_count, pl_span *packets, size_t count, size_t stride) {
+    pl_span body = {message->data, message->size};
+    pl_span payload = message->payload;
+    if (!pl_take_into(&body, metadata, metadata_count * sizeof *metadata))
         return false;
     for (size_t i = 0; i < count; i++)
-        if (!read_packet(body, payload, &packets[i * stride]))
+        if (!read_packet(&body, on_device ? &payload : NULL, &packets[i * stride]))
             return false;
-    return !payload || payload->size == 0;
+    return body.size == 0 && payload.size == 0;
 }
 
-bool pl_read_bodies(pl_channel *channel, const pl_round_spec *round, pl_stage stage,
-                    pl_packets *packets, uint64_t *fingerprints, uint64_t *in_union) {
+bool pl_read_messages(pl_mailbox *box, const pl_round_spec *round, pl_stage stage,
+                      pl_packets *packets, pl_metadata *metadata) {
     const pl_plan *plan = &round->plan;
     size_t ours = pl_shard(plan, stage.add_up, plan->rank).count;
-    if (ours == 0 && stage.collect >= plan->windows)
-        return true;
     for (int peer = 0; peer < plan->ranks; peer++) {
         if (peer == plan->rank)
             continue;
-        pl_span body;
-        if (!pl_channel_body(channel, peer, &body))
-            return false;
-        pl_device_payload payload = *pl_channel_received_payload(channel, peer);
         pl_range theirs = pl_shard(plan, stage.collect, peer);
+        uint64_t of_entries[2] = {0};
         uint64_t their_union = 0;
-        if (!read_section(&body, round->packets_on_device ? &payload.sections[0] : NULL,
-                          &fingerprints[peer], packets->entries_in + peer, ours,
-                          (size_t)plan->ranks) ||
-            !read_section(&body, round->packets_on_device ? &payload.sections[1] : NULL,
-                          &their_union, packets->sums_in + theirs.first % plan->window_chunks,
-                          theirs.count, 1) ||
-            body.size > 0)
-            return pl_fail(&channel->error, PULSE_ERROR_CORRUPT,
+        if ((ours > 0 &&
+             !read_message(pl_peek(box, peer, PL_ENTRIES_LANE), round->packets_on_device, of_entries,
+                           entries_metadata_count(plan, stage.add_up), packets->entries_in + peer,
+                           ours, (size_t)plan->ranks)) ||
+            (theirs.count > 0 &&
+             !read_message(pl_peek(box, peer, PL_SUMS_LANE), round->packets_on_device, &their_union,
+                           1, packets->sums_in + theirs.first % plan->window_chunks, theirs.count,
+                           1)))
+            return pl_fail(box->error, PULSE_ERROR_CORRUPT,
                            "rank %d: a message from rank %d does not hold the packets it should",
                            plan->rank, peer);
-        *in_union += their_union;
+        metadata->fingerprints[peer] = of_entries[0];
+        metadata->selected += of_entries[1];
+        metadata->in_union += their_union;
     }
     return true;
 }

@@ -1,16 +1,7 @@
-/* Exchange x carries what stage x - 1 made, and announces the size of what stage x made.
- * With lag 1:
- *
- *     stage x selects window x                    its entries travel in exchange x + 1
- *     stage x adds up window x - 3                an owner's sums travel in exchange x + 1
- *     stage x collects the sums of window x - 6
- *
- * A round of one window has nothing to overlap, and takes fewer exchanges with lag 0. */
 #include "allreduce/pipeline.h"
 
 #include <stdlib.h>
 
-#include "allreduce/message_body.h"
 #include "base/clock.h"
 #include "comm/agreement.h"
 
@@ -18,9 +9,7 @@ enum {
     STREAM_ELEMENTS = 4 << 20 /* from this size on, commit's stores to `out` bypass the cache */
 };
 
-static const size_t HEADER_EXCHANGE = SIZE_MAX; /* one before 0 */
-
-_Static_assert(sizeof(pl_sketch) == sizeof((pl_call_header){0}.sketch), "a header holds a sketch");
+static const size_t NO_WINDOW = SIZE_MAX;
 
 static int own_rank(const pl_pipeline *self) {
     return pulse_comm_rank(self->comm);
@@ -34,15 +23,15 @@ bool pl_pipeline_init(pl_pipeline *pipeline, pulse_comm *comm, pl_backend *backe
     *pipeline =
         (pl_pipeline){.comm = comm,
                       .limits = pl_default_limits,
-                      .fingerprints = calloc((size_t)pulse_comm_size(comm), sizeof(uint64_t)),
+                      .metadata = {calloc((size_t)pulse_comm_size(comm), sizeof(uint64_t))},
                       .backend = backend};
-    return pipeline->fingerprints != NULL;
+    return pipeline->metadata.fingerprints != NULL;
 }
 
 void pl_pipeline_destroy(pl_pipeline *pipeline) {
     pl_buffer_release(&pipeline->round.tensors.memory, &pipeline->comm->workspace);
     pl_buffer_release(&pipeline->spans, &pipeline->comm->workspace);
-    free(pipeline->fingerprints);
+    free(pipeline->metadata.fingerprints);
 }
 
 /* Sets the arithmetic, and the header that the other ranks will compare with theirs. */
@@ -77,11 +66,9 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
 void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *backend) {
     pulse_comm *comm = pipeline->comm;
     pipeline->began = pl_now();
-    pipeline->next = HEADER_EXCHANGE;
-    pipeline->vote = HEADER_EXCHANGE - 2; /* not known yet, and so never reached */
-    pipeline->lag = 0;
-    pipeline->awaiting = false;
-    pipeline->prepared = false;
+    pipeline->has_opened = pipeline->has_agreed = pipeline->has_plan = false;
+    pipeline->selected = pipeline->added_up = pipeline->collected = 0;
+    pipeline->metadata.selected = pipeline->metadata.in_union = 0;
     pipeline->stats = (pulse_stats)PULSE_STATS_INIT;
     memset(pipeline->seconds, 0, sizeof pipeline->seconds);
     atomic_store(&pipeline->abort_asked, false);
@@ -96,36 +83,38 @@ void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *b
         describe_round(pipeline, call);
 }
 
-static bool needs_sketch(const pl_call_header *header, int ranks) {
-    return header->algorithm == PULSE_ALGORITHM_AUTO && ranks >= 3;
-}
-
-/* Adds the sketch and the momentum's fingerprint to the header, and opens the channel. This is
- * separate from pl_pipeline_begin because sampling on a device waits for the caller's stream. */
-static void finish_header(pl_pipeline *self) {
+/* Adds the momentum's fingerprint to the header, and opens the channel. This is separate from
+ * pl_pipeline_begin because sampling on a device waits for the caller's stream. */
+static void open_channel(pl_pipeline *self) {
     pl_call_header *header = &self->comm->headers[own_rank(self)];
-    pl_backend *backend = self->backend;
-    pl_error error = self->comm->channel.error;
-    if (error.status == PULSE_OK && needs_sketch(header, rank_count(self)))
-        backend->sketch(backend, (pl_sketch *)header->sketch, &error);
-    if (error.status == PULSE_OK && header->mu != 0 && rank_count(self) > 1)
-        backend->sample_momentum(backend, &header->momentum, &error);
+    pl_error *error = &self->comm->channel.error;
+    if (error->status == PULSE_OK && header->mu != 0 && rank_count(self) > 1)
+        self->backend->sample_momentum(self->backend, &header->momentum, error);
     pl_open_with_header(self->comm);
-    self->comm->channel.error = error;
+    self->has_opened = true;
 }
 
-static const pl_algorithm *agreed_algorithm(const pl_call_header *headers, int ranks) {
-    if (needs_sketch(headers, ranks))
-        return pl_choose_algorithm((const pl_sketch *)headers->sketch, sizeof *headers, ranks,
-                                   headers->elements);
-    return headers->algorithm == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
+static const pl_algorithm *choose_algorithm(const pl_pipeline *self) {
+    const pl_channel *channel = &self->comm->channel;
+    pulse_algorithm wanted = self->comm->config.algorithm;
+    if (wanted != PULSE_ALGORITHM_AUTO)
+        return wanted == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
+    return pl_choose_algorithm(&self->history, self->round.tensors.elements, rank_count(self),
+                               channel->agreed_speed, channel->uses_streams ? 0.5 : 1);
+}
+
+/* A round that stays on GPUs has a plan of its own. A rank for which that is possible must see the
+ * other ranks' headers before it can start. */
+static bool may_stay_on_devices(const pl_pipeline *self) {
+    const pl_call_header *own = &self->comm->headers[own_rank(self)];
+    return own->codec == PULSE_CODEC_FAST && own->on_device;
 }
 
 /* Returns whether every rank does all its work on elements and packets on a GPU. */
-static bool stays_on_devices(const pl_call_header *headers, int ranks) {
-    bool stays = headers->codec == PULSE_CODEC_FAST;
-    for (int rank = 0; rank < ranks; rank++)
-        stays &= headers[rank].on_device;
+static bool stays_on_devices(const pl_pipeline *self) {
+    bool stays = may_stay_on_devices(self);
+    for (int rank = 0; stays && rank < rank_count(self); rank++)
+        stays = self->comm->headers[rank].on_device;
     return stays;
 }
 
@@ -147,20 +136,16 @@ static bool make_packet_lists(pl_pipeline *self) {
 
 static bool plan_round(pl_pipeline *self) {
     pl_round_spec *round = &self->round;
-    const pl_call_header *headers = self->comm->headers;
     int ranks = rank_count(self);
-    const pl_algorithm *algorithm = agreed_algorithm(headers, ranks);
-    bool on_devices = stays_on_devices(headers, ranks);
+    const pl_algorithm *algorithm = choose_algorithm(self);
+    bool on_devices = stays_on_devices(self);
     pl_limits limits = self->limits;
     if (on_devices)
         limits.min_window_chunks = PL_MAX(limits.min_window_chunks, limits.device_window_chunks);
     round->plan = pl_make_plan(&limits, algorithm, round->tensors.elements, own_rank(self), ranks);
     round->rule.add_own = ranks <= 2 && !algorithm->has_owners;
-    round->codec = headers->codec;
     round->packets_on_device = on_devices && self->comm->channel.link.carries_device_payloads;
-    size_t windows = round->plan.windows;
-    self->lag = windows > 1;
-    self->vote = windows - 1 + (2 + self->lag) * (algorithm->has_owners ? 2 : 1);
+    self->has_plan = true;
     return make_packet_lists(self) &&
            self->backend->begin(self->backend, &self->comm->channel.error);
 }
@@ -170,8 +155,8 @@ static bool plan_round(pl_pipeline *self) {
 static bool check_theta(pl_pipeline *self, size_t window) {
     const pl_plan *plan = &self->round.plan;
     pl_mismatch mismatch;
-    self->fingerprints[plan->rank] = self->own_fingerprints[window % PL_KEPT_WINDOWS];
-    if (window >= plan->windows || !pl_find_mismatch(self->fingerprints, sizeof(uint64_t),
+    self->metadata.fingerprints[plan->rank] = self->own_fingerprints[window % PL_KEPT_WINDOWS];
+    if (window >= plan->windows || !pl_find_mismatch(self->metadata.fingerprints, sizeof(uint64_t),
                                                      sizeof(uint64_t), plan->ranks, &mismatch))
         return true;
     pl_range chunks = pl_window_chunks(plan, window);
@@ -200,90 +185,151 @@ static bool check_momentum(pl_pipeline *self) {
                    mismatch.odd, mismatch.usual);
 }
 
-static bool run_stage(pl_pipeline *self) {
+static bool all_peers_have_sent(const pl_pipeline *self, unsigned lane) {
+    for (int peer = 0; peer < rank_count(self); peer++)
+        if (peer != own_rank(self) && !pl_peek(&self->comm->channel.box, peer, lane))
+            return false;
+    return true;
+}
+
+static void consume_from_all_peers(pl_pipeline *self, unsigned lane) {
+    for (int peer = 0; peer < rank_count(self); peer++)
+        if (peer != own_rank(self))
+            pl_consume(&self->comm->channel.box, peer, lane);
+}
+
+static double choose_effort(const pl_pipeline *self) {
+    const pl_channel *channel = &self->comm->channel;
+    pulse_codec codec = self->comm->config.codec;
+    if (codec != PULSE_CODEC_AUTO || rank_count(self) == 1)
+        return codec == PULSE_CODEC_SMALL ? PL_CODING_MODELLED : PL_CODING_PLAIN;
+    if (self->forced_effort > 0)
+        return self->forced_effort;
+    return pl_choose_effort(&self->costs, &self->round.plan,
+                            pl_bytes_per_second(pl_channel_speed(channel)),
+                            pl_channel_overlap(channel));
+}
+
+/* Takes each kind of work that can be done now. */
+static pl_stage next_stage(pl_pipeline *self) {
     pl_channel *channel = &self->comm->channel;
     const pl_plan *plan = &self->round.plan;
-    size_t delay = 2 + self->lag;
-    pl_stage stage = {.select = self->next,
-                      .add_up = self->next - delay,
-                      .collect = plan->algorithm->has_owners ? self->next - 2 * delay : SIZE_MAX};
+    pl_stage stage = {NO_WINDOW, NO_WINDOW, NO_WINDOW, .retired = self->added_up};
+    if (self->round.packets_on_device)
+        stage.retired = PL_MIN(stage.retired, pl_oldest_unsent_window(&channel->exchanges));
+    if (self->selected < plan->windows && self->selected - stage.retired < PL_KEPT_WINDOWS &&
+        pl_channel_has_room(channel))
+        stage.select = self->selected;
+    if (self->has_agreed && self->added_up < self->selected &&
+        all_peers_have_sent(self, PL_ENTRIES_LANE))
+        stage.add_up = self->added_up;
+    if (plan->algorithm->has_owners && self->collected < self->added_up &&
+        all_peers_have_sent(self, PL_SUMS_LANE))
+        stage.collect = self->collected;
+    return stage;
+}
+
+static void count_stage(pl_pipeline *self, pl_stage stage, const double *seconds) {
+    if (self->comm->config.codec == PULSE_CODEC_AUTO && rank_count(self) > 1)
+        pl_record_costs(&self->costs, &self->round.plan, stage, &self->packets, seconds);
+    for (size_t phase = 0; phase < PL_PHASES; phase++)
+        self->seconds[phase] += seconds[phase];
+    self->stats.entries_sent += self->packets.selected;
+    self->metadata.in_union += self->packets.in_union;
+    if (stage.select != NO_WINDOW)
+        self->own_fingerprints[self->selected++ % PL_KEPT_WINDOWS] = self->packets.fingerprint;
+    if (stage.add_up != NO_WINDOW) {
+        consume_from_all_peers(self, PL_ENTRIES_LANE);
+        self->added_up++;
+    }
+    if (stage.collect != NO_WINDOW) {
+        consume_from_all_peers(self, PL_SUMS_LANE);
+        self->collected++;
+    }
+}
+
+static void run_stage(pl_pipeline *self, pl_stage stage) {
+    pl_channel *channel = &self->comm->channel;
+    double seconds[PL_PHASES] = {0};
+    stage.effort = choose_effort(self);
+    if (!pl_read_messages(&channel->box, &self->round, stage, &self->packets, &self->metadata) ||
+        !check_theta(self, stage.add_up) || (stage.add_up == 0 && !check_momentum(self)) ||
+        !self->backend->run(self->backend, stage, &self->packets, seconds, &channel->error))
+        return;
+    count_stage(self, stage, seconds);
 
     double start = pl_now();
-    if (!pl_read_bodies(channel, &self->round, stage, &self->packets, self->fingerprints,
-                        &self->stats.entries_union) ||
-        !check_theta(self, stage.add_up) || (stage.add_up == 0 && !check_momentum(self)))
-        return false;
-    self->seconds[PL_DECODE] += pl_now() - start;
-
-    if (!self->backend->run(self->backend, stage, &self->packets, self->seconds, &channel->error))
-        return false;
-    self->own_fingerprints[stage.select % PL_KEPT_WINDOWS] = self->packets.fingerprint;
-    self->stats.entries_sent += self->packets.selected;
-    self->stats.entries_union += self->packets.in_union;
-
-    start = pl_now();
-    bool packed =
-        pl_write_bodies(channel, &self->round, stage, &self->packets, self->comm->body_sizes);
+    pl_write_messages(&channel->box, &self->round, stage, &self->packets, self->stats.entries_sent);
     self->seconds[PL_ENCODE] += pl_now() - start;
-    return packed;
 }
 
-/* Does the work that precedes the next exchange. A rank that has failed does no more work, and
- * tells the others in that exchange. */
-static bool prepare(pl_pipeline *self) {
-    self->prepared = true;
-    if (self->next == HEADER_EXCHANGE) {
-        finish_header(self);
+static bool fail_if_aborted(pl_pipeline *self) {
+    return atomic_load(&self->abort_asked) &&
+           !pl_fail(&self->comm->channel.error, PULSE_ERROR_ABORTED, "rank %d aborted the round",
+                    own_rank(self));
+}
+
+static bool step(void *context) {
+    pl_pipeline *self = context;
+    pl_channel *channel = &self->comm->channel;
+    if (fail_if_aborted(self))
         return true;
-    }
-    if (self->comm->channel.error.status != PULSE_OK || atomic_load(&self->abort_asked))
+    if (!self->has_agreed && pl_channel_has_openings(channel) &&
+        !(self->has_agreed = pl_compare_headers(self->comm)))
+        return true;
+    if (!self->has_plan && !self->has_agreed && may_stay_on_devices(self))
         return false;
-    if (self->next == 0 && !(pl_compare_headers(self->comm) && plan_round(self)))
-        return false;
-    return run_stage(self);
-}
+    if (!self->has_plan && !plan_round(self))
+        return true;
 
-static void post(pl_pipeline *self) {
-    if (atomic_load(&self->abort_asked))
-        pl_fail(&self->comm->channel.error, PULSE_ERROR_ABORTED, "rank %d aborted the round",
-                own_rank(self));
-    pl_channel_post(&self->comm->channel);
-    self->awaiting = true;
-    self->prepared = self->next++ == self->vote;
+    pl_stage stage = next_stage(self);
+    if (stage.select == NO_WINDOW && stage.add_up == NO_WINDOW && stage.collect == NO_WINDOW)
+        return false;
+    run_stage(self, stage);
+    const pl_plan *plan = &self->round.plan;
+    if ((plan->algorithm->has_owners ? self->collected : self->added_up) == plan->windows)
+        pl_channel_vote_yes(channel, false);
+    return true;
 }
 
 static void fill_statistics(pl_pipeline *self) {
+    const pl_channel *channel = &self->comm->channel;
     pulse_stats *stats = &self->stats;
     uint64_t ranks = (uint64_t)rank_count(self);
     uint64_t both_ways = 2 * sizeof(float) * (uint64_t)self->round.tensors.elements;
     stats->elements = self->round.tensors.elements;
-    stats->bytes_sent = self->comm->channel.bytes_sent;
-    stats->bytes_received = self->comm->channel.bytes_received;
+    stats->entries_union = self->metadata.in_union;
+    stats->bytes_sent = channel->box.bytes_sent;
+    stats->bytes_received = channel->box.bytes_received;
     stats->dense_ring_bytes = both_ways - (both_ways + ranks - 1) / ranks;
     stats->algorithm = self->round.plan.algorithm->id;
     stats->select_seconds = self->seconds[PL_SELECT];
-    stats->encode_seconds = self->seconds[PL_ENCODE];
+    for (size_t coding = 0; coding < PL_CODINGS; coding++)
+        stats->encode_seconds += self->seconds[PL_ENCODE + coding];
     stats->decode_seconds = self->seconds[PL_DECODE];
     double work = stats->select_seconds + stats->encode_seconds + stats->decode_seconds;
     double rest = pl_now() - self->began - work;
     stats->wait_seconds = PL_MAX(rest, 0);
+    size_t crossings = 1U + self->round.plan.algorithm->has_owners + may_stay_on_devices(self);
+    stats->round_trips = pl_channel_round_trips(channel, crossings);
+    stats->round_trip_seconds = pl_round_trip_seconds(channel->agreed_speed);
+    stats->link_bytes_per_second = pl_bytes_per_second(channel->agreed_speed);
 }
 
 pl_progress pl_pipeline_advance(pl_pipeline *pipeline) {
-    for (;;) {
-        if (!pipeline->prepared && (pipeline->lag || !pipeline->awaiting))
-            prepare(pipeline);
-        if (!pipeline->awaiting) {
-            post(pipeline);
-            continue;
-        }
-        pl_progress progress = pl_channel_poll(&pipeline->comm->channel);
-        if (progress != PL_ARRIVED)
-            return progress;
-        pipeline->awaiting = false;
-        if (pipeline->next == pipeline->vote + 1) {
-            fill_statistics(pipeline);
-            return PL_ARRIVED;
-        }
+    fail_if_aborted(pipeline);
+    if (!pipeline->has_opened)
+        open_channel(pipeline);
+    pl_progress progress = pl_channel_run(&pipeline->comm->channel, step, pipeline);
+    if (progress != PL_PENDING && pipeline->backend->end)
+        pipeline->backend->end(pipeline->backend);
+    if (progress == PL_ARRIVED) {
+        const pulse_stats *stats = &pipeline->stats;
+        fill_statistics(pipeline);
+        pl_remember_round(&pipeline->history,
+                          (pl_round_totals){stats->elements,
+                                            stats->entries_sent + pipeline->metadata.selected,
+                                            stats->entries_union});
     }
+    return progress;
 }

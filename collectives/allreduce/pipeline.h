@@ -1,19 +1,26 @@
-/* Runs a round up to its commit. The ranks compare call headers; then select, send and add up one
- * window after another; and then vote, in a last exchange that shows whether any rank failed. The
- * pipeline only reads the caller's buffers. It ends either with the back end ready to commit, or
- * with the channel's error set. */
+/* Runs a round up to its commit. A rank sends its call header, and then selects and sends one window
+ * after another, without waiting for the others. It adds up each window once all ranks' entries for
+ * it have come, and votes once it has the sums of all. The pipeline only reads the caller's buffers.
+ * It ends either with the back end ready to commit, or with the channel's error set. */
 #ifndef PL_PIPELINE_H
 #define PL_PIPELINE_H
 
 #include "allreduce/backend.h"
+#include "allreduce/choose_algorithm.h"
+#include "allreduce/choose_coding.h"
+#include "allreduce/message_body.h"
 #include "comm/comm.h"
 
 typedef struct pl_pipeline {
     /* These last as long as the communicator. */
     pulse_comm *comm;
     pl_limits limits;
-    uint64_t *fingerprints; /* each rank's fingerprint of theta, in one window */
-    pl_buffer spans;        /* the arrays of `packets` */
+    pl_metadata metadata; /* its totals belong to the current round */
+    pl_buffer spans;      /* the arrays of `packets` */
+    pl_history history;
+    pl_coding_costs costs;
+    /* Tests set this, to mix codings whatever the link's speed. It takes effect if above 0. */
+    double forced_effort;
 
     /* The rest belongs to the current round. */
     pl_backend *backend;
@@ -21,11 +28,13 @@ typedef struct pl_pipeline {
     pl_packets packets;
     atomic_bool abort_asked; /* any thread may set it */
 
-    size_t next;   /* the exchange to post next, counted from the one after the header's */
-    size_t vote;   /* the number of the last exchange */
-    size_t lag;    /* 1 if a stage runs while the exchange before it is on the wire */
-    bool awaiting; /* the exchange before `next` has not yet arrived */
-    bool prepared; /* the stage for `next` has run */
+    bool has_opened;
+    bool has_agreed; /* all call headers have come, and are alike */
+    bool has_plan;
+    /* How many windows have had each kind of work. */
+    size_t selected;
+    size_t added_up;
+    size_t collected;
     uint64_t own_fingerprints[PL_KEPT_WINDOWS];
 
     double began;

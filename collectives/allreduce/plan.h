@@ -1,7 +1,7 @@
 /* How a round is cut into chunks and windows. All ranks derive the same plan from the call header.
  *
  * A chunk is the unit of one thread's work and of one packet, and fits a core's cache. A window is
- * a run of chunks that are sent together. One window is computed while its neighbours are on the
+ * a run of chunks that are sent together. One window is computed while earlier ones are on the
  * wire. Sizes are in words of 64 elements. */
 #ifndef PL_PLAN_H
 #define PL_PLAN_H
@@ -13,9 +13,9 @@ typedef struct pl_limits {
     size_t chunk_words;          /* the most words in a chunk, up to PL_CHUNK_WORDS */
     size_t min_window_chunks;    /* enough to keep threads busy */
     size_t device_window_chunks; /* the minimum on GPUs, to amortise kernel launches */
-    size_t max_window_chunks;    /* bounds memory in flight, and the time between exchanges */
-    size_t windows;              /* the target: more overlap better, but each costs a round trip */
-    size_t exchange_words;       /* the most that all messages of one exchange may cover */
+    size_t max_window_chunks;    /* bounds the size of a message, and the time between two */
+    size_t windows;              /* the target: more overlap better, but each needs framing */
+    size_t exchange_words;       /* the most that one message from each rank may cover together */
 } pl_limits;
 
 extern const pl_limits pl_default_limits;

@@ -9,6 +9,7 @@
 #include "allreduce/statistics.h"
 #include "base/clock.h"
 #include "base/interrupt.h"
+#include "comm/agreement.h"
 #include "comm/log.h"
 
 /* Sets the default floating-point modes, in which the results are defined: keep subnormals, and
@@ -65,6 +66,7 @@ static void advance(pulse_round *round, bool wait) {
         comm->allreduce->stats = comm->allreduce->pipeline.stats;
     } else if (progress == PL_STOPPED) {
         comm->round_state = PL_FAILED;
+        pl_agree_on_round_number(comm);
         /* Free what this round allocated, so that it does not make a smaller round fail too. */
         if (comm->channel.error.status == PULSE_ERROR_MEMORY)
             pl_allreduce_release(comm->allreduce);
@@ -126,7 +128,7 @@ pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle
     const pulse_transport *transport = &comm->channel.link.transport;
     round->in_background = (transport->flags & PULSE_TRANSPORT_ANY_THREAD) &&
                            pl_thread_start(&round->thread, run_in_background, round);
-    if (!round->in_background && transport->test)
+    if (!round->in_background && (comm->channel.uses_streams || transport->test))
         advance(round, false);
     *handle = round;
     return PULSE_OK;

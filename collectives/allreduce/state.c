@@ -9,7 +9,7 @@ pl_allreduce *pl_allreduce_create(pulse_comm *comm) {
     if (!self)
         return NULL;
     self->round.comm = comm;
-    self->workers = (pl_workers){comm, pl_link_advance};
+    self->workers = (pl_workers){comm, pl_channel_advance};
     self->stats = (pulse_stats)PULSE_STATS_INIT;
     self->host = pl_make_host_backend(&self->workers, &comm->workspace);
     if (pl_pipeline_init(&self->pipeline, comm, self->host) && self->host)
@@ -37,7 +37,6 @@ void pl_allreduce_release_buffers(pl_allreduce *self) {
     self->host->release(self->host);
     if (self->device)
         self->device->release(self->device);
-    pl_channel_release(&comm->channel);
 }
 
 void pl_allreduce_release(pl_allreduce *self) {

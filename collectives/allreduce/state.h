@@ -25,6 +25,7 @@ typedef struct pl_allreduce {
     pulse_stats stats;   /* of the last round that all ranks accepted */
     uint64_t names_hash; /* of the next round's tensor names, if Python has set it; else 0 */
     bool warned_of_density;
+    bool warned_of_tcp;
 } pl_allreduce;
 
 /* Returns NULL if out of memory. */
@@ -32,7 +33,7 @@ pl_allreduce *pl_allreduce_create(pulse_comm *comm);
 /* NULL is ignored. */
 void pl_allreduce_destroy(pl_allreduce *self);
 
-/* Frees the memory that rounds reuse, the channel's included. */
+/* Frees the memory that rounds reuse. */
 void pl_allreduce_release(pl_allreduce *self);
 /* Like pl_allreduce_release, but keeps the tensor list, which a round that has just been accepted
  * still needs. */

@@ -22,11 +22,11 @@ typedef struct pl_worker {
     double seconds[PL_PHASES];
 } pl_worker;
 
-/* One worker for each thread. Set `comm` and `advance_link`, and zero the rest. */
+/* One worker for each thread. Set `comm` and `advance_channel`, and zero the rest. */
 typedef struct pl_workers {
     pulse_comm *comm;
-    /* Points to pl_link_advance, which the CUDA library cannot link to directly. */
-    void (*advance_link)(pl_link *link);
+    /* Points to pl_channel_advance, which the CUDA library cannot link to directly. */
+    void (*advance_channel)(pl_channel *channel);
     pl_worker *all;
     int count;
 } pl_workers;
@@ -40,7 +40,7 @@ void pl_workers_destroy(pl_workers *workers);
 /* Lets the transport advance. The thread that runs a stage calls this often, since MPI moves data
  * only while it is called. */
 static inline void pl_keep_transport_moving(const pl_workers *workers) {
-    workers->advance_link(&workers->comm->channel.link);
+    workers->advance_channel(&workers->comm->channel);
 }
 
 /* Runs one job. On failure it sets worker->error and returns false. */

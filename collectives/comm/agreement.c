@@ -5,7 +5,7 @@
 
 #include "comm/log.h"
 
-_Static_assert(sizeof(pl_call_header) == 192, "the header is a wire format, and has no padding");
+_Static_assert(sizeof(pl_call_header) == 64, "the header is a wire format, and has no padding");
 
 static const char *const forms[] = {"a lossless pulse_allreduce (theta is NULL)",
                                     "a gated pulse_allreduce", "pulse_outer_step", NULL};
@@ -39,9 +39,15 @@ static const field fields[] = {
     {"mu", AT(mu), NULL, "", true},
     {"mantissa_bits", AT(mantissa_bits), NULL, ""},
     {"gate_scale", AT(gate_scale), NULL, "", true},
-    {"codec", AT(codec), pl_codec_names, ""},
     {"algorithm", AT(algorithm), pl_algorithm_names, ""},
 };
+
+enum {
+    BROADCAST_FIELDS = 2, /* a broadcast compares only the first of them */
+    ROUND_FIELDS = sizeof fields / sizeof *fields
+};
+
+static const field codec_field = {"codec", AT(codec), pl_codec_names, ""};
 
 bool pl_find_mismatch(const void *values, size_t size, size_t stride, int ranks,
                       pl_mismatch *found) {
@@ -77,41 +83,65 @@ static void format_field(const field *what, const pl_call_header *header, char *
             snprintf(text, capacity, "%s", what->names[i]);
 }
 
-static bool check_headers(const pl_call_header *headers, int ranks, pl_error *error) {
-    for (const field *what = fields; what < fields + sizeof fields / sizeof *fields; what++) {
-        pl_mismatch mismatch = {0};
-        if (!pl_find_mismatch((const char *)headers + what->offset, what->size, sizeof *headers,
-                              ranks, &mismatch))
-            continue;
-        char odd[48];
-        char usual[48];
-        format_field(what, &headers[mismatch.odd], odd, sizeof odd);
-        format_field(what, &headers[mismatch.usual], usual, sizeof usual);
-        return pl_fail(error, PULSE_ERROR_MISMATCH,
-                       "%s differs between ranks: rank %d has %s, and rank %d has %s%s", what->name,
-                       mismatch.odd, odd, mismatch.usual, usual, what->advice);
+static bool fail_to_agree(const field *what, const pl_call_header *headers, pl_mismatch mismatch,
+                          pl_error *error) {
+    char odd[48];
+    char usual[48];
+    format_field(what, &headers[mismatch.odd], odd, sizeof odd);
+    format_field(what, &headers[mismatch.usual], usual, sizeof usual);
+    return pl_fail(error, PULSE_ERROR_MISMATCH,
+                   "%s differs between ranks: rank %d has %s, and rank %d has %s%s", what->name,
+                   mismatch.odd, odd, mismatch.usual, usual, what->advice);
+}
+
+static bool check_field(const field *what, const pl_call_header *headers, int ranks,
+                        pl_error *error) {
+    pl_mismatch mismatch = {0};
+    return !pl_find_mismatch((const char *)headers + what->offset, what->size, sizeof *headers,
+                             ranks, &mismatch) ||
+           fail_to_agree(what, headers, mismatch, error);
+}
+
+/* PULSE_CODEC_SMALL was once the default, so a program may ask for it on some ranks and leave the
+ * default on others. Only PULSE_CODEC_FAST must be on all ranks or none. */
+static bool check_codecs(const pl_call_header *headers, int ranks, pl_error *error) {
+    int count[2] = {0};
+    int first[2] = {0};
+    for (int rank = ranks - 1; rank >= 0; rank--) {
+        count[headers[rank].codec == PULSE_CODEC_FAST]++;
+        first[headers[rank].codec == PULSE_CODEC_FAST] = rank;
     }
-    return true;
+    bool usual = count[0] == count[1] ? first[1] == 0 : count[1] > count[0];
+    return count[!usual] == 0 ||
+           fail_to_agree(&codec_field, headers, (pl_mismatch){first[!usual], first[usual]}, error);
 }
 
 void pl_open_with_header(pulse_comm *comm) {
-    pl_channel_open(&comm->channel, &comm->headers[pulse_comm_rank(comm)],
-                    pl_call_header_size(pulse_comm_size(comm)));
+    pl_channel_open(&comm->channel, &comm->headers[pulse_comm_rank(comm)], sizeof *comm->headers);
+}
+
+static void read_headers(pulse_comm *comm) {
+    for (int rank = 0; rank < pulse_comm_size(comm); rank++)
+        memcpy(&comm->headers[rank], comm->channel.box.peers[rank].opening, sizeof *comm->headers);
 }
 
 bool pl_compare_headers(pulse_comm *comm) {
-    for (int peer = 0; peer < pulse_comm_size(comm); peer++) {
-        pl_span body;
-        if (peer == pulse_comm_rank(comm))
-            continue;
-        if (!pl_channel_body(&comm->channel, peer, &body))
+    const pl_call_header *headers = comm->headers;
+    int ranks = pulse_comm_size(comm);
+    read_headers(comm);
+    for (size_t i = 0; i < (headers->is_broadcast ? BROADCAST_FIELDS : ROUND_FIELDS); i++)
+        if (!check_field(&fields[i], headers, ranks, &comm->channel.error))
             return false;
-        memcpy(&comm->headers[peer], body.data, body.size);
-        /* Adopt the highest round number, so that a mismatch in it is reported only once. Weights
-         * that really differ are still caught by their fingerprint. */
-        comm->rounds_committed = PL_MAX(comm->rounds_committed, comm->headers[peer].round);
-    }
-    return check_headers(comm->headers, pulse_comm_size(comm), &comm->channel.error);
+    return check_codecs(headers, ranks, &comm->channel.error);
+}
+
+void pl_agree_on_round_number(pulse_comm *comm) {
+    if (comm->channel.error.status != PULSE_ERROR_MISMATCH ||
+        !pl_channel_has_openings(&comm->channel))
+        return;
+    read_headers(comm);
+    for (int rank = 0; rank < pulse_comm_size(comm); rank++)
+        comm->rounds_committed = PL_MAX(comm->rounds_committed, comm->headers[rank].round);
 }
 
 pulse_status pl_fail_on_all_ranks(pulse_comm *comm, pulse_status status, const char *message) {
@@ -119,10 +149,10 @@ pulse_status pl_fail_on_all_ranks(pulse_comm *comm, pulse_status status, const c
     if (usable != PULSE_OK)
         return usable;
     comm->round_state = PL_IDLE;
-    pl_open_with_header(comm);
+    comm->channel.error = (pl_error){0};
     pl_fail(&comm->channel.error, status, "rank %d: %s", pulse_comm_rank(comm), message);
-    pl_channel_post(&comm->channel);
-    pl_channel_wait(&comm->channel);
+    pl_open_with_header(comm);
+    pl_channel_finish(&comm->channel, NULL, NULL);
     pl_log_failure(comm);
     return pl_report(&comm->channel.error);
 }

@@ -4,14 +4,18 @@
 
 #include "comm/comm.h"
 
-/* Opens the channel with this rank's call header from comm->headers, for the next post to send.
- * Clears the channel's error. */
+/* Opens the channel, with this rank's call header from comm->headers as its opening. */
 void pl_open_with_header(pulse_comm *comm);
 
-/* Call this once the exchange of headers has arrived. It reads the other ranks' headers into
- * comm->headers. If they differ, it sets the channel's error, which names the first field that
- * differs and a rank that stands out. */
+/* Call this once all openings have arrived. It reads the other ranks' headers into comm->headers.
+ * If they differ, it sets the channel's error, which names the first field that differs and a rank
+ * that stands out. */
 bool pl_compare_headers(pulse_comm *comm);
+
+/* Call this after a round has failed. If the ranks differed, all adopt the highest round number, so
+ * that a mismatch in it is reported only once. Weights that really differ are still caught by their
+ * fingerprint. */
+void pl_agree_on_round_number(pulse_comm *comm);
 
 /* Collective, in place of the round or broadcast that the other ranks are in. Every rank's call
  * then fails with this status and message, or with those of a lower rank that has failed too. */

@@ -2,16 +2,22 @@
 #ifndef PL_CALL_HEADER_H
 #define PL_CALL_HEADER_H
 
-#include <stddef.h>
 #include <stdint.h>
 
-/* The struct's memory layout is its wire format. A broadcast sets only is_broadcast and root. */
+/* The struct's memory layout is its wire format. A broadcast sets only is_broadcast and root, and
+ * its root also the two fields that the unions name for it. */
 typedef struct pl_call_header {
     uint64_t round; /* rounds committed so far */
-    uint64_t elements;
+    union {
+        uint64_t elements;
+        uint64_t patch_size; /* 0 if the root has no patch to send */
+    };
     uint64_t tensors;
     uint64_t boundaries; /* a hash of the tensors' counts */
-    uint64_t momentum;   /* the momentum's fingerprint, or 0 if mu is 0 */
+    union {
+        uint64_t momentum; /* the momentum's fingerprint, or 0 if mu is 0 */
+        uint64_t digest;   /* of the root's weights */
+    };
     float gate_scale;
     float lr;
     float mu;
@@ -24,12 +30,6 @@ typedef struct pl_call_header {
     uint8_t is_broadcast;
     uint8_t zero;
     uint32_t root;
-    uint8_t sketch[128]; /* this rank's pl_sketch, for choosing the all-reduce algorithm */
 } pl_call_header;
-
-/* With fewer than three ranks there is no algorithm to choose, so the sketch is left off. */
-static inline size_t pl_call_header_size(int ranks) {
-    return ranks < 3 ? offsetof(pl_call_header, sketch) : sizeof(pl_call_header);
-}
 
 #endif

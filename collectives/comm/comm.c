@@ -19,14 +19,16 @@ typedef struct handshake {
     pl_affinity affinity;
 } handshake;
 
+_Static_assert(sizeof(handshake) == PL_OPENING_MAX, "the handshake is the largest opening");
+
 bool pl_comm_init(pulse_comm *comm, const pulse_transport *transport, pl_error *error) {
     pl_read_environment(transport->rank, &comm->environment, error);
-    comm->workspace.rank = transport->rank;
-    if (!pl_channel_init(&comm->channel, transport, &comm->workspace, comm->environment.kernels))
+    comm->workspace.rank = comm->in_flight.rank = transport->rank;
+    if (!pl_channel_init(&comm->channel, transport, &comm->in_flight,
+                         comm->environment.kernels->hash))
         return false;
     comm->headers = calloc((size_t)transport->ranks, sizeof *comm->headers);
-    comm->body_sizes = calloc((size_t)transport->ranks, sizeof *comm->body_sizes);
-    if (!comm->headers || !comm->body_sizes)
+    if (!comm->headers)
         pl_out_of_memory(transport->rank, error);
     return true;
 }
@@ -35,7 +37,6 @@ void pl_comm_finish(pulse_comm *comm) {
     pl_pool_destroy(comm->pool);
     pl_channel_destroy(&comm->channel);
     free(comm->headers);
-    free(comm->body_sizes);
 }
 
 bool pl_comm_configure(pulse_comm *comm, const pulse_config *config, pl_error *error) {
@@ -49,6 +50,7 @@ bool pl_comm_configure(pulse_comm *comm, const pulse_config *config, pl_error *e
     }
     comm->workspace.limit = config->workspace_limit;
     comm->channel.link.timeout_ms = config->timeout_ms;
+    pl_channel_limit(&comm->channel, config->workspace_limit);
     comm->config = *config;
     return true;
 }
@@ -57,13 +59,8 @@ static bool read_handshakes(pulse_comm *comm, pl_affinity *affinities) {
     pl_channel *channel = &comm->channel;
     int rank = pulse_comm_rank(comm);
     for (int peer = 0; peer < pulse_comm_size(comm); peer++) {
-        pl_span body;
         handshake theirs;
-        if (peer == rank)
-            continue;
-        if (!pl_channel_body(channel, peer, &body))
-            return false;
-        memcpy(&theirs, body.data, sizeof theirs);
+        memcpy(&theirs, channel->box.peers[peer].opening, sizeof theirs);
         if (theirs.wire_version != WIRE_VERSION)
             return pl_fail(&channel->error, PULSE_ERROR_MISMATCH,
                            "the wire format differs between ranks: rank %d has version %llu, and "
@@ -76,29 +73,40 @@ static bool read_handshakes(pulse_comm *comm, pl_affinity *affinities) {
     return true;
 }
 
-/* A rank that has failed still takes part in both exchanges, to tell the others. */
+typedef struct connection {
+    pulse_comm *comm;
+    const pulse_config *config;
+    pl_affinity *affinities;
+} connection;
+
+/* The vote's flag says that this rank's transport has streams. */
+static bool accept_peers(void *context) {
+    const connection *self = context;
+    pl_channel *channel = &self->comm->channel;
+    if (!pl_channel_has_openings(channel))
+        return false;
+    if (read_handshakes(self->comm, self->affinities) &&
+        pl_comm_configure(self->comm, self->config, &channel->error))
+        pl_channel_vote_yes(channel, channel->link.transport.send != NULL);
+    return true;
+}
+
 bool pl_comm_connect(pulse_comm *comm, const pulse_config *config, pl_error *error) {
     pl_channel *channel = &comm->channel;
     const handshake ours = {WIRE_VERSION, pl_own_affinity()};
-    pl_affinity *affinities = calloc((size_t)pulse_comm_size(comm), sizeof *affinities);
-    if (affinities)
-        affinities[pulse_comm_rank(comm)] = ours.affinity;
-    else
+    connection self = {comm, config, calloc((size_t)pulse_comm_size(comm), sizeof(pl_affinity))};
+    if (!self.affinities)
         pl_out_of_memory(pulse_comm_rank(comm), error);
 
     channel->link.timeout_ms = config->timeout_ms;
-    pl_channel_open(channel, &ours, sizeof ours);
     channel->error = *error;
-    pl_channel_post(channel);
-    pl_progress progress = pl_channel_wait(channel);
-    if (progress == PL_ARRIVED) {
-        if (affinities && read_handshakes(comm, affinities))
-            pl_comm_configure(comm, config, &channel->error);
-        pl_channel_post(channel);
-        progress = pl_channel_wait(channel);
-    }
-    free(affinities);
+    pl_channel_open(channel, &ours, sizeof ours);
+    pl_progress progress = pl_channel_finish(channel, accept_peers, &self);
+    free(self.affinities);
     *error = channel->error;
+    channel->uses_streams = true;
+    for (int rank = 0; rank < pulse_comm_size(comm); rank++)
+        channel->uses_streams &= pl_channel_flag(channel, rank);
     return progress == PL_ARRIVED;
 }
 

@@ -5,7 +5,7 @@
 #include "base/pool.h"
 #include "comm/call_header.h"
 #include "comm/config.h"
-#include "transport/framed_channel.h"
+#include "transport/channel.h"
 
 /* While a round is open, the communicator can be used for nothing else. */
 typedef enum pl_round_state {
@@ -21,11 +21,11 @@ struct pulse_comm {
     int default_threads;
     pl_pool *pool;
     pl_workspace workspace;
+    /* Memory whose amount depends on timing: messages, and what waits for their answers. It has no
+     * limit, since the channel's budget bounds it. */
+    pl_workspace in_flight;
     pl_channel channel;
-
-    /* These two arrays have an item for each rank, and belong to the collective under way. */
-    pl_call_header *headers;
-    size_t *body_sizes;
+    pl_call_header *headers; /* each rank's, of the collective under way */
 
     uint64_t rounds_committed;
     pl_round_state round_state;

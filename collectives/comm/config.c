@@ -9,7 +9,7 @@ enum {
     MAX_THREADS = 1024
 };
 
-const char *const pl_codec_names[] = {"small", "fast", NULL};
+const char *const pl_codec_names[] = {"small", "fast", "auto", NULL};
 const char *const pl_algorithm_names[] = {"auto", "allgather", "split", NULL};
 
 static bool check_range(const char *name, long long value, long long high, pl_error *error) {
@@ -28,7 +28,7 @@ static bool check_config(const pulse_config *config, pl_error *error) {
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "timeout_ms is %lld; use 0 to wait for ever",
                        (long long)config->timeout_ms);
     return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
-           check_range("codec", (int)config->codec, PULSE_CODEC_FAST, error) &&
+           check_range("codec", (int)config->codec, PULSE_CODEC_AUTO, error) &&
            check_range("algorithm", (int)config->algorithm, PULSE_ALGORITHM_SPLIT, error) &&
            check_range("threads", config->threads, MAX_THREADS, error) &&
            check_range("log_level", (int)config->log_level, PULSE_LOG_INFO, error);

@@ -1,5 +1,8 @@
-/* pulse_sync_broadcast: sends a patch, and an anchor if needed, over a communicator's channel. A
- * rank that fails still takes part in each exchange, until the channel stops all ranks together. */
+/* pulse_sync_broadcast: sends a patch, and an anchor if needed, over a communicator's channel.
+ *
+ * Each of the two is a collective call of its own. The root sends every receiver one share of the
+ * bytes, straight after its call header, and the receivers forward their shares to each other as
+ * they come. A rank that the patch does not fit raises the flag of its vote, to ask for the anchor. */
 #include <stdlib.h>
 
 #include "base/interrupt.h"
@@ -11,146 +14,134 @@
 #include "sync/patch_write.h"
 
 enum {
-    WINDOW = 8 << 20 /* bytes that leave the root in one exchange */
+    MESSAGE_BYTES = 120 << 10 /* small enough that forwarding starts soon */
 };
 
-/* What each rank tells all the others. */
-typedef struct announcement {
-    uint64_t size;   /* from the root: the size of the patch that it sends next, or 0 */
-    uint64_t digest; /* from the root: the digest of its weights */
-    uint64_t wants;  /* from another rank: non-zero if it wants that patch */
-} announcement;
+/* One rank's part in sending a patch. */
+typedef struct party {
+    bool receives;
+    pl_range share;  /* the bytes that the root sends to it */
+    size_t sent;     /* to it, by this rank */
+    size_t received; /* of its share, by this rank */
+} party;
 
 typedef struct broadcast {
     pulse_sync *sync;
+    pulse_comm *comm;
     pl_channel *channel;
     int rank;
     int ranks;
     int root;
-    size_t *sizes; /* `sizes`, `bodies` and `announcements` have an item for each rank */
-    pl_span *bodies;
-    announcement *announcements;
-
     pl_checkpoint weights;
     /* The patch that was received, or on the root the anchor that it made. */
     pulse_patch *own_patch;
     pl_application application;
-    pl_error error; /* a local error, which the next exchange reports to all ranks */
+    uint64_t step;
+    pl_error error; /* a local error, to be reported to all ranks */
+
+    /* The rest belongs to one of the two calls. */
+    bool is_anchor;
+    bool has_agreed;
+    party *parties; /* for each rank */
+    uint8_t *bytes; /* of the patch, on the root and the receivers */
+    size_t size;
 } broadcast;
 
-static bool healthy(const broadcast *self) {
-    return self->error.status == PULSE_OK && self->channel->error.status == PULSE_OK;
+static bool is_root(const broadcast *self) {
+    return self->rank == self->root;
 }
 
-static bool exchange(broadcast *self) {
+static void report_own_error(broadcast *self) {
     if (self->error.status != PULSE_OK)
         pl_fail(&self->channel->error, self->error.status, "rank %d: %s", self->rank,
                 self->error.text);
-    pl_channel_post(self->channel);
-    return pl_channel_wait(self->channel) == PL_ARRIVED;
 }
 
-/* Sends self->bodies[peer] to each peer. One exchange announces the sizes, and the next carries the
- * bytes. */
-static bool send_bodies(broadcast *self) {
-    for (int peer = 0; peer < self->ranks; peer++)
-        self->sizes[peer] = self->bodies[peer].size;
-    if (healthy(self) && pl_channel_prepare(self->channel, self->sizes, false)) {
-        for (int peer = 0; peer < self->ranks; peer++)
-            if (peer != self->rank && self->sizes[peer] > 0)
-                memcpy(pl_channel_next_body(self->channel, peer), self->bodies[peer].data,
-                       self->sizes[peer]);
-        pl_channel_seal(self->channel);
-    }
-    bool announced = exchange(self);
-    return announced && exchange(self);
+static void divide_patch(broadcast *self, size_t size) {
+    size_t receivers = 0;
+    for (int rank = 0; rank < self->ranks; rank++)
+        receivers += self->parties[rank].receives;
+    size_t index = 0;
+    for (party *each = self->parties; each < self->parties + self->ranks; each++)
+        *each = (party){each->receives,
+                        each->receives ? pl_even_part(size, receivers, index++) : (pl_range){0}};
+    self->size = size;
 }
 
-static void receive(broadcast *self, int peer, void *to, size_t size) {
-    pl_span body;
-    if (peer == self->rank || !healthy(self) || !pl_channel_body(self->channel, peer, &body))
-        return;
-    if (body.size != size)
-        pl_fail(&self->error, PULSE_ERROR_CORRUPT, "a message from rank %d has the wrong size",
-                peer);
-    else if (size > 0)
-        memcpy(to, body.data, size);
-}
-
-/* Gives every rank all the announcements. A last, empty exchange reports any failure, so all ranks
- * that continue have the same ones. */
-static bool allgather_announcements(broadcast *self, announcement own) {
-    self->announcements[self->rank] = own;
-    for (int peer = 0; peer < self->ranks; peer++)
-        self->bodies[peer] =
-            (pl_span){(const uint8_t *)&self->announcements[self->rank], sizeof own};
-    if (!send_bodies(self))
-        return false;
-    for (int peer = 0; peer < self->ranks; peer++)
-        receive(self, peer, &self->announcements[peer], sizeof own);
-    return exchange(self);
-}
-
-/* Counts the ranks below `rank` that want the patch. Pass self->ranks to count them all. */
-static size_t receivers_before(const broadcast *self, int rank) {
-    size_t count = 0;
-    for (int peer = 0; peer < rank; peer++)
-        count += self->announcements[peer].wants != 0;
-    return count;
-}
-
-/* The range of the patch that `from` sends to `to` in a phase. In phase n the root scatters window
- * n among the receivers, and in phase n + 1 each receiver forwards its share to the others. */
-static pl_range range_sent(const broadcast *self, size_t phase, int from, int to) {
-    size_t size = self->announcements[self->root].size;
-    size_t window = from == self->root ? phase : phase - 1;
-    int owner = from == self->root ? to : from;
-    if (from == to || !self->announcements[to].wants || !self->announcements[owner].wants ||
-        window >= pl_ceil_div(size, WINDOW))
+/* Gives the bytes that this rank has for a peer and has not queued yet. */
+static pl_range unsent_to(const broadcast *self, int peer) {
+    const party *to = &self->parties[peer];
+    const party *own = &self->parties[self->rank];
+    if (peer == self->rank || !to->receives)
         return (pl_range){0};
-    pl_range part =
-        pl_even_part(PL_MIN(size - window * WINDOW, WINDOW), receivers_before(self, self->ranks),
-                     receivers_before(self, owner));
-    part.first += window * WINDOW;
-    return part;
+    pl_range have = is_root(self) ? to->share : (pl_range){own->share.first, own->received};
+    return (pl_range){have.first + to->sent, have.count - to->sent};
 }
 
-/* Sends the root's patch to the ranks that want it. Each of those gets it in self->own_patch,
- * unless it has failed. */
-static bool distribute_patch(broadcast *self, const pulse_patch *patch) {
-    size_t size = self->announcements[self->root].size;
-    bool receives = self->announcements[self->rank].wants;
-    uint8_t *bytes = receives ? malloc(size) : patch ? patch->store.data : NULL;
-    pl_store store = {.data = bytes, .capacity = receives ? size : 0, .size = size};
-    if (receives && !bytes)
-        pl_no_memory(&self->error);
-    bool going = true;
-    size_t phases = pl_ceil_div(size, WINDOW) + (receivers_before(self, self->ranks) > 1);
-    for (size_t phase = 0; phase < phases && going; phase++) {
-        for (int peer = 0; peer < self->ranks; peer++) {
-            pl_range out = range_sent(self, phase, self->rank, peer);
-            self->bodies[peer] = bytes ? (pl_span){bytes + out.first, out.count} : (pl_span){0};
-        }
-        going = send_bodies(self);
-        for (int peer = 0; peer < self->ranks && going && receives && bytes; peer++) {
-            pl_range in = range_sent(self, phase, peer, self->rank);
-            receive(self, peer, bytes + in.first, in.count);
+/* Queues a message for each peer that there are bytes for. Returns whether there was any. */
+static bool send_some(broadcast *self) {
+    bool sent = false;
+    for (int peer = 0; peer < self->ranks; peer++) {
+        pl_range unsent = unsent_to(self, peer);
+        if (unsent.count == 0 || (!sent && !pl_channel_has_room(self->channel)))
+            continue;
+        size_t size = PL_MIN(unsent.count, MESSAGE_BYTES);
+        pl_message *message = pl_new_message(&self->channel->box, peer, 0, size);
+        if (!message)
+            return true;
+        memcpy(message->data, self->bytes + unsent.first, size);
+        pl_queue_outgoing(&self->channel->box, message);
+        self->parties[peer].sent += size;
+        sent = true;
+    }
+    return sent;
+}
+
+/* Reads the messages that have arrived. Returns whether there was any. */
+static bool receive_some(broadcast *self) {
+    pl_mailbox *box = &self->channel->box;
+    bool received = false;
+    for (int peer = 0; peer < self->ranks; peer++) {
+        party *owner = &self->parties[peer == self->root ? self->rank : peer];
+        for (const pl_message *message; (message = pl_peek(box, peer, 0)); received = true) {
+            if (!self->parties[self->rank].receives ||
+                message->size > owner->share.count - owner->received)
+                return !pl_fail(&self->error, PULSE_ERROR_CORRUPT,
+                                "a message from rank %d has the wrong size", peer);
+            memcpy(self->bytes + owner->share.first + owner->received, message->data, message->size);
+            owner->received += message->size;
+            pl_consume(box, peer, 0);
         }
     }
-    if (receives && going && healthy(self))
-        self->own_patch = pl_patch_from(store, &self->error);
-    else
-        pl_store_close(&store);
-    return going;
+    return received;
+}
+
+static bool has_done_its_part(const broadcast *self) {
+    for (int rank = 0; rank < self->ranks; rank++) {
+        const party *each = &self->parties[rank];
+        if (unsent_to(self, rank).count > 0 ||
+            (self->parties[self->rank].receives && each->received < each->share.count))
+            return false;
+    }
+    /* Checking a patch takes long, and the transport does not advance meanwhile. */
+    return is_root(self) || !pl_channel_has_unsent(self->channel);
+}
+
+static void agree(broadcast *self) {
+    self->has_agreed = pl_compare_headers(self->comm);
+    if (!self->has_agreed || is_root(self))
+        return;
+    divide_patch(self, self->comm->headers[self->root].patch_size);
+    if (self->parties[self->rank].receives && self->size > 0 && !(self->bytes = malloc(self->size)))
+        pl_no_memory(&self->error);
 }
 
 /* Prepares to apply the received patch, if there is one and it fits. Returns true if this rank
  * needs an anchor instead. */
 static bool prepare_or_need_anchor(broadcast *self) {
     pl_error cause = {0};
-    if (!healthy(self) ||
-        (self->own_patch &&
-         pl_prepare(self->sync, self->own_patch, &self->weights, &self->application, &cause)))
+    if (self->own_patch &&
+        pl_prepare(self->sync, self->own_patch, &self->weights, &self->application, &cause))
         return false;
     pl_discard(&self->application);
     pulse_patch_destroy(self->own_patch);
@@ -159,70 +150,111 @@ static bool prepare_or_need_anchor(broadcast *self) {
         cause.status != PULSE_ERROR_WRONG_BASE && cause.status != PULSE_ERROR_MISMATCH)
         return pl_fail(&self->error, cause.status, "%s", cause.text);
     return pl_take_digests(self->sync, &self->weights, &self->error) &&
-           pl_weights_digest(&self->weights) != self->announcements[self->root].digest;
+           pl_weights_digest(&self->weights) != self->comm->headers[self->root].digest;
 }
 
-static announcement root_announcement(broadcast *self, const pulse_patch *patch) {
-    if (!pl_take_digests(self->sync, &self->weights, &self->error))
-        return (announcement){0};
+/* Checks what this rank has received against its weights. Returns true if it needs an anchor. */
+static bool prepare(broadcast *self) {
+    if (!self->parties[self->rank].receives)
+        return false;
+    if (self->bytes) {
+        const pl_store store = {.data = self->bytes, .capacity = self->size, .size = self->size};
+        self->bytes = NULL;
+        if (!(self->own_patch = pl_patch_from(store, &self->error)))
+            return false;
+        self->step = self->own_patch->header.step;
+    }
+    if (!self->is_anchor)
+        return prepare_or_need_anchor(self);
+    if (self->own_patch)
+        pl_prepare(self->sync, self->own_patch, &self->weights, &self->application, &self->error);
+    else
+        pl_fail(&self->error, PULSE_ERROR_CORRUPT, "the root sent no anchor");
+    return false;
+}
+
+static bool take_step(broadcast *self) {
+    if (!self->has_agreed && pl_channel_has_openings(self->channel)) {
+        agree(self);
+        return true;
+    }
+    if (!self->has_agreed)
+        return is_root(self) && send_some(self);
+    if (receive_some(self) || send_some(self))
+        return true;
+    if (!has_done_its_part(self))
+        return false;
+    pl_channel_vote_yes(self->channel, prepare(self));
+    return true;
+}
+
+static bool step(void *context) {
+    bool worked = take_step(context);
+    report_own_error(context);
+    return worked;
+}
+
+/* Collective. Sends the root's patch, if it has one, to the parties that receive. Returns false if
+ * all ranks have stopped with an error. */
+static bool distribute(broadcast *self, const pulse_patch *patch, uint64_t digest) {
+    size_t size = patch ? patch->header.size : 0;
+    self->comm->headers[self->rank] = (pl_call_header){
+        .patch_size = size, .digest = digest, .is_broadcast = 1, .root = (uint32_t)self->root};
+    self->has_agreed = false;
+    self->bytes = patch ? patch->store.data : NULL;
+    if (is_root(self) && self->parties)
+        divide_patch(self, size);
+    report_own_error(self);
+    pl_open_with_header(self->comm);
+    pl_progress progress = pl_channel_finish(self->channel, step, self);
+    if (!is_root(self))
+        free(self->bytes);
+    return progress == PL_ARRIVED;
+}
+
+static uint64_t digest_of_root(broadcast *self, const pulse_patch *patch) {
+    if (!is_root(self) || self->error.status != PULSE_OK ||
+        !pl_take_digests(self->sync, &self->weights, &self->error))
+        return 0;
     uint64_t digest = pl_weights_digest(&self->weights);
     if (patch && patch->header.digest != digest)
         pl_fail(&self->error, PULSE_ERROR_MISMATCH,
                 "the root's weights are not its patch's result");
-    return (announcement){patch ? patch->header.size : 0, digest};
-}
-
-static uint64_t make_anchor(broadcast *self, uint64_t step) {
-    self->own_patch =
-        pl_make_patch(self->sync, NULL, &self->weights, (pl_header){.step = step}, &self->error);
-    return self->own_patch ? self->own_patch->header.size : 0;
-}
-
-static bool compare_call_headers(broadcast *self, pulse_comm *comm) {
-    comm->headers[self->rank] = (pl_call_header){.is_broadcast = 1, .root = (uint32_t)self->root};
-    pl_open_with_header(comm);
-    if (!exchange(self))
-        return false;
-    if (healthy(self))
-        pl_compare_headers(comm);
-    return exchange(self);
+    return digest;
 }
 
 /* Returns true once every rank is ready to commit. Otherwise all ranks have stopped with an
  * error. */
 static bool run_protocol(broadcast *self, const pulse_patch *patch, pulse_sync_report *report) {
-    bool is_root = self->rank == self->root;
-    announcement own = is_root ? root_announcement(self, patch) : (announcement){.wants = true};
-    if (!allgather_announcements(self, own) ||
-        (self->announcements[self->root].size > 0 && !distribute_patch(self, patch)))
+    self->step = patch ? patch->header.step : PULSE_ANY_STEP;
+    for (int rank = 0; self->parties && rank < self->ranks; rank++)
+        self->parties[rank].receives = rank != self->root;
+    if (!distribute(self, patch, digest_of_root(self, patch)) || !self->parties)
         return false;
-    const pulse_patch *first = is_root ? patch : self->own_patch;
-    report->step = first ? first->header.step : PULSE_ANY_STEP;
+    report->step = self->step;
     if (patch)
         pl_count_entry(report, &patch->header);
 
-    own.wants = !is_root && prepare_or_need_anchor(self);
-    if (!allgather_announcements(self, own))
-        return false;
-    if (receivers_before(self, self->ranks) == 0)
+    for (int rank = 0; rank < self->ranks; rank++) {
+        self->parties[rank].receives = pl_channel_flag(self->channel, rank);
+        self->is_anchor |= self->parties[rank].receives;
+    }
+    if (!self->is_anchor)
         return true;
-    own.size = is_root ? make_anchor(self, report->step) : 0;
-    if (!allgather_announcements(self, own) ||
-        !distribute_patch(self, is_root ? self->own_patch : NULL))
-        return false;
-    if (is_root)
+    if (!is_root(self))
+        return distribute(self, NULL, 0);
+    self->own_patch = pl_make_patch(self->sync, NULL, &self->weights,
+                                    (pl_header){.step = report->step}, &self->error);
+    if (self->own_patch)
         pl_count_entry(report, &self->own_patch->header);
-    if (own.wants && self->own_patch)
-        pl_prepare(self->sync, self->own_patch, &self->weights, &self->application, &self->error);
-    return exchange(self);
+    return distribute(self, self->own_patch, 0);
 }
 
 static void accept_call(broadcast *self, const pulse_tensor *tensors, size_t count,
                         pulse_sync_report *report) {
     pl_error *error = &self->error;
-    self->bodies = calloc((size_t)self->ranks, sizeof *self->bodies);
-    self->announcements = calloc((size_t)self->ranks, sizeof *self->announcements);
-    if (!self->bodies || !self->announcements)
+    self->parties = calloc((size_t)self->ranks, sizeof *self->parties);
+    if (!self->parties)
         pl_no_memory(error);
     if (self->root < 0 || self->root >= self->ranks)
         pl_fail(error, PULSE_ERROR_ARGUMENT, "root is %d, and there are %d ranks", self->root,
@@ -242,16 +274,16 @@ pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
     if (status != PULSE_OK)
         return status;
     broadcast self = {.sync = sync,
+                      .comm = comm,
                       .channel = &comm->channel,
                       .rank = pulse_comm_rank(comm),
                       .ranks = pulse_comm_size(comm),
-                      .root = root,
-                      .sizes = comm->body_sizes};
+                      .root = root};
     pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
     comm->round_state = PL_IDLE;
+    comm->channel.error = (pl_error){0};
     accept_call(&self, tensors, count, report);
-    if (!compare_call_headers(&self, comm) || !self.bodies || !self.announcements ||
-        !run_protocol(&self, self.rank == root ? patch : NULL, &done)) {
+    if (!run_protocol(&self, self.rank == root ? patch : NULL, &done)) {
         status = pl_report(&comm->channel.error);
     } else if (self.application.patch) {
         /* Interrupts are held off, since one would leave the weights half written. */
@@ -266,7 +298,6 @@ pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
     pl_discard(&self.application);
     pulse_patch_destroy(self.own_patch);
     pl_checkpoint_free(&self.weights);
-    free(self.bodies);
-    free(self.announcements);
+    free(self.parties);
     return status;
 }

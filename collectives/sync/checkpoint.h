@@ -20,11 +20,11 @@ enum {
     PL_MOST_DIMENSIONS = 64
 };
 
-typedef enum pl_coding {
+typedef enum pl_record_coding {
     PL_SAME,
     PL_DELTAS,
     PL_RAW
-} pl_coding;
+} pl_record_coding;
 
 /* Where and how a patch stores one chunk. */
 typedef struct pl_record {
@@ -32,7 +32,7 @@ typedef struct pl_record {
     uint64_t check;
     uint32_t size;
     uint32_t changed;
-    pl_coding coding;
+    pl_record_coding coding;
 } pl_record;
 
 typedef struct pl_part {

@@ -177,7 +177,7 @@ static void take_records(reader *in, pl_part *part) {
     part->records = records;
     for (size_t chunk = 0; chunk < chunks && !in->fault; chunk++, in->records_left--) {
         pl_record *record = &records[chunk];
-        record->coding = (pl_coding)take_number(in, PL_RAW);
+        record->coding = (pl_record_coding)take_number(in, PL_RAW);
         require(in, part->has_base || record->coding == PL_RAW, "a chunk lacks its base");
         if (record->coding == PL_SAME)
             continue;

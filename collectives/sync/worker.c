@@ -27,7 +27,7 @@ uint64_t pl_chunk_digest(const pl_kernels *kernels, const uint8_t *elements, siz
     return sum;
 }
 
-static void set_record(const pl_sync_worker *worker, pl_chunk_job *job, pl_coding coding,
+static void set_record(const pl_sync_worker *worker, pl_chunk_job *job, pl_record_coding coding,
                        size_t size) {
     job->record.coding = coding;
     job->record.size = (uint32_t)size;

@@ -8,7 +8,6 @@
 #include "base/interrupt.h"
 
 enum {
-    MS_PER_KIB = 16, /* half a megabit a second */
     MIN_SLICE_KIB = 4
 };
 
@@ -41,7 +40,7 @@ static bool fail_if_interrupted(pl_link *link) {
 uint16_t pl_link_slice_kib(const pl_link *link) {
     if (link->forced_slice_kib)
         return link->forced_slice_kib;
-    int64_t kib = link->timeout_ms / MS_PER_KIB;
+    int64_t kib = link->timeout_ms / PL_MS_PER_KIB;
     return link->timeout_ms ? (uint16_t)PL_MIN(PL_MAX(kib, MIN_SLICE_KIB), UINT16_MAX) : UINT16_MAX;
 }
 
@@ -74,8 +73,7 @@ static void start_slices(pl_link *link) {
         transfer->exchange.timeout_ms = link->timeout_ms;
         pulse_status status = link->transport.start(link->transport.context, &transfer->exchange);
         link->in_flight = status == PULSE_OK && link->transport.test;
-        link->waited = 0;
-        link->last_poll = pl_now();
+        pl_link_note_progress(link);
         if (status != PULSE_OK)
             transport_failed(link, status);
         if (status != PULSE_OK || link->in_flight)
@@ -89,45 +87,92 @@ void pl_link_start(pl_link *link) {
         start_slices(link);
 }
 
-static bool pending(const pl_link *link) {
-    return link->in_flight && link->error.status == PULSE_OK;
+static bool works(const pl_link *link) {
+    return link->error.status == PULSE_OK;
 }
 
-void pl_link_advance(pl_link *link) {
-    if (!pending(link))
-        return;
-    int done = 0;
-    pulse_status status = link->transport.test(link->transport.context, &done);
-    link->last_poll = pl_now();
-    if (status != PULSE_OK) {
-        transport_failed(link, status);
-    } else if (done) {
-        link->in_flight = false;
-        link->transfer->slice++;
-        start_slices(link);
+bool pl_link_advance(pl_link *link) {
+    if (link->in_flight && works(link)) {
+        int done = 0;
+        pulse_status status = link->transport.test(link->transport.context, &done);
+        if (status != PULSE_OK) {
+            transport_failed(link, status);
+        } else if (done) {
+            link->in_flight = false;
+            link->transfer->slice++;
+            pl_link_note_progress(link);
+            start_slices(link);
+        }
     }
+    return !link->in_flight && works(link);
 }
 
-bool pl_link_poll(pl_link *link) {
-    double previous = link->last_poll;
-    size_t slice = link->transfer->slice;
-    pl_link_advance(link);
-    if (!pending(link) || fail_if_interrupted(link))
-        return true;
-    if (link->transfer->slice != slice)
+/* Checks what `send` or `receive` returned, and gives the bytes that it moved. */
+static size_t bytes_moved(pl_link *link, pulse_status status, size_t moved, size_t most) {
+    if (status != PULSE_OK)
+        transport_failed(link, status);
+    else if (moved > most)
+        pl_fail(&link->error, PULSE_ERROR_TRANSPORT,
+                "rank %d: the transport says that it moved %zu bytes, of at most %zu",
+                link->transport.rank, moved, most);
+    else if (moved > 0)
+        pl_link_note_progress(link);
+    return works(link) ? moved : 0;
+}
+
+size_t pl_link_send(pl_link *link, int peer, const void *data, size_t size) {
+    if (!works(link))
+        return 0;
+    size_t taken = 0;
+    pulse_status status = link->transport.send(link->transport.context, peer, data, size, &taken);
+    taken = bytes_moved(link, status, taken, size);
+    link->unsent += taken;
+    return taken;
+}
+
+size_t pl_link_receive(pl_link *link, int peer, void *data, size_t capacity) {
+    if (!works(link))
+        return 0;
+    size_t got = 0;
+    pulse_status status =
+        link->transport.receive(link->transport.context, peer, data, capacity, &got);
+    return bytes_moved(link, status, got, capacity);
+}
+
+void pl_link_flush(pl_link *link) {
+    size_t unsent = 0;
+    pulse_status status = works(link) && link->transport.progress
+                              ? link->transport.progress(link->transport.context, &unsent)
+                              : PULSE_OK;
+    if (status != PULSE_OK)
+        transport_failed(link, status);
+    else if (unsent < link->unsent)
+        pl_link_note_progress(link);
+    link->unsent = unsent;
+}
+
+void pl_link_note_progress(pl_link *link) {
+    link->waited = 0;
+    link->last_poll = pl_now();
+}
+
+bool pl_link_may_wait(pl_link *link) {
+    if (!works(link) || fail_if_interrupted(link))
         return false;
+    double previous = link->last_poll;
+    link->last_poll = pl_now();
     /* A transport may not advance while it is not polled, so one long gap between polls counts for
      * at most an eighth of the timeout. */
     double timeout = link->timeout_ms ? 1e-3 * (double)link->timeout_ms : INFINITY;
     link->waited += fmin(link->last_poll - previous, timeout / 8);
     if (link->waited < timeout)
-        return false;
+        return true;
     pl_fail(&link->error, PULSE_ERROR_TIMEOUT,
             "rank %d: no progress for %" PRId64 " ms (timeout_ms); another rank is dead, cut off "
             "or late",
             link->transport.rank, link->timeout_ms);
     cancel_exchange(link);
-    return true;
+    return false;
 }
 
 /* MPI moves data only while it is called, so sleeping costs speed on a fast link. Spinning costs

@@ -91,7 +91,7 @@ PL_DEVICE uint64_t hash_tile(const pl_hash_keys *keys, const float *held, unsign
 }
 
 /* Adds a checksum of each item's bytes to its digest. Each tile's hash is multiplied by an odd
- * weight that depends on its position and the item's source, so that order matters. */
+ * weight that depends on its position, so that order matters. */
 PL_KERNEL(4) digest_kernel(const pl_digest_args args) {
     const pl_item *item = args.items + launch_index(args.tiles);
     unsigned tile = blockIdx.x % args.tiles;
@@ -104,7 +104,7 @@ PL_KERNEL(4) digest_kernel(const pl_digest_args args) {
     load_rows((const float *)item->packet + before, own, held);
     uint64_t hash = hash_tile(args.keys, held, PL_TILE);
     if (threadIdx.x == 0)
-        atomicAdd(item->digest, hash * ((uint64_t)item->source << 32 | (2 * tile + 1)));
+        atomicAdd(item->digest, hash * (2 * tile + 1));
 }
 
 /* Adds the momentum's fingerprint to *args.fingerprint. Each tensor has `tiles` blocks, whose

@@ -141,10 +141,9 @@ typedef struct pl_gpu_chunk {
 typedef struct pl_geometry {
     const pl_gpu_tensor *tensors;
     const uint32_t *first_tensors; /* the tensor of each chunk's first element, and one more */
-    /* The first `longer` chunks have `words` + 1 words, but none above `most`. */
+    /* The first `longer` chunks have `words` + 1 words. */
     uint64_t words;
     uint64_t longer;
-    uint32_t most;
     uint32_t tiles; /* in each chunk */
 } pl_geometry;
 

@@ -28,8 +28,7 @@ PL_DEVICE unsigned launch_index(unsigned tiles) {
 }
 
 PL_DEVICE unsigned words_of(const pl_geometry *geometry, uint64_t chunk) {
-    uint64_t words = geometry->words + (chunk < geometry->longer);
-    return words < geometry->most ? (unsigned)words : geometry->most;
+    return (unsigned)geometry->words + (chunk < geometry->longer);
 }
 
 PL_DEVICE warp_tile own_warp_tile(const pl_geometry *geometry, uint64_t chunk) {

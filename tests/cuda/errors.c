@@ -5,7 +5,7 @@
 
 #include "base/bytes.h"
 #include "fixture.h"
-#include "transport/framed_channel.h"
+#include "transport/exchange.h"
 
 enum {
     COUNT = 6000
@@ -268,11 +268,11 @@ typedef struct forgery {
 } forgery;
 
 /* Changes a byte of rank 1's packet, and makes the message's checksum fit. */
-static bool forge(void *context, message *passing) {
+static bool forge(void *context, transit *passing) {
     enum {
-        HEADERS = 2 * sizeof(pl_frame),
+        HEADERS = 2 * sizeof(pl_batch_header),
         BODY = HEADERS + 8,
-        PACKET = BODY + 8 + 2
+        PACKET = BODY + 5 + 16 + 2 /* past the message's prefix, its metadata and the packet's size */
     };
     forgery *plan = context;
     if (passing->from != 1 || passing->size < PACKET + 130 || !plan->armed)

@@ -1,7 +1,7 @@
 subdir('emulator')
 
 cuda_support = static_library('cuda_support',
-  '../support/team.c',
+  '../support/network.c', '../support/team.c',
   'conformance.c',
   'errors.c',
   'large.c',

@@ -15,7 +15,7 @@ pulse_config config_for(const game *rules) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.algorithm =
         rules->kind == GAME_SPLIT ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
-    config.codec = rules->seed % 2 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL;
+    config.codec = rules->seed / 3 % 3;
     config.threads = 1;
     return config;
 }

@@ -16,7 +16,7 @@ typedef struct performance {
     bool finished[MOST_RANKS];
 } performance;
 
-static void spoil(fault_kind kind, message *passing, rng *random) {
+static void spoil(fault_kind kind, transit *passing, rng *random) {
     size_t at = random_below(random, passing->size);
     if (kind == FAULT_DELAY)
         passing->delay = 1e-4 * (double)random_below(random, 50);
@@ -30,7 +30,7 @@ static void spoil(fault_kind kind, message *passing, rng *random) {
     passing->is_broken |= kind == FAULT_BREAK;
 }
 
-static bool tamper(void *context, message *passing) {
+static bool tamper(void *context, transit *passing) {
     performance *show = context;
     schedule *plan = show->plan;
     if (show->is_rehearsal)
@@ -129,18 +129,18 @@ static void play(member *self) {
 }
 
 static ending run(performance show) {
-    team network = show.plan->network;
-    network.ranks = show.plan->rules.ranks;
-    network.body = play;
-    network.context = &show;
-    network.no_comm = true;
-    network.tamper = tamper;
-    if (!run_team(network))
+    team players = show.plan->network;
+    players.ranks = show.plan->rules.ranks;
+    players.body = play;
+    players.context = &show;
+    players.no_comm = true;
+    players.tamper = tamper;
+    if (!run_team(players))
         return ENDED_WRONG;
-    for (int rank = 0; rank < network.ranks; rank++)
+    for (int rank = 0; rank < players.ranks; rank++)
         if (!show.finished[rank])
             return ENDED_FATALLY;
-    for (int rank = 0; rank < network.ranks; rank++)
+    for (int rank = 0; rank < players.ranks; rank++)
         if (!EXPECT(show.failures[rank] == show.failures[0]))
             return ENDED_WRONG;
     return show.failures[0] ? ENDED_AFTER_RETRIES : ENDED_UNHARMED;

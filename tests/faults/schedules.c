@@ -25,9 +25,9 @@ static size_t chances(const schedule *plan, fault of) {
 }
 
 /* In the broadcast, rank 0 is the root, and rank 1 is stale. */
-static void inject_each_fault(game_kind kind) {
-    schedule plan = {{kind, 18, 3, 1500}, .network = {.small_windows = true}, .random = {1}};
-    if (!EXPECT(rehearse(&plan) && plan.messages > 10 && plan.allocations[0] > 10))
+static void inject_each_fault(game_kind kind, transport_kind transport) {
+    schedule plan = {{kind, 18, 3, 1500}, .network = {.transport = transport, .small_windows = true}, .random = {1}};
+    if (!EXPECT(rehearse(&plan) && plan.messages > 4 && plan.allocations[0] > 10))
         return;
     plan.fault_count = 1;
     fault *only = plan.faults;
@@ -45,7 +45,7 @@ static void draw(uint64_t seed) {
     int ranks = plan.rules.ranks = 2 + (int)random_below(&random, MOST_RANKS - 1);
     plan.rules.count = 1 + random_below(&random, 6000);
     plan.network.small_windows = random_below(&random, 2);
-    plan.network.blocking = random_below(&random, 3) == 0;
+    plan.network.transport = random_below(&random, TRANSPORT_KINDS);
     plan.network.any_thread = random_below(&random, 3) == 0;
     if (!EXPECT_THAT(rehearse(&plan), "the rehearsal of seed %" PRIu64, seed))
         return;
@@ -61,8 +61,10 @@ static void draw(uint64_t seed) {
 
 int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[1], "each") == 0) {
-        for (game_kind kind = 0; kind < GAME_KINDS; kind++)
-            inject_each_fault(kind);
+        for (game_kind kind = 0; kind < GAME_KINDS; kind++) {
+            inject_each_fault(kind, POLLED_EXCHANGES);
+            inject_each_fault(kind, STREAMS);
+        }
         EXPECT(endings[ENDED_UNHARMED] && endings[ENDED_AFTER_RETRIES] && endings[ENDED_FATALLY]);
     } else if (argc == 3) {
         uint64_t first = strtoull(argv[1], NULL, 10);

@@ -1,10 +1,13 @@
 /* Damaged messages, dead peers and failing transports. */
 #include <criterion/criterion.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "support/team.h"
 #include "support/trainer.h"
+#include "transport/stream.h"
 
 enum {
     COUNT = 2500,
@@ -15,10 +18,11 @@ typedef struct damage {
     size_t number; /* of the message from rank 1 to rank 2 */
     rng random;
     bool done;
+    bool had_body;
     atomic_int failed_ranks;
 } damage;
 
-static bool flip_a_bit(void *context, message *passing) {
+static bool flip_a_bit(void *context, transit *passing) {
     damage *plan = context;
     if (passing->from == 1 && passing->to == 2 && passing->number == plan->number) {
         size_t reach = random_below(&plan->random, 2) ? passing->size : 56; /* or the framing */
@@ -26,6 +30,7 @@ static bool flip_a_bit(void *context, message *passing) {
             random_below(&plan->random, 8 * (reach < passing->size ? reach : passing->size));
         passing->data[bit / 8] ^= (uint8_t)(1 << bit % 8);
         plan->done = true;
+        plan->had_body = passing->size > 2 * sizeof(pl_frame_header);
     }
     return true;
 }
@@ -51,28 +56,31 @@ static void step_through_damage(member *self) {
     free_trainer(&clean);
 }
 
-/* Only the vote, which has no body and two copies of its header, shrugs a flipped bit off. */
+/* Only a frame that has no body, and comes after the receiver's vote, shrugs a flipped bit off. It
+ * has two copies of its header. */
 Test(faults, a_flipped_bit_in_any_message_fails_all_ranks_and_a_retry_is_exact) {
     for (uint64_t seed = 0; seed < 24; seed++) {
         pulse_config config = PULSE_CONFIG_INIT;
         config.timeout_ms = 30000;
         config.algorithm = seed & 1 ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
         config.codec = seed & 2 ? PULSE_CODEC_FAST : PULSE_CODEC_SMALL;
-        int failed_ranks = RANKS;
+        size_t noticed = 0;
         for (size_t number = 2;; number++) {
             damage plan = {.number = number, .random = {seed * 100 + number}};
             cr_assert(run_team((team){.ranks = RANKS,
                                       .body = step_through_damage,
                                       .context = &plan,
                                       .config = &config,
+                                      .transport = seed & 8 ? STREAMS : POLLED_EXCHANGES,
                                       .small_windows = seed & 4,
                                       .tamper = flip_a_bit}));
             if (!plan.done)
                 break;
-            cr_assert_eq(failed_ranks, RANKS, "message %zu went unnoticed", number - 1);
-            failed_ranks = plan.failed_ranks;
+            cr_assert(plan.failed_ranks == RANKS || (plan.failed_ranks == 0 && !plan.had_body),
+                      "message %zu went unnoticed", number);
+            noticed += plan.failed_ranks > 0;
         }
-        cr_assert_eq(failed_ranks, 0);
+        cr_assert_geq(noticed, 2);
     }
 }
 
@@ -93,17 +101,16 @@ static void expect_fatal(member *self, pulse_status status, const char *words) {
 static void one_never_comes(member *self) {
     shorten_timeout(self);
     if (self->rank != 1)
-        expect_fatal(self, PULSE_ERROR_TIMEOUT, self->transport->test ? "200 ms" : "timed out");
+        expect_fatal(self, PULSE_ERROR_TIMEOUT, self->transport->start && !self->transport->test ? "timed out" : "200 ms");
 }
 
 Test(faults, a_dead_peer_gives_a_timeout) {
-    cr_assert(run_team((team){.ranks = RANKS, .body = one_never_comes}));
-    cr_assert(run_team((team){.ranks = RANKS, .body = one_never_comes, .blocking = true}));
+    cr_assert(run_on_each_transport((team){.ranks = RANKS, .body = one_never_comes}));
 }
 
-static bool cut_link(void *context, message *passing) {
+static bool cut_link(void *context, transit *passing) {
     (void)context;
-    return passing->number < 6;
+    return passing->number < 4;
 }
 
 static void all_time_out(member *self) {
@@ -112,14 +119,18 @@ static void all_time_out(member *self) {
 }
 
 Test(faults, a_link_cut_in_mid_round_gives_a_timeout) {
+    for (int streams = 0; streams < 2; streams++)
     cr_assert(run_team(
-        (team){.ranks = RANKS, .body = all_time_out, .small_windows = true, .tamper = cut_link}));
+        (team){.ranks = RANKS, .body = all_time_out, .transport = streams ? STREAMS : POLLED_EXCHANGES, .small_windows = true, .tamper = cut_link}));
 }
 
 /* Only the way from rank 1 to rank 2 is slow, at 2 Mbit/s. */
-static bool trickle(void *context, message *passing) {
-    (void)context;
-    passing->delay = passing->from == 1 && passing->to == 2 ? (double)passing->size / 250e3 : 0;
+static bool trickle(void *context, transit *passing) {
+    double *busy_until = context;
+    if (passing->from == 1 && passing->to == 2) {
+        *busy_until = PL_MAX(*busy_until, pl_now()) + (double)passing->size / 250e3;
+        passing->delay = *busy_until - pl_now();
+    }
     return true;
 }
 
@@ -131,6 +142,7 @@ static void outlast_the_timeout(member *self) {
     config.algorithm = PULSE_ALGORITHM_ALLGATHER;
     config.timeout_ms = self->rank == 0 ? 800 : 600000;
     EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    expect_next_round_works(self->comm); /* which tells the others of that timeout */
     trainer t = make_trainer(self->rank, 120000, self->rank == 1 ? DATA_DENSE : DATA_STILL);
     size_t before = *self->bytes_sent;
     EXPECT_OK(pulse_allreduce(t.grad, t.out, NULL, NULL, t.count, PULSE_SUM, self->comm));
@@ -141,13 +153,28 @@ static void outlast_the_timeout(member *self) {
     free_trainer(&t);
 }
 
-Test(faults, a_slow_link_that_keeps_delivering_is_no_timeout) {
-    for (int blocking = 0; blocking < 2; blocking++)
-        cr_assert(run_team((team){
-            .ranks = RANKS, .body = outlast_the_timeout, .blocking = blocking, .tamper = trickle}));
+/* The round fails at once, and yet cannot end until rank 2 has read all that is on its way. */
+static void fail_behind_a_backlog(member *self) {
+    shorten_timeout(self);
+    expect_next_round_works(self->comm);
+    trainer t = make_trainer(self->rank, 40000, self->rank == 1 ? DATA_WILD : DATA_STILL);
+    t.grad[0] = self->rank == 0 ? NAN : 0;
+    EXPECT_STATUS(pulse_allreduce(t.grad, t.out, NULL, NULL, t.count, PULSE_SUM, self->comm),
+                  PULSE_ERROR_RANGE, "rank 0");
+    expect_next_round_works(self->comm);
+    free_trainer(&t);
 }
 
-static bool wipe(void *context, message *passing) {
+Test(faults, a_slow_link_that_keeps_delivering_is_no_timeout) {
+    for (transport_kind kind = 0; kind <= STREAMS; kind++)
+        cr_assert(run_team((team){.ranks = RANKS, .body = outlast_the_timeout, .context = &(double){0}, .transport = kind, .tamper = trickle}));
+}
+
+Test(faults, nor_is_one_that_a_failed_round_has_filled) {
+    cr_assert(run_team((team){.ranks = RANKS, .body = fail_behind_a_backlog, .context = &(double){0}, .transport = STREAMS, .tamper = trickle}));
+}
+
+static bool wipe(void *context, transit *passing) {
     (void)context;
     if (passing->number == 3)
         memset(passing->data, 0, passing->size);
@@ -160,6 +187,7 @@ static void lose_framing(member *self) {
 
 Test(faults, lost_framing_is_fatal) {
     cr_assert(run_team((team){.ranks = RANKS, .body = lose_framing, .tamper = wipe}));
+    cr_assert(run_team((team){.ranks = RANKS, .body = lose_framing, .transport = STREAMS, .tamper = wipe}));
 }
 
 static pulse_status refuse(void *context, const pulse_exchange *exchange) {

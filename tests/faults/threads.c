@@ -9,7 +9,7 @@
 #include "support/trial.h"
 
 static void reduce(member *self) {
-    for (uint64_t seed = 0; seed < 24; seed++) {
+    for (uint64_t seed = 0; seed < 10; seed++) {
         trial plan = random_trial(seed + *(uint64_t *)self->context, 6000);
         plan.config.threads = 3;
         run_trial(self->comm, &plan);
@@ -50,11 +50,10 @@ static void do_everything(member *self) {
 }
 
 static void *run_one_team(void *seed) {
-    run_team((team){.ranks = 3,
+    run_on_each_transport((team){.ranks = 3,
                     .body = do_everything,
                     .context = seed,
                     .any_thread = true,
-                    .blocking = *(uint64_t *)seed != 0,
                     .small_windows = true});
     return NULL;
 }

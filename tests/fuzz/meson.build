@@ -1,4 +1,4 @@
-targets = {'packets': [], 'patches': [], 'chains': []}
+targets = {'packets': [], 'messages': [], 'patches': [], 'chains': []}
 if jansson.found()
   targets += {
     'safetensors': declare_dependency(

@@ -175,7 +175,7 @@ bool rounds_match_definition(const char *isa, int trials) {
                                       .body = run_series,
                                       .context = &plan,
                                       .small_windows = small,
-                                      .blocking = (ranks + small) % 3 == 0,
+                                      .transport = (ranks + 3 * small) % TRANSPORT_KINDS,
                                       .any_thread = ranks % 2 == small});
         }
     }

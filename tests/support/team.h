@@ -2,18 +2,10 @@
 #ifndef TEAM_H
 #define TEAM_H
 
-#include "support/expect.h"
+#include <pthread.h>
 
-typedef struct message {
-    int from;
-    int to;
-    size_t number; /* counts this pair's messages; the first two make the communicator */
-    uint8_t *data;
-    size_t size;    /* may be lowered */
-    int repeats;    /* further times that it arrives */
-    double delay;   /* seconds */
-    bool is_broken; /* the receiver's transport fails on it */
-} message;
+#include "support/expect.h"
+#include "support/network.h"
 
 typedef struct member {
     int rank;
@@ -23,7 +15,8 @@ typedef struct member {
     void *context;
     const size_t *bytes_sent; /* as the transport counts them */
     const size_t *bytes_received;
-    struct network *network;
+    network *network;
+    pthread_barrier_t *barrier;
 } member;
 
 typedef struct team {
@@ -31,17 +24,19 @@ typedef struct team {
     void (*body)(member *self);
     void *context;
     const pulse_config *config;
-    bool no_comm;    /* the body makes its own communicator */
-    bool blocking;   /* the transport has no `test` */
+    bool no_comm; /* the body makes its own communicator */
+    transport_kind transport;
     bool any_thread; /* it allows a background thread */
-    /* Cut rounds finely, so that a few thousand elements make many windows and slices. */
+    /* Cut rounds finely, so that a few thousand elements make many windows and slices, spend the
+     * budget of bytes in flight, and mix codings. */
     bool small_windows;
-    /* Sees each message on its way, and may change it. Returns false to lose it. */
-    bool (*tamper)(void *context, message *passing);
+    tamperer tamper;
 } team;
 
-/* Returns whether all expectations held while it ran. */
+/* Returns whether all expectations held while it ran. One is that no bytes are left over in the
+ * network, unless a communicator has had a fatal error. */
 bool run_team(team plan);
+bool run_on_each_transport(team plan);
 
 void team_barrier(member *self);
 

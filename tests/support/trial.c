@@ -59,7 +59,7 @@ trial random_trial(uint64_t seed, size_t max_count) {
     plan.mu = random_below(&random, 4) ? 0.9F : 0;
     plan.config.mantissa_bits = mantissas[random_below(&random, 8)];
     plan.config.gate_scale = scales[random_below(&random, 7)];
-    plan.config.codec = random_below(&random, 3) ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
+    plan.config.codec = random_below(&random, 3);
     plan.config.algorithm = random_below(&random, 3);
     plan.config.threads = (int)random_below(&random, 5);
     plan.in_place = plan.call != TRIAL_STEP && random_below(&random, 2);

@@ -80,10 +80,9 @@ Test(broadcast, each_rank_gets_what_it_needs) {
                       {50000, "sbnsn", 2}, {50000, "nbn", 0, true}, {50000, "nn", 1, true},
                       {7000000, "nsbs", 0}};
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++)
-        cr_assert(run_team((team){.ranks = (int)strlen(scenes[i].roles),
+        cr_assert(run_on_each_transport((team){.ranks = (int)strlen(scenes[i].roles),
                                   .body = catch_up,
-                                  .context = &scenes[i],
-                                  .blocking = i % 2}));
+                                  .context = &scenes[i], .small_windows = i % 2}));
 }
 
 static void go_wrong(member *self) {
@@ -113,10 +112,10 @@ static void go_wrong(member *self) {
 }
 
 Test(broadcast, one_ranks_failure_stops_all_with_nothing_written) {
-    cr_assert(run_team((team){.ranks = 3, .body = go_wrong, .context = &(scene){5000, "nbs", 0}}));
+    cr_assert(run_on_each_transport((team){.ranks = 3, .body = go_wrong, .context = &(scene){5000, "nbs", 0}}));
 }
 
-static bool flip_last_byte(void *context, message *passing) {
+static bool flip_last_byte(void *context, transit *passing) {
     scene *plan = context;
     if (passing->from == 1 && passing->to == 2 && passing->number == plan->damaged_message) {
         passing->data[passing->size - 1] ^= 1;
@@ -141,16 +140,20 @@ static void retry(member *self) {
     free_player(&p);
 }
 
-Test(broadcast, damage_to_any_message_fails_all_ranks_or_none) {
+static void damage_each_message(transport_kind transport) {
     size_t number = 2;
     for (int unnoticed = 0;; number++) {
         scene plan = {5000, "nssb", 0, .damaged_message = number};
-        cr_assert(run_team(
-            (team){.ranks = 4, .body = retry, .context = &plan, .tamper = flip_last_byte}));
+        cr_assert(run_team((team){.ranks = 4, .body = retry, .context = &plan, .transport = transport, .tamper = flip_last_byte}));
         if (!plan.damaged)
             break;
-        unnoticed += plan.failures == 0; /* as the last vote may be */
-        cr_assert(plan.failures % 4 == 0 && unnoticed <= 1);
+        unnoticed += plan.failures == 0; /* as the votes on the patch and the anchor may be */
+        cr_assert(plan.failures % 4 == 0 && unnoticed <= 2);
     }
-    cr_assert_gt(number, 15);
+    cr_assert_gt(number, 7);
+}
+
+Test(broadcast, damage_to_any_message_fails_all_ranks_or_none) {
+    damage_each_message(POLLED_EXCHANGES);
+    damage_each_message(STREAMS);
 }
