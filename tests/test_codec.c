@@ -83,7 +83,7 @@ static bool decode(specimen *self, pl_span packet, pl_sparse *entries) {
 }
 
 Test(codec, round_trips_and_is_never_larger_than_dense) {
-    bool kinds_seen[4] = {false};
+    bool kinds_seen[PL_PACKED + 1] = {false};
     for (uint64_t seed = 0; seed < 600; seed++) {
         specimen s;
         make_specimen(&s, seed, seed % 7 == 0 ? PL_CHUNK_WORDS : 1 + seed % 97);

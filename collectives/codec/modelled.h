@@ -4,7 +4,7 @@
 #ifndef PL_MODELLED_H
 #define PL_MODELLED_H
 
-#include "codec/codec.h"
+#include "codec/coder.h"
 
 enum {
     PL_SAMPLES = 256, /* entries that the encoder looks at to fit a model */
@@ -12,11 +12,6 @@ enum {
     /* Fewer entries than this do not pay for the models' parameters. */
     PL_FEWEST_MODELLED = 24
 };
-
-/* The stride is odd, so that the samples do not all fall in the same columns of a matrix. */
-static inline size_t pl_sample_stride(size_t count, size_t samples) {
-    return count <= samples ? 1 : pl_ceil_div(count, samples) | 1;
-}
 
 /* Limits on the distance exponent that divide a chunk's elements into classes. */
 typedef struct pl_classes {
@@ -49,9 +44,5 @@ uint8_t *pl_write_values(pl_codec *codec, pl_sparse entries, const float *weight
                          uint8_t *out, pl_error *error);
 bool pl_read_values(pl_codec *codec, pl_span *packet, const float *weights, pl_sparse entries,
                     pl_error *error);
-
-static inline bool pl_malformed(pl_error *error, const char *clause) {
-    return pl_fail(error, PULSE_ERROR_CORRUPT, "%s", clause);
-}
 
 #endif

@@ -2,6 +2,7 @@
 #include <zstd.h>
 
 #include "codec/modelled.h"
+#include "codec/packed.h"
 
 void pl_codec_release(pl_codec *codec) {
     pl_buffer_release(&codec->masks, codec->workspace);
@@ -84,6 +85,25 @@ static bool try_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entri
     return end != NULL;
 }
 
+/* Like try_modelled, for a packed packet. */
+static bool try_packed(pl_codec *codec, size_t words, pl_sparse entries, pl_span *packet,
+                       pl_error *error) {
+    size_t bound = PL_HEAD_BOUND + pl_packed_bound(words, entries.count);
+    uint8_t *start = pl_buffer_reserve(&codec->packet, bound, codec->workspace, error);
+    if (!start)
+        return false;
+    uint8_t *body = pl_write_head(start, PL_PACKED, entries.count);
+    uint8_t *end = pl_write_packed(codec, words, entries, body, error);
+    if (end)
+        *packet = (pl_span){start, (size_t)(end - start)};
+    return end != NULL;
+}
+
+static size_t head_size(pl_kind chosen, size_t count) {
+    uint8_t head[PL_HEAD_BOUND];
+    return (size_t)(pl_write_head(head, chosen, count) - head);
+}
+
 bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_sparse entries,
                pl_buffer *storage, pl_span *packet, pl_error *error) {
     *packet = (pl_span){0};
@@ -91,16 +111,22 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
         return true;
     pl_kind plain = pl_best_plain(chunk->words, entries.count);
     size_t plain_bytes = pl_plain_size(plain, chunk->words, entries.count);
-    pl_span modelled = {.size = SIZE_MAX};
+    pl_span coded = {.size = SIZE_MAX};
+    size_t largest_kept = plain_bytes;
     if (coding == PL_CODING_MODELLED && entries.count >= PL_FEWEST_MODELLED &&
-        !try_modelled(codec, chunk, entries, &modelled, error))
+        !try_modelled(codec, chunk, entries, &coded, error))
         return false;
-    uint8_t *start = pl_buffer_reserve(storage, PL_HEAD_BOUND + PL_MIN(modelled.size, plain_bytes),
+    if (coding == PL_CODING_PACKED) {
+        if (!try_packed(codec, chunk->words, entries, &coded, error))
+            return false;
+        largest_kept = head_size(plain, entries.count) + plain_bytes - 1;
+    }
+    uint8_t *start = pl_buffer_reserve(storage, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes),
                                        codec->workspace, error);
     if (!start)
         return false;
-    if (modelled.data && modelled.size <= plain_bytes) {
-        *packet = (pl_span){memcpy(start, modelled.data, modelled.size), modelled.size};
+    if (coded.data && coded.size <= largest_kept) {
+        *packet = (pl_span){memcpy(start, coded.data, coded.size), coded.size};
         return true;
     }
     start += plain == PL_DENSE ? PL_HEAD_BOUND - 1 : 0; /* which aligns the floats */
@@ -111,7 +137,7 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
 
 bool pl_read_head(size_t words, pl_span *packet, pl_kind *found, size_t *count) {
     uint8_t byte;
-    if (!pl_take_into(packet, &byte, 1) || byte > PL_MODELLED)
+    if (!pl_take_into(packet, &byte, 1) || byte > PL_PACKED)
         return false;
     *found = byte;
     *count = words * PL_WORD;
@@ -164,6 +190,9 @@ bool pl_decode(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse
         return pl_malformed(error, "its kind or its count is impossible");
     if (found == PL_MODELLED)
         return read_modelled(codec, chunk, packet, *entries, error);
+    if (found == PL_PACKED)
+        return pl_read_packed(codec, chunk->words, packet, *entries, error) &&
+               check_count(codec, chunk, *entries, error);
     if (packet.size != pl_plain_size(found, chunk->words, entries->count))
         return pl_malformed(error, "its size does not fit its count");
     if (found == PL_DENSE) {

@@ -1,4 +1,4 @@
-/* The kinds of packet, and the sizes of the plain ones, which are those that are not modelled.
+/* The kinds of packet, and the sizes of the plain ones, which hold whole floats.
  * Device code includes this too. */
 #ifndef PL_PLAIN_H
 #define PL_PLAIN_H
@@ -11,7 +11,8 @@ typedef enum pl_kind {
     PL_INDICES,
     PL_BITMAP,
     PL_DENSE,
-    PL_MODELLED
+    PL_MODELLED,
+    PL_PACKED
 } pl_kind;
 
 enum {

@@ -1,25 +1,9 @@
 #include "codec/rice.h"
 
-#include "base/bitstream.h"
-
 enum {
     COMPLEMENT = 0x80, /* in the parameter byte: the gaps are between items that are absent */
     MAX_PARAMETER = 16
 };
-
-/* Sets bits in rising order. The word stays in a register, which a plain |= would reload. */
-typedef struct bit_setter {
-    uint64_t *words;
-    size_t index;
-    uint64_t word;
-} bit_setter;
-
-static inline void set_bit(bit_setter *setter, size_t at) {
-    uint64_t same_word = -(uint64_t)(at / 64 == setter->index);
-    setter->word = (setter->word & same_word) | UINT64_C(1) << at % 64;
-    setter->index = at / 64;
-    setter->words[at / 64] = setter->word;
-}
 
 static void complement(uint64_t *set, size_t size) {
     for (size_t word = 0; word < size / 64; word++)
@@ -33,26 +17,6 @@ static unsigned best_parameter(size_t count, size_t size) {
     while (count && 100 * size > count * (((size_t)208 << parameter) + 50))
         parameter++;
     return parameter;
-}
-
-/* Returns the length of the unary part, in bits. */
-static size_t write_gaps(const uint64_t *set, size_t words, unsigned parameter,
-                         pl_bit_writer *low_bits, uint64_t *unary) {
-    pl_bit_writer writer = *low_bits;
-    bit_setter setter = {.words = unary};
-    size_t next = 0;
-    size_t length = 0;
-    for (size_t word = 0; word < words; word++) {
-        for (uint64_t bits = set[word]; bits; bits &= bits - 1) {
-            size_t gap = word * 64 + (size_t)__builtin_ctzll(bits) - next;
-            next += gap + 1;
-            pl_put_bits(&writer, gap & ((1U << parameter) - 1), parameter);
-            length += gap >> parameter;
-            set_bit(&setter, length++);
-        }
-    }
-    *low_bits = writer;
-    return length;
 }
 
 uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, uint64_t *scratch,
@@ -70,34 +34,13 @@ uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, ui
     if (count == 0)
         return out;
 
-    size_t length = size;
+    size_t bytes = pl_ceil_div(size, 8);
     if (parameter > 0) {
-        pl_bit_writer low_bits = {.next = out};
-        memset(scratch, 0, words * sizeof *scratch);
-        length = write_gaps(set, words, parameter, &low_bits, scratch);
-        out = pl_bits_end(&low_bits);
+        bytes = kernels->write_gaps(set, words, count, parameter, out, scratch);
+        out += pl_ceil_div(count * parameter, 8);
     }
-    size_t bytes = pl_ceil_div(length, 8);
     out = pl_put_varint(out, bytes);
     return (uint8_t *)memcpy(out, parameter > 0 ? scratch : set, bytes) + bytes;
-}
-
-static bool read_gaps(const uint64_t *unary, size_t words, unsigned parameter, pl_span low_bits,
-                      uint64_t *set, size_t size) {
-    bit_setter setter = {.words = set};
-    size_t seen = 0;
-    size_t lows = 0;
-    for (size_t word = 0; word < words; word++) {
-        for (uint64_t bits = unary[word]; bits; bits &= bits - 1, seen++) {
-            size_t zeros = word * 64 + (size_t)__builtin_ctzll(bits) - seen;
-            lows += pl_peek_bits(low_bits, seen * parameter) & ((1U << parameter) - 1);
-            size_t at = (zeros << parameter) + lows + seen;
-            if (at >= size)
-                return false;
-            set_bit(&setter, at);
-        }
-    }
-    return true;
 }
 
 static bool read_members(const pl_kernels *kernels, pl_span *packet, size_t count,
@@ -114,7 +57,7 @@ static bool read_members(const pl_kernels *kernels, pl_span *packet, size_t coun
         return false;
     if (parameter == 0)
         return set[size / 64] >> size % 64 == 0;
-    return read_gaps(unary, words, parameter, low_bits, set, size);
+    return kernels->read_gaps(unary, words, count, parameter, low_bits, set, size);
 }
 
 bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, size_t size,

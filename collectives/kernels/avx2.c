@@ -33,6 +33,14 @@ INLINE bytes narrow(const uints *four) {
                                               _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+INLINE uints zip_low(uints a, uints b) {
+    return (uints)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+}
+
+INLINE uints zip_high(uints a, uints b) {
+    return (uints)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+}
+
 INLINE uint64_t bytes_below(bytes a, bytes b) {
     return (uint32_t)_mm256_movemask_epi8(
         _mm256_cmpgt_epi8((__m256i)(b ^ 0x80), (__m256i)(a ^ 0x80)));

@@ -30,6 +30,14 @@ INLINE bytes narrow(const uints *four) {
     return (bytes)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
 }
 
+INLINE uints zip_low(uints a, uints b) {
+    return (uints)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE uints zip_high(uints a, uints b) {
+    return (uints)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b);
+}
+
 INLINE uint64_t bytes_below(bytes a, bytes b) {
     return _mm512_cmplt_epu8_mask((__m512i)a, (__m512i)b);
 }

@@ -61,13 +61,30 @@ typedef struct pl_rule {
     bool stream;  /* `out` is too large to be worth caching */
 } pl_rule;
 
-/* How a packet's values are predicted from the weights. See docs/wire-format.md. */
+/* How a packet's values are predicted from the weights. See docs/packet-format.md. */
 typedef struct pl_value_model {
     int32_t base;  /* the usual exponent */
     int32_t shift; /* how far the gate's scale lets exponents lie below the distance's */
     int32_t grid;  /* mantissa bits of a value that has theta's exponent */
     int32_t cap;   /* the most mantissa bits expected */
 } pl_value_model;
+
+/* The extremes of a list of values. */
+typedef struct pl_value_range {
+    int32_t lowest; /* exponent */
+    int32_t highest;
+    int32_t longest; /* pl_mantissa_length */
+} pl_value_range;
+
+/* How a packed packet's values are divided into fields. See docs/packet-format.md. */
+typedef struct pl_packing {
+    int32_t exponent_bits; /* of a symbol's exponent code */
+    int32_t length_bits;   /* of its length code */
+    int32_t window;        /* the exponent whose code is 1 */
+    int32_t lowest;        /* an exponent that has no code is sent as its distance above this */
+    int32_t escape_bits;   /* of that distance */
+    int32_t shortest;      /* the mantissa bits that are sent with a length code of 0 */
+} pl_packing;
 
 typedef struct pl_kernels {
     const char *name;
@@ -104,6 +121,23 @@ typedef struct pl_kernels {
     /* The inverse of `split_values`. Returns the bytes of loose bits that the symbols call for. */
     size_t (*join_values)(pl_value_model model, const uint8_t *symbols, pl_span loose,
                           const float *theta, size_t count, float *values);
+    /* Rice-codes the gaps between the `count` set bits of at most 1024 words, and returns the bytes
+     * of the unary part. Up to 8 bytes past either part may be overwritten. */
+    size_t (*write_gaps)(const uint64_t *set, size_t words, size_t count, unsigned parameter,
+                         uint8_t *low_bits, uint64_t *unary);
+    /* The inverse of `write_gaps`, for `words` words of unary part with exactly `count` set bits.
+     * `set` must be clear. Returns false if a position is not below `size`. */
+    bool (*read_gaps)(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                      pl_span low_bits, uint64_t *set, size_t size);
+    pl_value_range (*survey_values)(const float *values, size_t count);
+    /* Splits each value into a symbol of pl_symbol_bits and loose bits, given a packing that covers
+     * the values' range. Returns the bytes of loose bits, at most 4 * count. Up to 8 bytes past
+     * either output may be overwritten. */
+    size_t (*pack_values)(pl_packing packing, const float *values, size_t count, uint8_t *symbols,
+                          uint8_t *loose);
+    /* The inverse of `pack_values`. Returns the bytes of loose bits that the symbols call for. */
+    size_t (*unpack_values)(pl_packing packing, pl_span symbols, pl_span loose, size_t count,
+                            float *values);
 
     /* The kernels below are PULSESync's. Their elements may have any alignment. */
 
@@ -187,6 +221,10 @@ static inline int32_t pl_distance_exponent(uint32_t theta) {
 static inline int32_t pl_mantissa_length(uint32_t bits) {
     uint32_t significand = bits | 0x800000U;
     return 150 - pl_exponent(pl_bits((float)(int32_t)(significand & -significand)));
+}
+
+static inline unsigned pl_symbol_bits(pl_packing packing) {
+    return (unsigned)(1 + packing.exponent_bits + packing.length_bits);
 }
 
 static inline uint64_t pl_hash_pair(const pl_kernels *kernels, uint64_t first, uint64_t second) {

@@ -10,6 +10,8 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef unsigned lanes;
 
@@ -22,6 +24,9 @@ INLINE uints maximum(uints a, uints b);
 INLINE bool any(uints x);
 /* Packs four vectors of values below 256 into one vector of bytes, in order. */
 INLINE bytes narrow(const uints *four);
+/* Within each group of four lanes, zip_low gives a0 b0 a1 b1, and zip_high gives a2 b2 a3 b3. */
+INLINE uints zip_low(uints a, uints b);
+INLINE uints zip_high(uints a, uints b);
 /* A bit for each byte where a < b. */
 INLINE uint64_t bytes_below(bytes a, bytes b);
 /* a * b + c, rounded once. */

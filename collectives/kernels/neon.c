@@ -33,6 +33,14 @@ INLINE bytes narrow(const uints *four) {
     return (bytes)vuzp1q_u8((uint8x16_t)low, (uint8x16_t)high);
 }
 
+INLINE uints zip_low(uints a, uints b) {
+    return (uints)vzip1q_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
+INLINE uints zip_high(uints a, uints b) {
+    return (uints)vzip2q_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
 INLINE uint64_t bytes_below(bytes a, bytes b) {
     const uint8x16_t places = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
     uint8x16_t bits = vandq_u8(vcltq_u8((uint8x16_t)a, (uint8x16_t)b), places);

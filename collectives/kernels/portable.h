@@ -7,12 +7,12 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "base/bitstream.h"
+#include "kernels/fields.h"
+#include "kernels/packing.h"
 #include "kernels/patching.h"
 
 /* A symbol is excess << 5 | exponent code << 1 | unexpected sign. */
 enum {
-    VALUE_BLOCK = 256,
     ESCAPE = 0,      /* the exponent code of a value whose 32 bits are all loose */
     CODE_BIAS = 10,  /* the code of the expected exponent */
     WHOLE_EXCESS = 7 /* the excess of a value whose 23 mantissa bits are all loose */
@@ -49,56 +49,14 @@ static inline int32_t loose_length(int32_t expected, int32_t excess) {
     return excess == WHOLE_EXCESS ? 23 : PL_MIN(length, 23);
 }
 
-static inline size_t total_width(const uint32_t *widths, size_t count) {
-    uint32_t total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += widths[i];
-    return total;
-}
-
-/* Each pl_put_bits depends on the one before, so two fields are written at once if they fit. */
-static inline void write_fields(pl_bit_writer *writer, const uint32_t *fields,
-                                const uint32_t *widths, size_t count) {
-    if (total_width(widths, count) == 0)
-        return;
-    for (size_t i = 0; i + 1 < count; i += 2) {
-        if (widths[i] + widths[i + 1] <= 56) {
-            pl_put_bits(writer, fields[i] | (uint64_t)fields[i + 1] << widths[i],
-                        widths[i] + widths[i + 1]);
-        } else {
-            pl_put_bits(writer, fields[i], widths[i]);
-            pl_put_bits(writer, fields[i + 1], widths[i + 1]);
-        }
-    }
-    if (count % 2)
-        pl_put_bits(writer, fields[count - 1], widths[count - 1]);
-}
-
-/* Reads fields from bit `at` on, and returns the position after the last. A field's bits above its
- * width are not cleared. */
-static inline size_t read_fields(pl_span loose, size_t at, const uint32_t *widths, size_t count,
-                                 uint32_t *fields) {
-    size_t total = total_width(widths, count);
-    if (total == 0) {
-        memset(fields, 0, count * sizeof *fields);
-    } else if ((at + total) / 8 + 8 <= loose.size) {
-        for (size_t i = 0; i < count; at += widths[i++])
-            fields[i] = (uint32_t)(pl_load64(loose.data + at / 8) >> at % 8);
-    } else {
-        for (size_t i = 0; i < count; at += widths[i++])
-            fields[i] = (uint32_t)pl_peek_bits(loose, at);
-    }
-    return at;
-}
-
 static size_t split_values(pl_value_model model, const float *restrict values,
                            const float *restrict theta, size_t count, uint8_t *restrict symbols,
                            uint8_t *restrict loose) {
     pl_bit_writer writer = {.next = loose};
-    for (size_t first = 0; first < count; first += VALUE_BLOCK) {
-        size_t block = PL_MIN(count - first, VALUE_BLOCK);
-        uint32_t fields[VALUE_BLOCK];
-        uint32_t widths[VALUE_BLOCK];
+    for (size_t first = 0; first < count; first += FIELD_BLOCK) {
+        size_t block = PL_MIN(count - first, FIELD_BLOCK);
+        uint32_t fields[FIELD_BLOCK];
+        uint32_t widths[FIELD_BLOCK];
         for (size_t i = 0; i < block; i++) {
             uint32_t value = pl_bits(values[first + i]);
             uint32_t weight = pl_bits(theta[first + i]);
@@ -123,11 +81,11 @@ static size_t split_values(pl_value_model model, const float *restrict values,
 static size_t join_values(pl_value_model model, const uint8_t *restrict symbols, pl_span loose,
                           const float *restrict theta, size_t count, float *restrict values) {
     size_t at = 0;
-    for (size_t first = 0; first < count; first += VALUE_BLOCK) {
-        size_t block = PL_MIN(count - first, VALUE_BLOCK);
-        uint32_t known[VALUE_BLOCK];
-        uint32_t widths[VALUE_BLOCK];
-        uint32_t fields[VALUE_BLOCK];
+    for (size_t first = 0; first < count; first += FIELD_BLOCK) {
+        size_t block = PL_MIN(count - first, FIELD_BLOCK);
+        uint32_t known[FIELD_BLOCK];
+        uint32_t widths[FIELD_BLOCK];
+        uint32_t fields[FIELD_BLOCK];
         for (size_t i = 0; i < block; i++) {
             uint32_t symbol = symbols[first + i];
             uint32_t weight = pl_bits(theta[first + i]);
@@ -154,6 +112,7 @@ static size_t join_values(pl_value_model model, const uint8_t *restrict symbols,
 }
 
 static void install_portable(pl_kernels *kernels) {
+    install_packing(kernels);
     install_patching(kernels);
     kernels->hash = hash;
     kernels->popcount = popcount;

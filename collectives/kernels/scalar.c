@@ -119,6 +119,59 @@ static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, 
     }
 }
 
+/* Sets bits in rising order. The word stays in a register, which a plain |= would reload. */
+typedef struct bit_setter {
+    uint64_t *words;
+    size_t index;
+    uint64_t word;
+} bit_setter;
+
+static inline void set_bit(bit_setter *setter, size_t at) {
+    uint64_t same_word = -(uint64_t)(at / 64 == setter->index);
+    setter->word = (setter->word & same_word) | UINT64_C(1) << at % 64;
+    setter->index = at / 64;
+    setter->words[at / 64] = setter->word;
+}
+
+static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsigned parameter,
+                         uint8_t *low_bits, uint64_t *unary) {
+    (void)count;
+    memset(unary, 0, words * sizeof *unary);
+    pl_bit_writer writer = {.next = low_bits};
+    bit_setter setter = {.words = unary};
+    size_t next = 0;
+    size_t length = 0;
+    for (size_t word = 0; word < words; word++) {
+        for (uint64_t bits = set[word]; bits; bits &= bits - 1) {
+            size_t gap = word * 64 + (size_t)__builtin_ctzll(bits) - next;
+            next += gap + 1;
+            pl_put_bits(&writer, gap & ((1U << parameter) - 1), parameter);
+            length += gap >> parameter;
+            set_bit(&setter, length++);
+        }
+    }
+    return pl_ceil_div(length, 8);
+}
+
+static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                      pl_span low_bits, uint64_t *set, size_t size) {
+    (void)count;
+    bit_setter setter = {.words = set};
+    size_t seen = 0;
+    size_t lows = 0;
+    for (size_t word = 0; word < words; word++) {
+        for (uint64_t bits = unary[word]; bits; bits &= bits - 1, seen++) {
+            size_t zeros = word * 64 + (size_t)__builtin_ctzll(bits) - seen;
+            lows += pl_peek_bits(low_bits, seen * parameter) & ((1U << parameter) - 1);
+            size_t at = (zeros << parameter) + lows + seen;
+            if (at >= size)
+                return false;
+            set_bit(&setter, at);
+        }
+    }
+    return true;
+}
+
 void pl_install_scalar(pl_kernels *kernels) {
     install_portable(kernels);
     kernels->gate = gate;
@@ -128,4 +181,6 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->classify = classify;
     kernels->extract = extract;
     kernels->deposit = deposit;
+    kernels->write_gaps = write_gaps;
+    kernels->read_gaps = read_gaps;
 }

@@ -2,6 +2,7 @@
 #ifndef PL_VECTOR_H
 #define PL_VECTOR_H
 
+#include "kernels/gaps.h"
 #include "kernels/lanes.h"
 #include "kernels/portable.h"
 #include "kernels/word_stream.h"
@@ -344,6 +345,7 @@ static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, 
 
 static void install_vector(pl_kernels *kernels) {
     install_portable(kernels);
+    install_gaps(kernels);
     kernels->gate = gate;
     kernels->commit = commit;
     kernels->accumulate = accumulate;

@@ -1,0 +1,206 @@
+/* The kernels for Rice-coded gaps, for all SIMD instruction sets. scalar.c takes one member of a
+ * set at a time. These first list a block of positions, so that the arithmetic on them vectorises
+ * and no branch depends on where the members are. */
+#ifndef PL_GAPS_H
+#define PL_GAPS_H
+
+#include "kernels/fields.h"
+#include "kernels/lanes.h"
+
+enum {
+    BATCH_PLACES = 32 * LANES, /* the items of a set that fill one vector */
+    FEW_MEMBERS = 6            /* of 32 items; a sparse set seldom has more */
+};
+
+typedef uint16_t eight_places __attribute__((vector_size(16)));
+
+/* For each byte, the positions of its set bits. */
+static eight_places places_table[256];
+
+/* Lists the positions of a set's members, a block at a time. */
+typedef struct lister {
+    const uint64_t *set;
+    size_t words;
+    bool sparse;
+    size_t word;   /* the next to be listed */
+    size_t listed; /* positions held, which may be more than a block */
+    /* The position before the block, the block, and room for a surplus. */
+    uint16_t places[1 + FIELD_BLOCK + BATCH_PLACES + 8];
+} lister;
+
+INLINE void start_listing(lister *self, const uint64_t *set, size_t words, size_t count) {
+    *self = (lister){.set = set, .words = words, .sparse = count < 6 * words};
+    self->places[0] = UINT16_MAX; /* the first gap starts after position -1 */
+}
+
+/* Lists a word's members a byte at a time, and returns their end. */
+INLINE uint16_t *list_word(uint64_t bits, size_t word, uint16_t *next) {
+    eight_places base = (eight_places){0} + (uint16_t)(word * 64);
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++, bits >>= 8) {
+        eight_places found = places_table[bits & 0xFF] + (base | (uint16_t)(8 * i));
+        memcpy(next, &found, sizeof found);
+        next += __builtin_popcountll(bits & 0xFF);
+    }
+    return next;
+}
+
+/* Clears each lane's lowest set bit, and returns that bit as a float, whose exponent tells where it
+ * was. */
+INLINE uints take_lowest(uints *bits) {
+    uints before = *bits;
+    *bits &= before - 1;
+    return (uints) __builtin_convertvector((ints)(before ^ *bits), floats);
+}
+
+/* Lists the members of one vector of a set, all lanes at once, and returns their end. Returns NULL
+ * if a lane has more than FEW_MEMBERS. */
+INLINE uint16_t *list_sparse(const uint64_t *set, size_t word, uint16_t *next) {
+    uints bits = (uints)load((const float *)(set + word));
+    uints base;
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        base[lane] = 32 * lane - 127;
+    base += (uint32_t)word * 64;
+    base = (base & 0xFFFF) | base << 16;
+    uints pairs[FEW_MEMBERS / 2];
+    for (size_t i = 0; i < FEW_MEMBERS / 2; i++) {
+        uints first = take_lowest(&bits);
+        uints exponents = (first >> 23 | take_lowest(&bits) >> 7) & 0x00FF00FF;
+        pairs[i] = (uints)((shorts)exponents + (shorts)base);
+    }
+    if (any(bits))
+        return NULL;
+    /* Transposing brings each lane's positions together in 16 bytes. */
+    const uints even[] = {zip_low(pairs[0], pairs[2]), zip_high(pairs[0], pairs[2])};
+    const uints odd[] = {zip_low(pairs[1], pairs[1]), zip_high(pairs[1], pairs[1])};
+    const uints lists[] = {zip_low(even[0], odd[0]), zip_high(even[0], odd[0]),
+                           zip_low(even[1], odd[1]), zip_high(even[1], odd[1])};
+    size_t counts[LANES];
+#pragma GCC unroll 16
+    for (size_t lane = 0; lane < LANES; lane++)
+        counts[lane] = (size_t)__builtin_popcount(pl_load32((const char *)(set + word) + 4 * lane));
+#pragma GCC unroll 16
+    for (size_t lane = 0; lane < LANES; lane++) {
+        memcpy(next, (const char *)&lists[lane % 4] + lane / 4 * 16, 16);
+        next += counts[lane];
+    }
+    return next;
+}
+
+/* Sets `gaps` to those before the next `block` members, and clears their padding. Only the last
+ * block may be shorter than FIELD_BLOCK. */
+INLINE void list_gaps(lister *self, size_t block, uint16_t *restrict gaps) {
+    uint16_t *places = self->places;
+    uint16_t *next = places + 1 + self->listed;
+    size_t word = self->word;
+    while (next <= places + block && word < self->words) {
+        size_t end = PL_MIN(word + LANES / 2, self->words);
+        bool whole = self->sparse && end == word + LANES / 2;
+        uint16_t *after = whole ? list_sparse(self->set, word, next) : NULL;
+        for (; !after && word < end; word++)
+            next = list_word(self->set[word], word, next);
+        next = after ? after : next;
+        word = end;
+    }
+    for (size_t i = 0; i < padded_count(block); i++)
+        gaps[i] = (uint16_t)(places[i + 1] - places[i] - 1);
+    memset(gaps + block, 0, (padded_count(block) - block) * sizeof *gaps);
+    self->word = word;
+    self->listed = (size_t)(next - places) - 1 - block;
+    memmove(places, places + block, (1 + self->listed) * sizeof *places);
+}
+
+/* Appends, for each count, that many zeros and then a one. */
+INLINE void put_unary(pl_bit_writer *writer, const uint16_t *zeros, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        unsigned left = zeros[i];
+        for (; left >= WIDEST_PUT; left -= WIDEST_PUT)
+            pl_put_bits(writer, 0, WIDEST_PUT);
+        pl_put_bits(writer, UINT64_C(1) << left, left + 1);
+    }
+}
+
+/* Like put_unary, for a padded block. Eight codes nearly always fit one write together. */
+INLINE void put_unary_block(pl_bit_writer *writer, const uint16_t *zeros, size_t count) {
+    uint64_t bits[FIELD_BLOCK / 4];
+    uint64_t widths[FIELD_BLOCK / 4];
+    const uint64_t one = 1;
+    for (size_t i = 0; i < padded_count(count) / 4; i++) {
+        /* Where each of four ones lies, as running sums in 16 bits each. */
+        uint64_t ones = pl_load64(zeros + 4 * i) + 0x0001000100010000U;
+        ones += ones << 16;
+        ones += ones << 32;
+        bits[i] = one << (ones & 63) | one << (ones >> 16 & 63) | one << (ones >> 32 & 63) |
+                  one << (ones >> 48 & 63);
+        widths[i] = (ones >> 48) + 1;
+    }
+    for (size_t i = 0; i < count / 8; i++) {
+        uint64_t width = widths[2 * i] + widths[2 * i + 1];
+        if (__builtin_expect(width <= WIDEST_PUT, 1))
+            pl_put_bits(writer, bits[2 * i] | bits[2 * i + 1] << widths[2 * i], (unsigned)width);
+        else
+            put_unary(writer, zeros + 8 * i, 8);
+    }
+    put_unary(writer, zeros + count / 8 * 8, count % 8);
+}
+
+static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsigned parameter,
+                         uint8_t *low_bits, uint64_t *unary) {
+    lister members;
+    start_listing(&members, set, words, count);
+    pl_bit_writer writer = {.next = (uint8_t *)unary};
+    for (size_t first = 0; first < count; first += FIELD_BLOCK) {
+        size_t block = PL_MIN(count - first, FIELD_BLOCK);
+        uint16_t gaps[FIELD_BLOCK];
+        uint16_t lows[FIELD_BLOCK];
+        uint16_t highs[FIELD_BLOCK];
+        list_gaps(&members, block, gaps);
+        for (size_t i = 0; i < padded_count(block); i++) {
+            lows[i] = gaps[i] & (uint16_t)((1U << parameter) - 1);
+            highs[i] = (uint16_t)(gaps[i] >> parameter);
+        }
+        write_fixed(lows, block, parameter, low_bits + first / 8 * parameter);
+        put_unary_block(&writer, highs, block);
+    }
+    return (size_t)(pl_bits_end(&writer) - (uint8_t *)unary);
+}
+
+static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                      pl_span low_bits, uint64_t *set, size_t size) {
+    lister ones;
+    start_listing(&ones, unary, words, count);
+    size_t at = SIZE_MAX; /* the last member's position, which starts at -1 */
+    for (size_t first = 0; first < count; first += FIELD_BLOCK) {
+        size_t block = PL_MIN(count - first, FIELD_BLOCK);
+        uint16_t highs[FIELD_BLOCK];
+        uint16_t lows[FIELD_BLOCK];
+        uint32_t steps[FIELD_BLOCK];
+        list_gaps(&ones, block, highs);
+        read_fixed(low_bits, first, block, parameter, lows);
+        uint32_t all_highs = 0;
+        uint32_t all_lows = 0;
+        for (size_t i = 0; i < block; i++) {
+            steps[i] = ((uint32_t)highs[i] << parameter) + lows[i] + 1;
+            all_highs += highs[i];
+            all_lows += lows[i];
+        }
+        if (at + ((size_t)all_highs << parameter) + all_lows + block >= size)
+            return false;
+#pragma GCC unroll 4
+        for (size_t i = 0; i < block; i++) {
+            at += steps[i];
+            ((uint8_t *)set)[at / 8] |= (uint8_t)(1U << at % 8);
+        }
+    }
+    return true;
+}
+
+static void install_gaps(pl_kernels *kernels) {
+    for (unsigned byte = 0; byte < 256; byte++)
+        for (unsigned bits = byte, found = 0; bits; bits &= bits - 1)
+            places_table[byte][found++] = (uint16_t)__builtin_ctz(bits);
+    kernels->write_gaps = write_gaps;
+    kernels->read_gaps = read_gaps;
+}
+
+#endif
