@@ -111,7 +111,7 @@ static size_t symbols_size(pl_packing packing, size_t count) {
 
 size_t pl_packed_bound(size_t words, size_t count) {
     size_t positions = 16 + PL_MIN(3 * count, 10 * words);
-    return positions + PACKING_BYTES + count + OVERRUN + count * sizeof(float) + OVERRUN;
+    return positions + PACKING_BYTES + count + count * sizeof(float) + OVERRUN;
 }
 
 uint8_t *pl_write_packed(pl_codec *codec, size_t words, pl_sparse entries, uint8_t *out,
@@ -120,17 +120,20 @@ uint8_t *pl_write_packed(pl_codec *codec, size_t words, pl_sparse entries, uint8
     scratch *masks = pl_buffer_reserve(&codec->masks, sizeof *masks, codec->workspace, error);
     if (!masks)
         return NULL;
+    /* Symbols are written apart, since their overrun would spoil the loose bits that follow. */
+    uint8_t *symbols =
+        pl_buffer_reserve(&codec->symbols, entries.count + OVERRUN, codec->workspace, error);
+    if (!symbols)
+        return NULL;
     memcpy(masks->set, entries.mask, words * sizeof *entries.mask);
     masks->set[words] = 0;
     out = pl_rice_write(kernels, masks->set, words * PL_WORD, masks->unary, out);
 
     pl_packing packing = fit_packing(kernels, entries);
-    uint8_t *symbols = write_packing(packing, out);
-    /* Writing the symbols overruns their end, so the loose bits are written beyond that reach. */
-    uint8_t *loose = symbols + symbols_size(packing, entries.count);
-    size_t size =
-        kernels->pack_values(packing, entries.values, entries.count, symbols, loose + OVERRUN);
-    return (uint8_t *)memmove(loose, loose + OVERRUN, size) + size;
+    out = write_packing(packing, out);
+    size_t size = symbols_size(packing, entries.count);
+    size_t loose = kernels->pack_values(packing, entries.values, entries.count, symbols, out + size);
+    return (uint8_t *)memcpy(out, symbols, size) + size + loose;
 }
 
 bool pl_read_packed(pl_codec *codec, size_t words, pl_span packet, pl_sparse entries,

@@ -14,6 +14,30 @@ enum {
     WIDEST_PUT = 56    /* the most bits that pl_put_bits takes */
 };
 
+/* Compilers vectorise a 64-bit shift by a varying amount badly or not at all, so loops that need
+ * one use this vector of the instruction set's own width. */
+#if defined(__AVX512F__)
+typedef uint64_t wide_words __attribute__((vector_size(64)));
+#elif defined(__AVX2__)
+typedef uint64_t wide_words __attribute__((vector_size(32)));
+#else
+typedef uint64_t wide_words __attribute__((vector_size(16)));
+#endif
+
+enum {
+    WIDE = sizeof(wide_words) / sizeof(uint64_t)
+};
+
+static inline wide_words load_wide(const void *from) {
+    wide_words x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+static inline void store_wide(void *to, wide_words x) {
+    memcpy(to, &x, sizeof x);
+}
+
 static inline size_t padded_count(size_t count) {
     return (count + FIELD_GROUP - 1) & ~(size_t)(FIELD_GROUP - 1);
 }
@@ -82,20 +106,21 @@ static inline void read_fixed(pl_span from, size_t first, size_t count, unsigned
         fields[i] = ((const uint8_t *)merged)[i];
 }
 
-/* Merges each two neighbouring widths. Returns their total, and sets *fits to whether pl_put_bits
- * can take every pair at once. */
-static inline size_t pair_widths(const uint32_t *widths, size_t pairs, uint64_t *paired,
-                                 bool *fits) {
+/* Returns the sum of each two neighbouring widths. */
+static inline wide_words pair_widths(wide_words widths) {
+    return (widths & UINT32_MAX) + (widths >> 32);
+}
+
+static inline uint64_t add_lanes(wide_words x) {
     uint64_t total = 0;
-    uint64_t room = 0; /* wraps around if a pair is too wide */
-    for (size_t i = 0; i < pairs; i++) {
-        uint64_t both = pl_load64(widths + 2 * i);
-        paired[i] = (both & UINT32_MAX) + (both >> 32);
-        total += paired[i];
-        room |= WIDEST_PUT - paired[i];
-    }
-    *fits = room >> 63 == 0;
+    for (size_t lane = 0; lane < WIDE; lane++)
+        total += x[lane];
     return total;
+}
+
+/* Returns 1 in the lanes whose width, which is at most 64, is too much for pl_put_bits. */
+static inline wide_words too_wide(wide_words widths) {
+    return (widths + (63 - WIDEST_PUT)) >> 6;
 }
 
 /* Appends fields of up to 32 bits each. It clears the padding of both arrays. */
@@ -104,17 +129,22 @@ static inline void write_fields(pl_bit_writer *stream, uint32_t *fields, uint32_
     size_t pairs = padded_count(count) / 2;
     for (size_t i = count; i < 2 * pairs; i++)
         fields[i] = widths[i] = 0;
+    uint64_t merged[FIELD_BLOCK / 2];
     uint64_t paired[FIELD_BLOCK / 2];
-    bool fits;
-    if (pair_widths(widths, pairs, paired, &fits) == 0)
+    wide_words totals = {0};
+    wide_words misfits = {0};
+    for (size_t i = 0; i < pairs; i += WIDE) {
+        wide_words both = load_wide(fields + 2 * i);
+        wide_words width = load_wide(widths + 2 * i);
+        store_wide(merged + i, (both & UINT32_MAX) | both >> 32 << (width & UINT32_MAX));
+        store_wide(paired + i, pair_widths(width));
+        totals += pair_widths(width);
+        misfits |= too_wide(pair_widths(width));
+    }
+    if (add_lanes(totals) == 0)
         return;
     pl_bit_writer writer = *stream;
-    if (fits) {
-        uint64_t merged[FIELD_BLOCK / 2];
-        for (size_t i = 0; i < pairs; i++) {
-            uint64_t both = pl_load64(fields + 2 * i);
-            merged[i] = (both & UINT32_MAX) | both >> 32 << (pl_load64(widths + 2 * i) & 63);
-        }
+    if (add_lanes(misfits) == 0) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < pairs; i++)
             pl_put_bits(&writer, merged[i], (unsigned)paired[i]);
@@ -133,21 +163,29 @@ static inline size_t read_fields(pl_span from, size_t at, uint32_t *widths, size
     for (size_t i = count; i < 2 * pairs; i++)
         widths[i] = 0;
     uint64_t paired[FIELD_BLOCK / 2];
-    bool fits;
-    size_t total = pair_widths(widths, pairs, paired, &fits);
+    wide_words totals = {0};
+    wide_words misfits = {0};
+    for (size_t i = 0; i < pairs; i += WIDE) {
+        wide_words width = pair_widths(load_wide(widths + 2 * i));
+        store_wide(paired + i, width);
+        totals += width;
+        misfits |= too_wide(width);
+    }
+    size_t total = add_lanes(totals);
     uint8_t spare[4 * FIELD_BLOCK + 16];
     const uint8_t *in = readable(from, at / 8, total / 8 + 9, spare);
     size_t next = at % 8;
     if (total == 0) {
         memset(fields, 0, 2 * pairs * sizeof *fields);
-    } else if (fits) {
+    } else if (add_lanes(misfits) == 0) {
         uint64_t merged[FIELD_BLOCK / 2];
 #pragma GCC unroll 4
         for (size_t i = 0; i < pairs; next += paired[i++])
             merged[i] = pl_load64(in + next / 8) >> next % 8;
-        for (size_t i = 0; i < pairs; i++) {
-            uint64_t second = merged[i] >> (pl_load64(widths + 2 * i) & 63);
-            pl_store64(fields + 2 * i, (merged[i] & UINT32_MAX) | second << 32);
+        for (size_t i = 0; i < pairs; i += WIDE) {
+            wide_words both = load_wide(merged + i);
+            wide_words second = both >> (load_wide(widths + 2 * i) & UINT32_MAX);
+            store_wide(fields + 2 * i, (both & UINT32_MAX) | second << 32);
         }
     } else {
         for (size_t i = 0; i < 2 * pairs; next += widths[i++])

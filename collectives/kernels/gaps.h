@@ -12,6 +12,7 @@ enum {
     FEW_MEMBERS = 6            /* of 32 items; a sparse set seldom has more */
 };
 
+typedef uint16_t wide_shorts __attribute__((vector_size(sizeof(wide_words))));
 typedef uint16_t eight_places __attribute__((vector_size(16)));
 
 /* For each byte, the positions of its set bits. */
@@ -124,15 +125,15 @@ INLINE void put_unary(pl_bit_writer *writer, const uint16_t *zeros, size_t count
 INLINE void put_unary_block(pl_bit_writer *writer, const uint16_t *zeros, size_t count) {
     uint64_t bits[FIELD_BLOCK / 4];
     uint64_t widths[FIELD_BLOCK / 4];
-    const uint64_t one = 1;
-    for (size_t i = 0; i < padded_count(count) / 4; i++) {
+    const wide_words one = (wide_words){0} + 1;
+    for (size_t i = 0; i < padded_count(count) / 4; i += WIDE) {
         /* Where each of four ones lies, as running sums in 16 bits each. */
-        uint64_t ones = pl_load64(zeros + 4 * i) + 0x0001000100010000U;
+        wide_words ones = load_wide(zeros + 4 * i) + 0x0001000100010000U;
         ones += ones << 16;
         ones += ones << 32;
-        bits[i] = one << (ones & 63) | one << (ones >> 16 & 63) | one << (ones >> 32 & 63) |
-                  one << (ones >> 48 & 63);
-        widths[i] = (ones >> 48) + 1;
+        store_wide(bits + i, one << (ones & 63) | one << (ones >> 16 & 63) |
+                                 one << (ones >> 32 & 63) | one << (ones >> 48 & 63));
+        store_wide(widths + i, (ones >> 48) + 1);
     }
     for (size_t i = 0; i < count / 8; i++) {
         uint64_t width = widths[2 * i] + widths[2 * i + 1];
@@ -155,9 +156,10 @@ static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsign
         uint16_t lows[FIELD_BLOCK];
         uint16_t highs[FIELD_BLOCK];
         list_gaps(&members, block, gaps);
-        for (size_t i = 0; i < padded_count(block); i++) {
-            lows[i] = gaps[i] & (uint16_t)((1U << parameter) - 1);
-            highs[i] = (uint16_t)(gaps[i] >> parameter);
+        for (size_t i = 0; i < padded_count(block); i += 4 * WIDE) {
+            wide_shorts gap = (wide_shorts)load_wide(gaps + i);
+            store_wide(lows + i, (wide_words)(gap & (uint16_t)((1U << parameter) - 1)));
+            store_wide(highs + i, (wide_words)(gap >> parameter));
         }
         write_fixed(lows, block, parameter, low_bits + first / 8 * parameter);
         put_unary_block(&writer, highs, block);
