@@ -160,10 +160,12 @@ Test(codec, gaps_round_trip_within_their_bound_at_any_density) {
                 original[i / 64] |= UINT64_C(1) << i % 64;
         size_t count = kernels->popcount(original, PL_CHUNK_WORDS);
         memcpy(set, original, sizeof set);
-        pl_span packet = {bytes,
-                          (size_t)(pl_rice_write(kernels, set, size, scratch, bytes) - bytes)};
+        pl_span packet = {
+            bytes, (size_t)(pl_rice_write(kernels, set, size, count, scratch, bytes) - bytes)};
         EXPECT(packet.size <= 16 + PL_MIN(20 * count / 8, size * 5 / 32));
-        EXPECT(pl_rice_read(kernels, &packet, set, size, scratch) && packet.size == 0);
+        size_t members;
+        EXPECT(pl_rice_read(kernels, &packet, set, size, &members, scratch) && packet.size == 0 &&
+               members == count);
         EXPECT(memcmp(set, original, pl_ceil_div(size, 64) * sizeof *set) == 0);
     }
     cr_assert_eq(failed_expectations(), 0);

@@ -34,9 +34,12 @@ bool pl_encode_listed(pl_codec *codec, const pl_listing *listing, float gate_sca
     fill_sets(listing, masks);
     uint8_t *out =
         pl_write_classes(listing->classes, pl_write_head(start, PL_MODELLED, listing->count));
-    for (size_t subset = 0; subset <= listing->classes.count; subset++)
-        out = pl_rice_write(codec->kernels, masks->sets[subset], items_of(listing, subset),
-                            masks->unary, out);
+    for (size_t subset = 0; subset <= listing->classes.count; subset++) {
+        uint64_t *set = masks->sets[subset];
+        size_t size = items_of(listing, subset);
+        size_t count = codec->kernels->popcount(set, pl_ceil_div(size, 64));
+        out = pl_rice_write(codec->kernels, set, size, count, masks->unary, out);
+    }
     const pl_sparse entries = {.values = listing->values, .count = listing->count};
     out = pl_write_values(codec, entries, listing->weights, gate_scale, out, error);
     if (out)
@@ -53,12 +56,14 @@ bool pl_read_ordinals(pl_codec *codec, pl_span *packet, const pl_listing *listin
     size_t found = 0;
     for (size_t subset = 0; subset < PL_SUBSETS; subset++) {
         size_t words = 0;
+        size_t count = 0;
         if (subset <= listing->classes.count) {
-            if (!pl_rice_read(codec->kernels, packet, set, items_of(listing, subset), masks->unary))
+            if (!pl_rice_read(codec->kernels, packet, set, items_of(listing, subset), &count,
+                              masks->unary))
                 return pl_malformed(error, "its gaps are impossible");
             words = pl_ceil_div(items_of(listing, subset), 64);
         }
-        if (found + codec->kernels->popcount(set, words) > listing->count)
+        if (found + count > listing->count)
             return pl_malformed(error, "its positions do not add up to its count");
         for (size_t word = 0; word < words; word++)
             for (uint64_t bits = set[word]; bits; bits &= bits - 1)

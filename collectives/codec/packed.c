@@ -12,7 +12,7 @@ enum {
     PACKING_BYTES = 5,
     MOST_EXPONENT_BITS = 3,
     MOST_LENGTH_BITS = 4, /* with the exponent code and the sign, a symbol fits a byte */
-    SAMPLES = 96,
+    SAMPLES = 64,
     OVERRUN = 8 /* the bytes that kernels may overwrite past their output */
 };
 
@@ -127,12 +127,13 @@ uint8_t *pl_write_packed(pl_codec *codec, size_t words, pl_sparse entries, uint8
         return NULL;
     memcpy(masks->set, entries.mask, words * sizeof *entries.mask);
     masks->set[words] = 0;
-    out = pl_rice_write(kernels, masks->set, words * PL_WORD, masks->unary, out);
+    out = pl_rice_write(kernels, masks->set, words * PL_WORD, entries.count, masks->unary, out);
 
     pl_packing packing = fit_packing(kernels, entries);
     out = write_packing(packing, out);
     size_t size = symbols_size(packing, entries.count);
-    size_t loose = kernels->pack_values(packing, entries.values, entries.count, symbols, out + size);
+    size_t loose =
+        kernels->pack_values(packing, entries.values, entries.count, symbols, out + size);
     return (uint8_t *)memcpy(out, symbols, size) + size + loose;
 }
 
@@ -142,8 +143,11 @@ bool pl_read_packed(pl_codec *codec, size_t words, pl_span packet, pl_sparse ent
     scratch *masks = pl_buffer_reserve(&codec->masks, sizeof *masks, codec->workspace, error);
     if (!masks)
         return false;
-    if (!pl_rice_read(kernels, &packet, masks->set, words * PL_WORD, masks->unary))
+    size_t count;
+    if (!pl_rice_read(kernels, &packet, masks->set, words * PL_WORD, &count, masks->unary))
         return pl_malformed(error, "its gaps are impossible");
+    if (count != entries.count)
+        return pl_malformed(error, "its positions do not add up to its count");
     memcpy(entries.mask, masks->set, words * sizeof *entries.mask);
 
     pl_packing packing;

@@ -191,8 +191,7 @@ bool pl_decode(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse
     if (found == PL_MODELLED)
         return read_modelled(codec, chunk, packet, *entries, error);
     if (found == PL_PACKED)
-        return pl_read_packed(codec, chunk->words, packet, *entries, error) &&
-               check_count(codec, chunk, *entries, error);
+        return pl_read_packed(codec, chunk->words, packet, *entries, error);
     if (packet.size != pl_plain_size(found, chunk->words, entries->count))
         return pl_malformed(error, "its size does not fit its count");
     if (found == PL_DENSE) {

@@ -57,11 +57,13 @@ uint8_t *pl_write_positions(pl_codec *codec, const pl_chunk *chunk, pl_classes c
     for (size_t c = 0; c < classes.count; c++)
         for (size_t word = 0; word < chunk->words; word++)
             masks->set[word] &= ~masks->members[c][word];
-    out = pl_rice_write(kernels, masks->set, chunk->words * PL_WORD, masks->unary, out);
+    out = pl_rice_write(kernels, masks->set, chunk->words * PL_WORD,
+                        kernels->popcount(masks->set, chunk->words), masks->unary, out);
 
     for (size_t c = 0; c < classes.count; c++) {
         size_t size = kernels->extract(mask, masks->members[c], chunk->words, masks->set);
-        out = pl_rice_write(kernels, masks->set, size, masks->unary, out);
+        size_t count = kernels->popcount(masks->set, pl_ceil_div(size, 64));
+        out = pl_rice_write(kernels, masks->set, size, count, masks->unary, out);
     }
     return out;
 }
@@ -87,13 +89,14 @@ bool pl_read_positions(pl_codec *codec, const pl_chunk *chunk, pl_span *packet, 
     if (!masks)
         return false;
 
-    if (!pl_rice_read(kernels, packet, masks->set, chunk->words * PL_WORD, masks->unary))
+    size_t count; /* unused, since subsets may overlap: the caller counts the whole mask */
+    if (!pl_rice_read(kernels, packet, masks->set, chunk->words * PL_WORD, &count, masks->unary))
         return pl_malformed(error, "its gaps are impossible");
     memcpy(mask, masks->set, chunk->words * sizeof *mask);
 
     for (size_t c = 0; c < classes.count; c++) {
         size_t size = kernels->popcount(masks->members[c], chunk->words);
-        if (!pl_rice_read(kernels, packet, masks->set, size, masks->unary))
+        if (!pl_rice_read(kernels, packet, masks->set, size, &count, masks->unary))
             return pl_malformed(error, "the gaps of one of its classes are impossible");
         kernels->deposit(masks->set, masks->members[c], chunk->words, mask);
     }

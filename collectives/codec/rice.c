@@ -19,10 +19,9 @@ static unsigned best_parameter(size_t count, size_t size) {
     return parameter;
 }
 
-uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, uint64_t *scratch,
-                       uint8_t *out) {
+uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, size_t count,
+                       uint64_t *scratch, uint8_t *out) {
     size_t words = pl_ceil_div(size, 64);
-    size_t count = kernels->popcount(set, words);
     bool absent = best_parameter(size - count, size) > 0 || count == size;
     if (absent) {
         complement(set, size);
@@ -61,7 +60,7 @@ static bool read_members(const pl_kernels *kernels, pl_span *packet, size_t coun
 }
 
 bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, size_t size,
-                  uint64_t *scratch) {
+                  size_t *members, uint64_t *scratch) {
     uint8_t head;
     size_t count;
     if (!pl_take_into(packet, &head, 1) || !pl_take_varint(packet, &count))
@@ -73,5 +72,6 @@ bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, siz
         return false;
     if (head & COMPLEMENT)
         complement(set, size);
+    *members = head & COMPLEMENT ? size - count : count;
     return true;
 }

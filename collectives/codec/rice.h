@@ -8,14 +8,14 @@
 /* In both functions, `set` and `scratch` each have size / 64 + 2 words. In `set`, the bits from
  * `size` to the end of that word are zero. */
 
-/* Writes the subset, and returns the end. It may change `set`. The output is at most 16 bytes plus
- * the lesser of 20 bits per member and 1.25 bits per item, and 8 bytes past it may be
- * overwritten. */
-uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, uint64_t *scratch,
-                       uint8_t *out);
+/* Writes the subset, which has `count` members, and returns the end. It may change `set`. The
+ * output is at most 16 bytes plus the lesser of 20 bits per member and 1.25 bits per item, and 8
+ * bytes past it may be overwritten. */
+uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, size_t count,
+                       uint64_t *scratch, uint8_t *out);
 
-/* Returns false if the bytes are malformed. */
+/* Sets *members to the number of members. Returns false if the bytes are malformed. */
 bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, size_t size,
-                  uint64_t *scratch);
+                  size_t *members, uint64_t *scratch);
 
 #endif

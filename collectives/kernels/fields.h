@@ -51,22 +51,13 @@ static inline const uint8_t *readable(pl_span from, size_t at, size_t size, uint
     return at < from.size ? memcpy(spare, from.data + at, from.size - at) : spare;
 }
 
-/* Writes fields that all have `width` bits, at most 16. Their padding must be zero. Up to eight
+/* Writes fields that all have `width` bits, at most 8. Their padding must be zero. Up to eight
  * bytes past the last field are overwritten. */
-static inline void write_fixed(const uint16_t *fields, size_t count, unsigned width, uint8_t *out) {
-    if (width > 8) {
-        pl_bit_writer writer = {.next = out};
-        for (size_t i = 0; i < count; i++)
-            pl_put_bits(&writer, fields[i], width);
-        return;
-    }
+static inline void write_small(const uint8_t *fields, size_t count, unsigned width, uint8_t *out) {
     size_t padded = padded_count(count);
-    uint8_t narrowed[FIELD_BLOCK];
     uint64_t merged[FIELD_BLOCK / 8];
-    for (size_t i = 0; i < padded; i++)
-        narrowed[i] = (uint8_t)fields[i];
     for (size_t i = 0; i < padded / 8; i++) {
-        uint64_t x = pl_load64(narrowed + 8 * i);
+        uint64_t x = pl_load64(fields + 8 * i);
         x = (x & 0x00FF00FF00FF00FFU) | (x & 0xFF00FF00FF00FF00U) >> (8 - width);
         x = (x & 0x0000FFFF0000FFFFU) | (x & 0xFFFF0000FFFF0000U) >> (16 - 2 * width);
         merged[i] = (x & 0x00000000FFFFFFFFU) | (x & 0xFFFFFFFF00000000U) >> (32 - 4 * width);
@@ -75,6 +66,21 @@ static inline void write_fixed(const uint16_t *fields, size_t count, unsigned wi
 #pragma GCC unroll 4
     for (size_t i = 0; i < (count + 7) / 8; i++)
         pl_store64(out + i * width, merged[i]);
+}
+
+/* Like write_small, for the low `width` bits of each field, up to 16. */
+static inline void write_fixed(const uint16_t *fields, size_t count, unsigned width, uint8_t *out) {
+    const unsigned mask = (1U << width) - 1;
+    if (width > 8) {
+        pl_bit_writer writer = {.next = out};
+        for (size_t i = 0; i < count; i++)
+            pl_put_bits(&writer, fields[i] & mask, width);
+        return;
+    }
+    uint8_t narrowed[FIELD_BLOCK];
+    for (size_t i = 0; i < padded_count(count); i++)
+        narrowed[i] = (uint8_t)(fields[i] & mask);
+    write_small(narrowed, count, width, out);
 }
 
 /* The inverse of write_fixed, from field `first` on, which is a multiple of 8. It fills the padding

@@ -5,18 +5,9 @@
 #define PL_GAPS_H
 
 #include "kernels/fields.h"
-#include "kernels/lanes.h"
-
-enum {
-    BATCH_PLACES = 32 * LANES, /* the items of a set that fill one vector */
-    FEW_MEMBERS = 6            /* of 32 items; a sparse set seldom has more */
-};
+#include "kernels/set_bits.h"
 
 typedef uint16_t wide_shorts __attribute__((vector_size(sizeof(wide_words))));
-typedef uint16_t eight_places __attribute__((vector_size(16)));
-
-/* For each byte, the positions of its set bits. */
-static eight_places places_table[256];
 
 /* Lists the positions of a set's members, a block at a time. */
 typedef struct lister {
@@ -26,66 +17,12 @@ typedef struct lister {
     size_t word;   /* the next to be listed */
     size_t listed; /* positions held, which may be more than a block */
     /* The position before the block, the block, and room for a surplus. */
-    uint16_t places[1 + FIELD_BLOCK + BATCH_PLACES + 8];
+    uint16_t places[1 + FIELD_BLOCK + VECTOR_WORDS * PL_WORD + PLACES_SLACK];
 } lister;
 
 INLINE void start_listing(lister *self, const uint64_t *set, size_t words, size_t count) {
-    *self = (lister){.set = set, .words = words, .sparse = count < 6 * words};
+    *self = (lister){.set = set, .words = words, .sparse = is_sparse(count, words)};
     self->places[0] = UINT16_MAX; /* the first gap starts after position -1 */
-}
-
-/* Lists a word's members a byte at a time, and returns their end. */
-INLINE uint16_t *list_word(uint64_t bits, size_t word, uint16_t *next) {
-    eight_places base = (eight_places){0} + (uint16_t)(word * 64);
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; i++, bits >>= 8) {
-        eight_places found = places_table[bits & 0xFF] + (base | (uint16_t)(8 * i));
-        memcpy(next, &found, sizeof found);
-        next += __builtin_popcountll(bits & 0xFF);
-    }
-    return next;
-}
-
-/* Clears each lane's lowest set bit, and returns that bit as a float, whose exponent tells where it
- * was. */
-INLINE uints take_lowest(uints *bits) {
-    uints before = *bits;
-    *bits &= before - 1;
-    return (uints) __builtin_convertvector((ints)(before ^ *bits), floats);
-}
-
-/* Lists the members of one vector of a set, all lanes at once, and returns their end. Returns NULL
- * if a lane has more than FEW_MEMBERS. */
-INLINE uint16_t *list_sparse(const uint64_t *set, size_t word, uint16_t *next) {
-    uints bits = (uints)load((const float *)(set + word));
-    uints base;
-    for (uint32_t lane = 0; lane < LANES; lane++)
-        base[lane] = 32 * lane - 127;
-    base += (uint32_t)word * 64;
-    base = (base & 0xFFFF) | base << 16;
-    uints pairs[FEW_MEMBERS / 2];
-    for (size_t i = 0; i < FEW_MEMBERS / 2; i++) {
-        uints first = take_lowest(&bits);
-        uints exponents = (first >> 23 | take_lowest(&bits) >> 7) & 0x00FF00FF;
-        pairs[i] = (uints)((shorts)exponents + (shorts)base);
-    }
-    if (any(bits))
-        return NULL;
-    /* Transposing brings each lane's positions together in 16 bytes. */
-    const uints even[] = {zip_low(pairs[0], pairs[2]), zip_high(pairs[0], pairs[2])};
-    const uints odd[] = {zip_low(pairs[1], pairs[1]), zip_high(pairs[1], pairs[1])};
-    const uints lists[] = {zip_low(even[0], odd[0]), zip_high(even[0], odd[0]),
-                           zip_low(even[1], odd[1]), zip_high(even[1], odd[1])};
-    size_t counts[LANES];
-#pragma GCC unroll 16
-    for (size_t lane = 0; lane < LANES; lane++)
-        counts[lane] = (size_t)__builtin_popcount(pl_load32((const char *)(set + word) + 4 * lane));
-#pragma GCC unroll 16
-    for (size_t lane = 0; lane < LANES; lane++) {
-        memcpy(next, (const char *)&lists[lane % 4] + lane / 4 * 16, 16);
-        next += counts[lane];
-    }
-    return next;
 }
 
 /* Sets `gaps` to those before the next `block` members, and clears their padding. Only the last
@@ -94,15 +31,8 @@ INLINE void list_gaps(lister *self, size_t block, uint16_t *restrict gaps) {
     uint16_t *places = self->places;
     uint16_t *next = places + 1 + self->listed;
     size_t word = self->word;
-    while (next <= places + block && word < self->words) {
-        size_t end = PL_MIN(word + LANES / 2, self->words);
-        bool whole = self->sparse && end == word + LANES / 2;
-        uint16_t *after = whole ? list_sparse(self->set, word, next) : NULL;
-        for (; !after && word < end; word++)
-            next = list_word(self->set[word], word, next);
-        next = after ? after : next;
-        word = end;
-    }
+    for (; next <= places + block && word < self->words; word += VECTOR_WORDS)
+        next = list_vector(self->set, word, self->words, self->sparse, next);
     for (size_t i = 0; i < padded_count(block); i++)
         gaps[i] = (uint16_t)(places[i + 1] - places[i] - 1);
     memset(gaps + block, 0, (padded_count(block) - block) * sizeof *gaps);
@@ -153,15 +83,11 @@ static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsign
     for (size_t first = 0; first < count; first += FIELD_BLOCK) {
         size_t block = PL_MIN(count - first, FIELD_BLOCK);
         uint16_t gaps[FIELD_BLOCK];
-        uint16_t lows[FIELD_BLOCK];
         uint16_t highs[FIELD_BLOCK];
         list_gaps(&members, block, gaps);
-        for (size_t i = 0; i < padded_count(block); i += 4 * WIDE) {
-            wide_shorts gap = (wide_shorts)load_wide(gaps + i);
-            store_wide(lows + i, (wide_words)(gap & (uint16_t)((1U << parameter) - 1)));
-            store_wide(highs + i, (wide_words)(gap >> parameter));
-        }
-        write_fixed(lows, block, parameter, low_bits + first / 8 * parameter);
+        for (size_t i = 0; i < padded_count(block); i += 4 * WIDE)
+            store_wide(highs + i, (wide_words)((wide_shorts)load_wide(gaps + i) >> parameter));
+        write_fixed(gaps, block, parameter, low_bits + first / 8 * parameter);
         put_unary_block(&writer, highs, block);
     }
     return (size_t)(pl_bits_end(&writer) - (uint8_t *)unary);
@@ -198,9 +124,6 @@ static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigne
 }
 
 static void install_gaps(pl_kernels *kernels) {
-    for (unsigned byte = 0; byte < 256; byte++)
-        for (unsigned bits = byte, found = 0; bits; bits &= bits - 1)
-            places_table[byte][found++] = (uint16_t)__builtin_ctz(bits);
     kernels->write_gaps = write_gaps;
     kernels->read_gaps = read_gaps;
 }

@@ -34,7 +34,7 @@ static size_t pack_values(pl_packing packing, const float *restrict values, size
     pl_bit_writer writer = {.next = loose};
     for (size_t first = 0; first < count; first += FIELD_BLOCK) {
         size_t block = PL_MIN(count - first, FIELD_BLOCK);
-        uint16_t codes[FIELD_BLOCK];
+        uint32_t codes[FIELD_BLOCK];
         uint32_t fields[FIELD_BLOCK];
         uint32_t widths[FIELD_BLOCK];
         for (size_t i = 0; i < block; i++) {
@@ -45,12 +45,14 @@ static size_t pack_values(pl_packing packing, const float *restrict values, size
             uint32_t coded = -(uint32_t)((code > 0) & (code < exponent_codes));
             uint32_t both = (uint32_t)length_code << packing.exponent_bits | (code & coded);
             uint32_t rebased = value - ((uint32_t)packing.lowest << 23);
-            codes[i] = (uint16_t)(both << 1 | value >> 31);
+            codes[i] = both << 1 | value >> 31;
             fields[i] = (rebased & (0x7FFFFF | (0x7F800000 & ~coded))) >> (23 - length);
             widths[i] = length + ((uint32_t)packing.escape_bits & ~coded);
         }
-        memset(codes + block, 0, (padded_count(block) - block) * sizeof *codes);
-        write_fixed(codes, block, symbol_bits, symbols + first / 8 * symbol_bits);
+        uint8_t narrowed[FIELD_BLOCK] = {0};
+        for (size_t i = 0; i < block; i++)
+            narrowed[i] = (uint8_t)codes[i];
+        write_small(narrowed, block, symbol_bits, symbols + first / 8 * symbol_bits);
         write_fields(&writer, fields, widths, block);
     }
     return (size_t)(pl_bits_end(&writer) - loose);

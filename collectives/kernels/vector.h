@@ -5,6 +5,7 @@
 #include "kernels/gaps.h"
 #include "kernels/lanes.h"
 #include "kernels/portable.h"
+#include "kernels/set_bits.h"
 #include "kernels/word_stream.h"
 
 /* Runs its body for each vector of a word. */
@@ -345,6 +346,7 @@ static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, 
 
 static void install_vector(pl_kernels *kernels) {
     install_portable(kernels);
+    fill_places_table();
     install_gaps(kernels);
     kernels->gate = gate;
     kernels->commit = commit;
