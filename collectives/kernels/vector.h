@@ -2,8 +2,10 @@
 #ifndef PL_VECTOR_H
 #define PL_VECTOR_H
 
+#include "kernels/gaps.h"
 #include "kernels/lanes.h"
 #include "kernels/portable.h"
+#include "kernels/set_bits.h"
 #include "kernels/word_stream.h"
 
 /* Runs its body for each vector of a word. */
@@ -344,6 +346,8 @@ static void deposit(const uint64_t *stream, const uint64_t *mask, size_t words, 
 
 static void install_vector(pl_kernels *kernels) {
     install_portable(kernels);
+    fill_places_table();
+    install_gaps(kernels);
     kernels->gate = gate;
     kernels->commit = commit;
     kernels->accumulate = accumulate;
