@@ -44,3 +44,6 @@ executable('sync-bench', 'patches.c', workload,
   include_directories: bench_include,
   dependencies: [pulseloco_dep, math, zstd],
 )
+
+# slownet compiles a copy of its own. This one is for the compiler's warnings and for clang-tidy.
+executable('delay-switch', 'delay_switch.c', include_directories: private_include)
