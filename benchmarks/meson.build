@@ -40,10 +40,17 @@ executable('kernel-bench', 'kernels.c', workload,
   dependencies: core_dep,
 )
 
-executable('sync-bench', 'patches.c', workload,
+executable('sync-bench', 'patches.c', 'checkpoint.c', workload,
   include_directories: bench_include,
   dependencies: [pulseloco_dep, math, zstd],
 )
+
+if mpi.found()
+  executable('broadcast-bench', 'broadcast.c', 'checkpoint.c', workload,
+    include_directories: bench_include,
+    dependencies: [pulseloco_mpi_dep, pulseloco_dep, math],
+  )
+endif
 
 # slownet compiles a copy of its own. This one is for the compiler's warnings and for clang-tidy.
 executable('delay-switch', 'delay_switch.c', include_directories: private_include)

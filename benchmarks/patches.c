@@ -6,7 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/clock.h"
-#include "kernels/exponent_bucket.h"
+#include "checkpoint.h"
 #include "pulseloco_sync.h"
 #include "workload.h"
 
@@ -14,7 +14,6 @@ enum {
     REPEATS = 5,
     WINDOW_LOG = 29,
     COUNT = 1 << 27, /* the two checkpoints fit that window, and no cache */
-    TENSORS = 32,
     BYTES = 2 * COUNT
 };
 
@@ -46,20 +45,11 @@ static size_t check_zstd(size_t result) {
     return result;
 }
 
-static void list_tensors(void *data, pulse_dtype dtype, pulse_tensor *tensors) {
-    static char names[TENSORS][16];
-    size_t bytes = (size_t)COUNT / TENSORS * (dtype == PULSE_BF16 ? 2 : 4);
-    for (size_t i = 0; i < TENSORS; i++) {
-        snprintf(names[i], sizeof names[i], "layer.%zu", i);
-        tensors[i] = (pulse_tensor){names[i], (char *)data + i * bytes, COUNT / TENSORS, dtype};
-    }
-}
-
 static void diff_from(bench *b, void *data, pulse_dtype dtype) {
     pulse_tensor base[TENSORS];
     pulse_tensor next[TENSORS];
-    list_tensors(b->base, PULSE_BF16, base);
-    list_tensors(data, dtype, next);
+    list_tensors(b->base, COUNT, PULSE_BF16, base);
+    list_tensors(data, COUNT, dtype, next);
     pulse_patch_destroy(b->patch);
     check(pulse_sync_diff(b->sync, base, TENSORS, next, TENSORS, 0, 1, &b->patch));
     pulse_patch_bytes(b->patch, &b->size);
@@ -75,7 +65,7 @@ static void diff_masters(bench *b) {
 
 static void make_anchor(bench *b) {
     pulse_tensor next[TENSORS];
-    list_tensors(b->next, PULSE_BF16, next);
+    list_tensors(b->next, COUNT, PULSE_BF16, next);
     pulse_patch_destroy(b->patch);
     check(pulse_sync_diff(b->sync, NULL, 0, next, TENSORS, 0, 1, &b->patch));
     pulse_patch_bytes(b->patch, &b->size);
@@ -85,7 +75,7 @@ static void make_anchor(bench *b) {
 static void apply(bench *b) {
     pulse_tensor tensors[TENSORS];
     pulse_patch *received;
-    list_tensors(b->work, PULSE_BF16, tensors);
+    list_tensors(b->work, COUNT, PULSE_BF16, tensors);
     check(pulse_patch_from_bytes(pulse_patch_bytes(b->patch, NULL), b->size, &received));
     check(pulse_sync_apply(b->sync, received, tensors, TENSORS));
     pulse_patch_destroy(received);
@@ -144,12 +134,7 @@ static double gigabytes_a_second(bench *b, void (*call)(bench *)) {
 
 static void measure(bench *b, double share) {
     workload data = make_workload(COUNT, 0, share);
-    size_t changed = 0;
-    for (size_t i = 0; i < COUNT; i++) {
-        b->base[i] = pl_bf16_bits(pl_bits(data.theta[i]));
-        b->next[i] = pl_bf16_bits(pl_bits(data.local[i]));
-        changed += b->base[i] != b->next[i];
-    }
+    size_t changed = cast_checkpoints(&data, COUNT, b->base, b->next);
     b->masters = data.local;
     double speeds[METHODS][2][REPEATS];
     size_t sizes[METHODS];
