@@ -1,10 +1,13 @@
 #!/usr/bin/env python3
 """Time a round beside a dense all_reduce, and beside the same gate in PyTorch operations.
 
+With --outer-step, time OuterOptimizer.step() beside the dense all_reduce alone.
 The data is the standard workload. Start it with torchrun, or with mpirun or slownet and --meet.
 """
 
 import argparse
+import copy
+import dataclasses
 import os
 import statistics
 import time
@@ -12,7 +15,8 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from pulseloco.torch import connect
+from pulseloco import Settings, Stats
+from pulseloco.torch import OuterOptimizer, connect
 
 LR, MU = 0.7, 0.9
 
@@ -21,12 +25,18 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, default=32 << 20)
     parser.add_argument("--iterations", type=int, default=7)
-    parser.add_argument("--codec", choices=["small", "fast"], default="small")
+    parser.add_argument("--warmup", type=int, default=2, help="calls before the timed ones")
+    parser.add_argument("--codec", choices=["auto", "small", "fast"], help="if not the default")
     parser.add_argument("--threads", type=int, default=1, help="pulseloco's; 0 for its default")
     parser.add_argument("--cuda", action="store_true", help="on GPUs over NCCL, not over gloo")
-    parser.add_argument("--fused", action="store_true", help="the whole outer step")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--fused", action="store_true", help="the whole outer step")
+    mode.add_argument("--outer-step", action="store_true", help="OuterOptimizer.step(), with stats")
     parser.add_argument("--meet", help="under Open MPI, a new file that all ranks can reach")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.iterations < 1 or arguments.warmup < 0:
+        parser.error("--iterations must be at least 1, and --warmup at least 0")
+    return arguments
 
 
 def start_group(arguments: argparse.Namespace) -> None:
@@ -78,16 +88,54 @@ def slowest_time(call: Callable[[], object]) -> float:
     return seconds.item()
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    torch.set_num_threads(1)
-    start_group(arguments)
-    torch.manual_seed(0)
-    first_theta = 0.027 * torch.randn(arguments.elements)
-    torch.manual_seed(1 + dist.get_rank())
-    first_local = first_theta - 2.2e-6 * torch.randn(arguments.elements)
+def print_times(times: dict[str, list[float]]) -> None:
+    """Each contender's median, and how many times as long as pulseloco it took."""
+    for name, seconds in times.items():
+        ratios = [theirs / ours for theirs, ours in zip(seconds, times["pulseloco"], strict=True)]
+        milliseconds = 1e3 * statistics.median(seconds)
+        print(f"{name:20}{milliseconds:10.2f} ms{statistics.median(ratios):8.1f}x")
+
+
+def print_stats(stats: Stats) -> None:
+    for name, value in (dataclasses.asdict(stats) | {"density": stats.density}).items():
+        print(f"  {name:18}{value:>10{'.4g' if isinstance(value, float) else ''}}")
+
+
+def time_optimizer(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    first_theta: torch.Tensor,
+    first_local: torch.Tensor,
+) -> None:
+    weights, grad = first_theta.clone(), torch.empty_like(first_theta)
+    outer = OuterOptimizer({"weights": weights}, lr=LR, momentum=MU, **settings)
+    first_state = copy.deepcopy(outer.state_dict())
+    dense: list[float] = []
+    ours: list[float] = []
+    stats: list[Stats] = []
+    for _ in range(arguments.warmup + arguments.iterations):
+        torch.sub(first_theta, first_local, out=grad)
+        dense.append(slowest_time(lambda: dist.all_reduce(grad)))
+        outer.load_state_dict(first_state)
+        weights.copy_(first_local)
+        ours.append(slowest_time(lambda: stats.append(outer.step())))
+    outer.close()
+    del dense[: arguments.warmup], ours[: arguments.warmup], stats[: arguments.warmup]
+    if dist.get_rank() == 0:
+        print_times({"dense all_reduce": dense, "pulseloco": ours})
+        print("each step, ms:", *(f"{1e3 * seconds:.1f}" for seconds in ours))
+        print("the median step, on rank 0:")
+        print_stats(stats[ours.index(statistics.median_low(ours))])
+
+
+def time_rounds(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    first_theta: torch.Tensor,
+    first_local: torch.Tensor,
+) -> None:
     theta, local, grad, residual, momentum = (torch.empty_like(first_theta) for _ in range(5))
-    comm = connect(codec=arguments.codec, threads=arguments.threads)
+    comm = connect(**settings)
 
     def outer_step_in_operations() -> None:
         torch.sub(theta, local, out=grad)
@@ -108,7 +156,7 @@ def main() -> None:
         )
     times: dict[str, list[float]] = {name: [] for name in contenders}
     means = {}
-    for _ in range(1 + arguments.iterations):
+    for _ in range(arguments.warmup + arguments.iterations):
         for name, call in contenders.items():
             torch.sub(theta.copy_(first_theta), local.copy_(first_local), out=grad)
             residual.zero_()
@@ -117,11 +165,24 @@ def main() -> None:
             means[name] = (momentum if arguments.fused else grad).clone()
     if not torch.equal(means["pulseloco"], means["PyTorch operations"]):
         raise SystemExit("torch_rounds.py: the two gates disagree")
-    for name, seconds in times.items() if dist.get_rank() == 0 else ():
-        ratios = [theirs / ours for theirs, ours in zip(seconds, times["pulseloco"], strict=True)]
-        milliseconds = 1e3 * statistics.median(seconds[1:])
-        print(f"{name:20}{milliseconds:10.2f} ms{statistics.median(ratios[1:]):8.1f}x")
+    if dist.get_rank() == 0:
+        print_times({name: seconds[arguments.warmup :] for name, seconds in times.items()})
     comm.close()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.set_num_threads(1)
+    start_group(arguments)
+    torch.manual_seed(0)
+    first_theta = 0.027 * torch.randn(arguments.elements)
+    torch.manual_seed(1 + dist.get_rank())
+    first_local = first_theta - 2.2e-6 * torch.randn(arguments.elements)
+    settings: Settings = {"threads": arguments.threads}
+    if arguments.codec:
+        settings["codec"] = arguments.codec
+    measure = time_optimizer if arguments.outer_step else time_rounds
+    measure(arguments, settings, first_theta, first_local)
     dist.destroy_process_group()
 
 
