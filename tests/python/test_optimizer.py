@@ -427,3 +427,33 @@ def compiled(rank, _):
 
 def test_steps_inside_a_compiled_function():
     run(compiled, 2)
+
+
+def count_collectives(rank, _):
+    """Rank 1 is ahead, and no value of its own may be rounded on the way to rank 0."""
+    outer = OuterOptimizer(make_parameters(), mantissa_bits=0)
+    if rank == 1:
+        outer.steps, outer.lr, outer.momentum = 2**53 + 1, 0.1, 1 / 3
+    calls = []
+
+    def record(owner, name):
+        call = getattr(owner, name)
+
+        def recorded(*arguments, **options):
+            calls.append(name)
+            return call(*arguments, **options)
+
+        setattr(owner, name, recorded)
+
+    record(pulseloco.Communicator, "begin_allreduce")
+    record(pulseloco.Communicator, "begin_outer_step")
+    record(pulseloco.sync, "broadcast")
+    outer.regroup(None)
+    assert calls == ["begin_allreduce", "broadcast"]
+    assert (outer.steps, outer.lr, outer.momentum) == (2**53 + 1, 0.1, 1 / 3)
+    outer.step()
+    assert calls[2:] == ["begin_outer_step"]
+
+
+def test_regroup_takes_one_round_and_one_broadcast():
+    run(count_collectives, 2)

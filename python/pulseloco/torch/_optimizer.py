@@ -1,8 +1,9 @@
 """OuterOptimizer: DiLoCo's whole outer step, with its state and its recovery from failures."""
 
 import secrets
+import struct
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,25 +35,32 @@ def _trainable(pairs: list[tuple[str, torch.Tensor]]) -> Tensors:
     return trainable
 
 
-def _gather(comm: Communicator, number: int) -> list[int]:
-    """Collective. All-gather one number below 2**64 from each rank.
+class _Status(NamedTuple):
+    """What a rank tells the others on a new communicator."""
+
+    new_mark: int  # random, and not 0; rank 0's becomes the communicator's mark
+    steps: int = 0
+    committed_mark: int = 0
+    lr: float = 0
+    momentum: float = 0
+
+
+_STATUS_BYTES = struct.Struct("<QQQdd")
+
+
+def _random_mark() -> int:
+    return 1 + secrets.randbits(63)
+
+
+def _gather(comm: Communicator, own: _Status) -> list[_Status]:
+    """Collective. All-gather the ranks' statuses in one round, since each round costs a round trip.
 
     Each rank fills its own row of a table of bytes, and the tables are summed.
     """
-    table = np.zeros((comm.size, 8), np.float32)
-    table[comm.rank] = list(number.to_bytes(8, "little"))
+    table = np.zeros((comm.size, _STATUS_BYTES.size), np.float32)
+    table[comm.rank] = list(_STATUS_BYTES.pack(*own))
     comm.allreduce(table, op="sum")
-    return [int.from_bytes(row.astype(np.uint8).tobytes(), "little") for row in table]
-
-
-def _gather_float(comm: Communicator, number: float) -> list[float]:
-    bits = int(np.float64(number).view(np.uint64))
-    return [float(each) for each in np.array(_gather(comm, bits), np.uint64).view(np.float64)]
-
-
-def _new_mark(comm: Communicator) -> int:
-    """Collective. A random number that all ranks share, and that is not 0."""
-    return _gather(comm, 1 + secrets.randbits(63))[0]
+    return [_Status(*row) for row in _STATUS_BYTES.iter_unpack(table.astype(np.uint8).tobytes())]
 
 
 class OuterOptimizer:
@@ -115,7 +123,8 @@ class OuterOptimizer:
                 self._parameters.values(), self._group, self._settings
             )
         if not self._mark:
-            self._mark = _new_mark(self._comm)
+            # This takes a round of its own, since a rank must know the mark even if its step fails.
+            self._mark = _gather(self._comm, _Status(_random_mark()))[0].new_mark
         return self._comm
 
     def _require_idle(self) -> None:
@@ -185,27 +194,29 @@ class OuterOptimizer:
             self._comm._connection.abandon_round(hurried=True)
         comm = self._membership.connect(self._parameters.values(), group, self._settings)
         try:
-            mark = _new_mark(comm)
-            self._catch_up(comm)
+            own = _Status(_random_mark(), self.steps, self._committed_mark, self.lr, self.momentum)
+            statuses = _gather(comm, own)
+            self._catch_up(comm, statuses)
         except BaseException:
             comm.close()
             raise
+        mark = statuses[0].new_mark
         previous, self._comm, self._mark, self._group = self._comm, comm, mark, group
         if previous is not None:
             previous.close()
 
-    def _catch_up(self, comm: Communicator) -> None:
+    def _catch_up(self, comm: Communicator, statuses: list[_Status]) -> None:
         """Collective. Bring this rank to the state of the rank with the most steps.
 
         Nothing is written before the broadcast, and no other rank is waited for after it.
         """
-        steps, marks = _gather(comm, self.steps), _gather(comm, self._committed_mark)
+        steps = [status.steps for status in statuses]
         root = steps.index(max(steps))
-        rates = [_gather_float(comm, rate)[root] for rate in (self.lr, self.momentum)]
+        ahead = statuses[root]
         # If the others committed the round that failed here, they applied this rank's entries. The
         # round is then replayed alone, to take those entries out of the residual.
         others_committed = (
-            self.steps + 1 == steps[root] and self._attempted_mark == marks[root] != 0
+            self.steps + 1 == ahead.steps and self._attempted_mark == ahead.committed_mark != 0
         )
         old_theta = (
             {name: each.clone() for name, each in self._theta.items()} if others_committed else {}
@@ -217,7 +228,7 @@ class OuterOptimizer:
             for name, common in self._common_names.items()
         }
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
-        self.lr, self.momentum = rates
+        self.lr, self.momentum = ahead.lr, ahead.momentum
         if others_committed:
             with Communicator.alone(**self._settings) as alone:
                 self._begin_on(alone, old_theta, scratch_momentum)[0]._write()
@@ -226,7 +237,8 @@ class OuterOptimizer:
                 residual.zero_()
         if is_stale or others_committed:
             self._restart_from_theta()
-        self.steps, self._committed_mark, self._attempted_mark = steps[root], marks[root], 0
+        self.steps = ahead.steps
+        self._committed_mark, self._attempted_mark = ahead.committed_mark, 0
 
     @_signals.deferred
     def close(self) -> None:
