@@ -1,6 +1,7 @@
 #include "transfer.h"
 
 #include "modelled.h"
+#include "unpack.h"
 
 void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror buffer,
                        pl_range unwanted, double effort, pl_span *out) {
@@ -86,10 +87,11 @@ void pl_inspect(pl_gpu *gpu, pl_batch batch) {
     pl_enqueue(&gpu->queue, PL_INSPECT_KERNEL, batch.count, &args);
 }
 
-pl_batch pl_import_packets(pl_gpu *gpu, const pl_arrival *arrivals, size_t count,
+pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count,
                            pl_heap_name heap) {
     /* A device payload lasts until its message has been consumed, after this stage. */
     bool read_in_place = gpu->round->packets_on_device && heap == PL_SCRATCH;
+    pl_unpack_arrivals(gpu, arrivals, count);
     pl_batch batch = pl_make_batch(gpu, count);
     for (size_t i = 0; i < batch.count; i++) {
         const pl_arrival *arrival = &arrivals[i];

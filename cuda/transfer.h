@@ -1,5 +1,5 @@
 /* Moves packets between the device, where all are plain, and the messages, where they may be
- * modelled. */
+ * packed or modelled. */
 #ifndef PL_CUDA_TRANSFER_H
 #define PL_CUDA_TRANSFER_H
 
@@ -14,7 +14,7 @@ void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror bu
 /* Enqueues the work that validates the arrivals and fills their views. Pass the result to
  * pl_check_imports. With `heap` PL_ROUND the views last until commit, and with PL_SCRATCH only for
  * this stage. */
-pl_batch pl_import_packets(pl_gpu *gpu, const pl_arrival *arrivals, size_t count,
+pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count,
                            pl_heap_name heap);
 
 /* Waits for the queue, and sets its error to name the sender of the first invalid packet. */

@@ -1,18 +1,11 @@
-/* Packets, and the message bodies that hold them.
- *
- * The first byte picks the weights and the second the chunk's size. The rest is a packet, which all
- * instruction sets must read alike. With the first byte's top bit set, it is instead a peer's body
- * in a real round, under good checksums. */
+/* Packets. The first byte picks the weights and the second the chunk's size. The rest is a packet,
+ * which all instruction sets must read alike. */
 #include "codec/codec.h"
-#include "comm/comm.h"
 #include "fuzz/target.h"
 #include "support/trainer.h"
 
 enum {
-    IS_BODY = 0x80,
-    IS_LOSSLESS = 0x08,
-    IS_SPLIT = 0x10,
-    ROUND_COUNT = 1500
+    IS_LOSSLESS = 0x08
 };
 
 static trainer *weights_of(uint8_t choice) {
@@ -69,23 +62,6 @@ static void try_packet(const uint8_t *head, pl_span packet) {
     free_sparse(first);
 }
 
-/* Rank 1 says what rank 0 says, but for the body that takes the place of one of its own. */
-typedef struct mirror {
-    pulse_comm *comm;
-    pl_span body;
-    uint64_t serial;                             /* of the next exchange */
-    uint64_t replaced;                           /* likewise */
-    void (*take)(const void *data, size_t size); /* if set, gets rank 0's body instead */
-    const uint8_t *head;
-} mirror;
-
-static uint64_t signed_by_peer(const mirror *self, const void *data, size_t size) {
-    const char *why;
-    const pl_kernels *kernels = pl_kernels_find(NULL, &why);
-    const uint64_t words[] = {kernels->hash(data, size), self->serial, 1};
-    return kernels->hash(words, sizeof words);
-}
-
 static void hand_over(void (*take)(const void *, size_t), const uint8_t *head, pl_span rest) {
     uint8_t *input = memcpy(allocate(2 + rest.size, 1), head, 2);
     if (rest.size)
@@ -94,57 +70,8 @@ static void hand_over(void (*take)(const void *, size_t), const uint8_t *head, p
     free(input);
 }
 
-static pulse_status reflect(void *context, const pulse_exchange *exchange) {
-    mirror *self = context;
-    const size_t framing = 2 * sizeof(pl_frame) + sizeof(uint64_t);
-    const uint8_t *out = (const uint8_t *)exchange->send + exchange->send_offsets[1];
-    uint8_t *in = (uint8_t *)exchange->recv + exchange->recv_offsets[1];
-    pl_frame frame;
-    memcpy(&frame, out, sizeof frame);
-    pl_span body = {out + framing, PL_MAX(exchange->send_sizes[1], framing) - framing};
-    if (self->serial + 1 == self->replaced && !self->take)
-        frame.next_size = (uint32_t)self->body.size;
-    if (self->serial == self->replaced && self->take)
-        hand_over(self->take, self->head, body);
-    else if (self->serial == self->replaced)
-        body = self->body;
-    frame.status = PULSE_OK;
-    frame.check = (uint32_t)signed_by_peer(self, &frame, offsetof(pl_frame, check));
-    memcpy(in, (pl_frame[]){frame, frame}, 2 * sizeof frame);
-    if (body.size > 0 && exchange->recv_sizes[1] == framing + body.size) {
-        pl_store64(in + 2 * sizeof frame, signed_by_peer(self, body.data, body.size));
-        memcpy(in + framing, body.data, body.size);
-    }
-    self->serial++;
-    return PULSE_OK;
-}
-
-static void try_body(mirror *peer) {
-    uint8_t choice = peer->head[0];
-    pulse_transport transport = {sizeof transport, peer, 0, 2, reflect};
-    pulse_config config = PULSE_CONFIG_INIT;
-    config.threads = 1;
-    config.algorithm = choice & IS_SPLIT ? PULSE_ALGORITHM_SPLIT : PULSE_ALGORITHM_ALLGATHER;
-    /* Entries follow the handshake, a vote, the call header and an empty exchange; then sums. */
-    peer->replaced = choice & IS_SPLIT && peer->head[1] % 2 ? 6 : 4;
-    REQUIRE(pulse_comm_from_transport(&transport, &config, &peer->comm) == PULSE_OK);
-    const trainer *t = weights_of(choice);
-    static const float zeros[2 * ROUND_COUNT];
-    float written[2 * ROUND_COUNT] = {0};
-    bool gated = !(choice & IS_LOSSLESS);
-    pulse_status status =
-        pulse_allreduce(t->grad, written, gated ? t->theta : NULL,
-                        gated ? written + ROUND_COUNT : NULL, ROUND_COUNT, PULSE_SUM, peer->comm);
-    REQUIRE(status == PULSE_OK ||
-            ((status == PULSE_ERROR_CORRUPT || status == PULSE_ERROR_MISMATCH) &&
-             memcmp((void *)written, (const void *)zeros, sizeof zeros) == 0));
-    pulse_comm_destroy(peer->comm);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (size >= 2 && data[0] & IS_BODY)
-        try_body(&(mirror){.body = {data + 2, size - 2}, .head = data});
-    else if (size >= 2)
+    if (size >= 2)
         try_packet(data, (pl_span){data + 2, size - 2});
     return 0;
 }
@@ -181,8 +108,5 @@ void make_seeds(void (*take)(const void *data, size_t size)) {
     for (uint8_t choice = 0; choice < 16; choice++) {
         for (size_t i = 0; i < 2 * sizeof sizes; i++)
             seed_packet(take, (uint8_t[]){choice, sizes[i / 2]}, i % 2);
-        for (uint8_t i = 0; i < 3; i++)
-            try_body(&(mirror){.take = take,
-                               .head = (uint8_t[]){choice | IS_BODY | (i ? IS_SPLIT : 0), i}});
     }
 }

@@ -223,8 +223,9 @@ static pulse_status receive_bytes(void *context, int peer, void *data, size_t ca
     pthread_mutex_lock(&self->net->lock);
     letter *first = due_from(self, peer);
     bool is_broken = first && first->is_broken;
-    *received = first && !is_broken ? PL_MIN(amount(self, capacity), first->size - first->read) : 0;
+    *received = 0;
     if (first && !is_broken) {
+        *received = first->size > 0 ? amount(self, PL_MIN(capacity, first->size - first->read)) : 0;
         memcpy(data, first->data + first->read, *received);
         self->bytes.received += *received;
         first->read += *received;
