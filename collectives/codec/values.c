@@ -12,11 +12,14 @@ enum {
     NO_GRID = 300
 };
 
+/* Returns the last of the tallest bins. Finding the height first lets that loop vectorise. */
 static int mode(const uint16_t *histogram, int size) {
-    int peak = 0;
-    for (int i = 1; i < size; i++)
-        if (histogram[i] >= histogram[peak])
-            peak = i;
+    int16_t tallest = 0;
+    for (int i = 0; i < size; i++)
+        tallest = (int16_t)PL_MAX(tallest, (int16_t)histogram[i]);
+    int peak = size - 1;
+    while (histogram[peak] != tallest)
+        peak--;
     return peak;
 }
 

@@ -8,6 +8,7 @@
 enum {
     VECTOR_WORDS = LANES / 2, /* the words of a mask that fill one vector */
     FEW_MEMBERS = 6,          /* the most set bits in a lane that list_sparse can take */
+    SPARSE_MEMBERS = 6,       /* a sparse mask has fewer set bits than this for each word */
     PLACES_SLACK = 8          /* the positions that may be overwritten past the end of a list */
 };
 
@@ -24,7 +25,7 @@ static void fill_places_table(void) {
 
 /* Whether a mask has so few set bits that list_sparse seldom gives up. */
 INLINE bool is_sparse(size_t count, size_t words) {
-    return count < 6 * words;
+    return count < SPARSE_MEMBERS * words;
 }
 
 /* Lists a word's members a byte at a time, and returns their end. */

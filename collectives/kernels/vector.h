@@ -13,9 +13,10 @@
     _Pragma("GCC unroll 16") for (unsigned(lane) = 0; (lane) < PL_WORD; (lane) += LANES)
 
 enum {
-    FEW_ENTRIES = 7, /* pack_word copies up to this many entries one by one */
-    NORM_WORDS = 16, /* words whose squares are summed as floats, before a double takes over */
-    LINE = 16        /* elements in a cache line */
+    FEW_ENTRIES = 7,  /* pack_word copies up to this many entries one by one */
+    PACK_WORDS = 128, /* words whose positions pack_words lists at once */
+    NORM_WORDS = 16,  /* words whose squares are summed as floats, before a double takes over */
+    LINE = 16         /* elements in a cache line */
 };
 
 INLINE void fetch_ahead(const float *array, size_t i) {
@@ -68,6 +69,25 @@ INLINE float *pack_word(const float *word, uint64_t bits, float *next) {
         next += count_lanes(lanes_at(bits, lane));
     }
     return next;
+}
+
+/* Packs the chosen elements of at most PACK_WORDS words, and returns their end. */
+INLINE float *pack_words(const float *dense, size_t words, const uint64_t *mask, float *next) {
+    size_t count = popcount(mask, words);
+    /* With 16 lanes, compressing a word takes only four steps, so there is little to save. */
+    if (LANES == 16 || !is_sparse(count, words)) {
+        for (size_t word = 0; word < words; word++)
+            next = pack_word(dense + word * PL_WORD, mask[word], next);
+        return next;
+    }
+    uint16_t places[PACK_WORDS * SPARSE_MEMBERS + PLACES_SLACK];
+    uint16_t *end = places;
+    for (size_t word = 0; word < words; word += VECTOR_WORDS)
+        end = list_vector(mask, word, words, true, end);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; i++)
+        next[i] = pl_element(dense, places[i]);
+    return next + count;
 }
 
 /* `form` and `shortens` are constants at each call, which leaves a loop without branches. */
@@ -248,8 +268,9 @@ static void accumulate(float *dense, size_t words, const uint64_t *mask, const f
 
 static size_t gather(const float *dense, size_t words, const uint64_t *mask, float *values) {
     float *next = values;
-    for (size_t word = 0; word < words; word++)
-        next = pack_word(dense + word * PL_WORD, mask[word], next);
+    for (size_t word = 0; word < words; word += PACK_WORDS)
+        next =
+            pack_words(dense + word * PL_WORD, PL_MIN(words - word, PACK_WORDS), mask + word, next);
     return (size_t)(next - values);
 }
 
