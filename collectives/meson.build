@@ -9,7 +9,9 @@ if cpu == 'x86_64'
   instruction_sets = {
     'avx2': avx2_flags,
     'pext': ['-mbmi2', '-mpopcnt'],
-    'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl'],
+    # Tuned for an Intel processor, compilers would otherwise vectorise plain C at 256 bits.
+    'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+    + cc.get_supported_arguments('-mprefer-vector-width=512'),
   }
 elif cpu == 'aarch64'
   instruction_sets = {'neon': []}
