@@ -79,7 +79,7 @@ static size_t unpack_values(pl_packing packing, pl_span symbols, pl_span loose, 
             uint32_t exponent =
                 (((uint32_t)packing.window + code - 1) & coded) | (packing.lowest & ~coded);
             uint32_t last_bit = (uint32_t)PL_MIN(length_code, 1) << 22 >> length;
-            known[i] = symbol << 31 | exponent << 23 | last_bit;
+            known[i] = (symbol << 31 | last_bit) + (exponent << 23);
             lengths[i] = length;
             widths[i] = length + ((uint32_t)packing.escape_bits & ~coded);
         }
