@@ -4,6 +4,7 @@
 
 #include "codec/codec.h"
 #include "codec/rice.h"
+#include "emulated/packets.h"
 #include "support/trainer.h"
 
 /* A chunk's entries, and a codec for them. */
@@ -95,16 +96,22 @@ Test(codec, round_trips_and_is_never_larger_than_dense) {
             cr_assert_eq(got.count, s.entries.count);
             cr_assert_eq(memcmp(got.mask, s.entries.mask, s.chunk.words * sizeof(uint64_t)), 0);
             cr_assert_eq(memcmp((void *)got.values, (void *)s.entries.values, got.count * 4), 0);
-            if (sizes[coding] > 0)
+            if (sizes[coding] > 0) {
                 kinds_seen[packet[0]] = true;
+                cr_assert(packet[0] != PL_PACKED || coding == PL_CODING_PACKED);
+                cr_assert(packet[0] != PL_MODELLED || coding == PL_CODING_MODELLED);
+                cr_assert(packet[0] != PL_PACKED || sizes[coding] < sizes[PL_CODING_PLAIN]);
+            }
             free_sparse(got);
             free(packet);
         }
+        cr_assert_leq(sizes[PL_CODING_PACKED], sizes[PL_CODING_PLAIN]);
         cr_assert_leq(sizes[PL_CODING_MODELLED], sizes[PL_CODING_PLAIN]);
         cr_assert_leq(sizes[PL_CODING_PLAIN], 1 + s.chunk.words * PL_WORD * sizeof(float));
         free_specimen(&s);
     }
-    cr_assert(kinds_seen[0] && kinds_seen[1] && kinds_seen[2] && kinds_seen[3]);
+    for (pl_kind kind = 0; kind <= PL_PACKED; kind++)
+        cr_assert(kinds_seen[kind]);
     cr_assert_eq(failed_expectations(), 0);
 }
 
@@ -117,12 +124,17 @@ static bool decodes(specimen *self, uint8_t *bytes, size_t size) {
 }
 
 Test(codec, cut_or_altered_packets_are_safe) {
-    for (uint64_t seed = 0; seed < 120; seed++) {
+    for (uint64_t seed = 0; seed < 200; seed++) {
         specimen s;
         make_specimen(&s, seed, 1 + seed * 37 % 150);
         rng random = {seed};
         size_t size;
-        uint8_t *packet = encode(&s, seed % 5 ? PL_CODING_MODELLED : PL_CODING_PLAIN, &size);
+        uint8_t *packet = encode(&s, seed % PL_CODINGS, &size);
+        if (size > 0 && packet[0] != PL_MODELLED) {
+            uint8_t *longer = memcpy(allocate(size + 1, 1), packet, size);
+            longer[size] = 0;
+            EXPECT(!decodes(&s, longer, size + 1));
+        }
         for (int attempt = 0; size > 1 && attempt < 300; attempt++) {
             size_t cut = 1 + random_below(&random, size - 1);
             EXPECT(!decodes(&s, copy_of(packet, cut), cut));
@@ -136,6 +148,76 @@ Test(codec, cut_or_altered_packets_are_safe) {
         free_specimen(&s);
     }
     cr_assert_eq(failed_expectations(), 0);
+}
+
+Test(codec, every_instruction_set_gives_the_same_packets) {
+    static const char *const names[] = {"scalar", "avx2", "avx512", "neon"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        const char *why;
+        const pl_kernels *kernels = pl_kernels_find(names[i], &why);
+        cr_assert(!kernels || packets_match_scalar(kernels));
+    }
+}
+
+Test(codec, packed_packets_do_not_depend_on_theta) {
+    for (uint64_t seed = 0; seed < 80; seed++) {
+        specimen s;
+        make_specimen(&s, seed, 100);
+        size_t sizes[2];
+        uint8_t *with = encode(&s, PL_CODING_PACKED, &sizes[0]);
+        s.chunk = (pl_chunk){.words = s.chunk.words};
+        uint8_t *without = encode(&s, PL_CODING_PACKED, &sizes[1]);
+        cr_assert(sizes[0] == sizes[1] && memcmp(with, without, sizes[0]) == 0);
+        cr_assert(decodes_to(&s.codec, &s.chunk, (pl_span){with, sizes[0]}, s.entries));
+        cr_assert(!s.codec.compressor && !s.codec.decompressor);
+        free(with);
+        free(without);
+        free_specimen(&s);
+    }
+}
+
+/* A plain packet takes 52 bits for each entry here. */
+Test(codec, packed_packets_are_small_on_the_standard_workload) {
+    for (int mantissa_bits = 0; mantissa_bits <= 23; mantissa_bits += 23) {
+        specimen s;
+        make_specimen(&s, DATA_TRAINING, PL_CHUNK_WORDS);
+        rng random = {1};
+        for (size_t i = 0; i < s.data.count; i++) {
+            float theta = s.data.theta[i] = 0.027F * random_normal(&random);
+            s.data.grad[i] = theta - (theta - 2.2e-6F * random_normal(&random));
+            s.data.residual[i] = 0;
+        }
+        pl_rule rule = {.form = PL_FORM_GATED, .mantissa_bits = mantissa_bits, .gate_scale = 1};
+        pl_arrays arrays = {.all = {s.data.grad, NULL, s.data.theta, s.data.residual}};
+        s.entries.count = s.codec.kernels->gate(&rule, arrays, PL_CHUNK_WORDS, s.entries.mask,
+                                                s.entries.values, &(bool){true});
+        size_t size;
+        free(encode(&s, PL_CODING_PACKED, &size));
+        cr_assert_leq(8 * size, (mantissa_bits ? 26 : 10) * s.entries.count);
+        free_specimen(&s);
+    }
+}
+
+/* The example in docs/packet-format.md, and each of its parameters out of range in turn. */
+Test(codec, a_packed_packet_reads_as_documented) {
+    static const uint8_t packet[] = {4,    3,   4,   3, 0x13, 0x02, 1,    0x13,
+                                     0x11, 127, 125, 3, 1,    0x3A, 0x00, 0x35};
+    static const struct {
+        size_t at;
+        uint8_t byte;
+    } faults[] = {{0, 5}, {1, 2}, {2, 17}, {7, 0x83}, {8, 0x14}, {8, 0x51}, {11, 9}, {12, 23}};
+    specimen s;
+    make_specimen(&s, 0, 1);
+    uint64_t mask = 1 << 3 | 1 << 5 | UINT64_C(1) << 40;
+    float values[] = {1.5F, -1.25F, 24};
+    cr_assert(decodes_to(&s.codec, &s.chunk, (pl_span){packet, sizeof packet},
+                         (pl_sparse){&mask, values, 3}));
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) {
+        uint8_t *altered = copy_of(packet, sizeof packet);
+        altered[faults[i].at] = faults[i].byte;
+        cr_assert_not(decodes(&s, altered, sizeof packet), "fault %zu", i);
+    }
+    free_specimen(&s);
 }
 
 /* The encoder's buffers are sized by these bounds. Members bunched at the end make the longest

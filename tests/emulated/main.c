@@ -1,6 +1,7 @@
 /* The conformance suite for an instruction set that is emulated, where Criterion cannot run. */
 #include <stdio.h>
 
+#include "emulated/packets.h"
 #include "support/conformance.h"
 
 int main(int argc, char **argv) {
@@ -10,5 +11,7 @@ int main(int argc, char **argv) {
         fprintf(stderr, "%s: %s\n", argv[0], why);
         return 1;
     }
-    return kernels_match_scalar(kernels) && rounds_match_definition(argv[1], 30) ? 0 : 1;
+    bool passed = kernels_match_scalar(kernels) && packets_match_scalar(kernels) &&
+                  rounds_match_definition(argv[1], 30);
+    return passed ? 0 : 1;
 }

@@ -39,6 +39,11 @@ static void free_sparse(pl_sparse entries) {
     free(entries.values);
 }
 
+static bool same_entries(const pl_chunk *chunk, pl_sparse a, pl_sparse b) {
+    return memcmp(a.mask, b.mask, chunk->words * sizeof *a.mask) == 0 &&
+           memcmp((void *)a.values, (void *)b.values, a.count * sizeof(float)) == 0;
+}
+
 static bool decode(const char *isa, const pl_chunk *chunk, pl_span packet, pl_sparse *entries) {
     static pl_workspace workspace;
     const char *why;
@@ -53,6 +58,23 @@ static bool decode(const char *isa, const pl_chunk *chunk, pl_span packet, pl_sp
     return decoded;
 }
 
+/* Decoded entries can be any bits at any positions, so they also try the packed encoder. */
+static void repack(const pl_chunk *chunk, pl_sparse entries) {
+    const char *why;
+    pl_workspace workspace = {0};
+    pl_codec codec = {pl_kernels_find(NULL, &why), &workspace};
+    pl_buffer home = {0};
+    pl_span packet;
+    REQUIRE(pl_encode(&codec, PL_CODING_PACKED, chunk, entries, &home, &packet, &(pl_error){0}));
+    if (packet.size > 0 && packet.data[0] == PL_PACKED) {
+        pl_sparse again;
+        REQUIRE(decode(NULL, chunk, packet, &again) && same_entries(chunk, entries, again));
+        free_sparse(again);
+    }
+    pl_buffer_release(&home, &workspace);
+    pl_codec_release(&codec);
+}
+
 static void try_packet(const uint8_t *head, pl_span packet) {
     pl_theta_run run;
     pl_chunk chunk = chunk_of(head, &run);
@@ -61,11 +83,11 @@ static void try_packet(const uint8_t *head, pl_span packet) {
     for (int i = 0; i < 2; i++) {
         pl_sparse other;
         REQUIRE(decode(i ? NULL : "avx2", &chunk, packet, &other) == decoded);
-        REQUIRE(!decoded ||
-                (memcmp(first.mask, other.mask, chunk.words * 8) == 0 &&
-                 memcmp((void *)first.values, (void *)other.values, first.count * 4) == 0));
+        REQUIRE(!decoded || same_entries(&chunk, first, other));
         free_sparse(other);
     }
+    if (decoded)
+        repack(&chunk, first);
     free_sparse(first);
 }
 
@@ -149,8 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     return 0;
 }
 
-static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
-                        pl_coding coding) {
+static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head, pl_coding coding) {
     const char *why;
     pl_workspace workspace = {0};
     pl_codec codec = {pl_kernels_find(NULL, &why), &workspace};
@@ -179,8 +200,8 @@ static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
 void make_seeds(void (*take)(const void *data, size_t size)) {
     static const uint8_t sizes[] = {0, 9, 40, 255};
     for (uint8_t choice = 0; choice < 16; choice++) {
-        for (size_t i = 0; i < 2 * sizeof sizes; i++)
-            seed_packet(take, (uint8_t[]){choice, sizes[i / 2]}, i % 2);
+        for (size_t i = 0; i < PL_CODINGS * sizeof sizes; i++)
+            seed_packet(take, (uint8_t[]){choice, sizes[i / PL_CODINGS]}, i % PL_CODINGS);
         for (uint8_t i = 0; i < 3; i++)
             try_body(&(mirror){.take = take,
                                .head = (uint8_t[]){choice | IS_BODY | (i ? IS_SPLIT : 0), i}});
