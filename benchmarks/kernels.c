@@ -2,7 +2,7 @@
  *
  * Kernels that run from memory stand beside a ceiling: a bare loop over the same arrays, with the
  * same reads and writes, timed just before. The codec's kernels run on a chunk that is in cache, as
- * they do in a round. */
+ * they do in a round. So does each whole coding, whose size is that chunk's, scaled up. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,7 +20,8 @@ enum {
     REPEATS = 9,
     WORDS = PL_CHUNK_WORDS,
     CHUNK = WORDS * PL_WORD,
-    CHUNKS = STANDARD_COUNT / CHUNK
+    CHUNKS = STANDARD_COUNT / CHUNK,
+    RICE_PARAMETER = 4 /* the best for 5% */
 };
 
 typedef struct bench {
@@ -41,11 +42,21 @@ typedef struct bench {
     float values[CHUNK + PL_SLACK];
     float weights[CHUNK + PL_SLACK];
     float other_values[CHUNK + PL_SLACK];
-    uint8_t symbols[CHUNK];
+    uint8_t symbols[CHUNK + 8];
     uint8_t loose[4 * CHUNK + 8];
+    uint8_t low_bits[CHUNK + 8];
+    size_t unary_size;
+
+    pl_codec codec;
+    pl_coding coding;
+    pl_buffer storage;
+    pl_span packet;
 } bench;
 
 static const pl_value_model MODEL = {.base = 107, .grid = 23, .cap = 23};
+/* It covers any float. */
+static const pl_packing PACKING = {
+    .exponent_bits = 3, .length_bits = 4, .window = 104, .escape_bits = 8, .shortest = 8};
 
 static pl_arrays arrays_at(const bench *b, size_t first) {
     return (pl_arrays){
@@ -115,6 +126,50 @@ static void join_values(bench *b) {
                             b->count, b->other_values);
 }
 
+static void write_gaps(bench *b) {
+    b->unary_size =
+        b->kernels->write_gaps(b->mask, WORDS, b->count, RICE_PARAMETER, b->low_bits, b->stream);
+    memset((uint8_t *)b->stream + b->unary_size, 0, sizeof(uint64_t));
+}
+
+static void read_gaps(bench *b) {
+    memset(b->other_mask, 0, sizeof b->other_mask);
+    b->kernels->read_gaps(b->stream, pl_ceil_div(b->unary_size, 8), b->count, RICE_PARAMETER,
+                          (pl_span){b->low_bits, sizeof b->low_bits}, b->other_mask, CHUNK);
+}
+
+static void survey_values(bench *b) {
+    b->sink |= (uint32_t)b->kernels->survey_values(b->values, b->count).longest;
+}
+
+static void pack_values(bench *b) {
+    b->loose_size = b->kernels->pack_values(PACKING, b->values, b->count, b->symbols, b->loose);
+}
+
+static void unpack_values(bench *b) {
+    b->kernels->unpack_values(PACKING, (pl_span){b->symbols, b->count},
+                              (pl_span){b->loose, b->loose_size}, b->count, b->other_values);
+}
+
+static void require(bool succeeded) {
+    if (succeeded)
+        return;
+    fprintf(stderr, "the codec failed\n");
+    exit(1);
+}
+
+static void encode(bench *b) {
+    const pl_chunk chunk = {WORDS, &(pl_theta_run){b->data.theta, WORDS}, 1, b->rule.gate_scale};
+    require(pl_encode(&b->codec, b->coding, &chunk, (pl_sparse){b->mask, b->values, b->count},
+                      &b->storage, &b->packet, &(pl_error){0}));
+}
+
+static void decode(bench *b) {
+    const pl_chunk chunk = {WORDS, &(pl_theta_run){b->data.theta, WORDS}, 1, b->rule.gate_scale};
+    require(pl_decode(&b->codec, &chunk, b->packet, &(pl_sparse){b->other_mask, b->other_values},
+                      &(pl_error){0}));
+}
+
 static double time_pass(bench *b, void (*kernel)(bench *, size_t)) {
     memset(b->residual, 0, STANDARD_COUNT * sizeof(float));
     double start = pl_now();
@@ -139,7 +194,7 @@ static void from_memory(bench *b, const char *name, void (*kernel)(bench *, size
            gigabytes / median(ceilings, REPEATS), 100 * median(shares, REPEATS));
 }
 
-static void in_cache(bench *b, const char *name, void (*kernel)(bench *)) {
+static double time_in_cache(bench *b, void (*kernel)(bench *)) {
     double times[REPEATS];
     for (int i = 0; i < REPEATS; i++) {
         double start = pl_now();
@@ -147,7 +202,26 @@ static void in_cache(bench *b, const char *name, void (*kernel)(bench *)) {
             kernel(b);
         times[i] = pl_now() - start;
     }
-    printf("%-8s%-14s%8.1f\n", b->kernels->name, name, 1e3 * median(times, REPEATS));
+    return median(times, REPEATS);
+}
+
+static void in_cache(bench *b, const char *name, void (*kernel)(bench *)) {
+    printf("%-8s%-14s%8.1f\n", b->kernels->name, name, 1e3 * time_in_cache(b, kernel));
+}
+
+static void time_codings(bench *b) {
+    static const char *const names[PL_CODINGS] = {"plain", "packed", "modelled"};
+    static pl_workspace workspace;
+    b->codec = (pl_codec){b->kernels, &workspace};
+    for (b->coding = 0; b->coding < PL_CODINGS; b->coding++) {
+        double encoding = time_in_cache(b, encode);
+        double decoding = time_in_cache(b, decode);
+        printf("%-8s%-14s%8.1f   (encode %.1f, decode %.1f, %.2f MB)\n", b->kernels->name,
+               names[b->coding], 1e3 * (encoding + decoding), 1e3 * encoding, 1e3 * decoding,
+               1e-6 * (double)(b->packet.size * CHUNKS));
+    }
+    pl_buffer_release(&b->storage, &workspace);
+    pl_codec_release(&b->codec);
 }
 
 static void time_kernels(bench *b) {
@@ -164,6 +238,12 @@ static void time_kernels(bench *b) {
     in_cache(b, "deposit", deposit);
     in_cache(b, "split_values", split_values);
     in_cache(b, "join_values", join_values);
+    in_cache(b, "write_gaps", write_gaps);
+    in_cache(b, "read_gaps", read_gaps);
+    in_cache(b, "survey_values", survey_values);
+    in_cache(b, "pack_values", pack_values);
+    in_cache(b, "unpack_values", unpack_values);
+    time_codings(b);
 }
 
 int main(int argc, char **argv) {
