@@ -73,9 +73,8 @@ INLINE float *pack_word(const float *word, uint64_t bits, float *next) {
 
 /* Packs the chosen elements of at most PACK_WORDS words, and returns their end. */
 INLINE float *pack_words(const float *dense, size_t words, const uint64_t *mask, float *next) {
-    size_t count = popcount(mask, words);
     /* With 16 lanes, compressing a word takes only four steps, so there is little to save. */
-    if (LANES == 16 || !is_sparse(count, words)) {
+    if (LANES == 16 || !is_sparse(popcount(mask, words), words)) {
         for (size_t word = 0; word < words; word++)
             next = pack_word(dense + word * PL_WORD, mask[word], next);
         return next;
@@ -84,6 +83,7 @@ INLINE float *pack_words(const float *dense, size_t words, const uint64_t *mask,
     uint16_t *end = places;
     for (size_t word = 0; word < words; word += VECTOR_WORDS)
         end = list_vector(mask, word, words, true, end);
+    size_t count = (size_t)(end - places);
 #pragma GCC unroll 4
     for (size_t i = 0; i < count; i++)
         next[i] = pl_element(dense, places[i]);
