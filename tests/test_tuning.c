@@ -104,7 +104,7 @@ Test(tuning, the_algorithm_depends_on_overlap_and_on_distance) {
     const pl_round_totals training = {32 << 20, 6400000, 3600000};
     const pl_round_totals disjoint = {32 << 20, 6400000, 6300000};
     const pl_round_totals sparse = {32 << 20, 64000, 36000};
-    cr_assert_eq(choice(training, 40e6, 0.08), PULSE_ALGORITHM_SPLIT);
+    cr_assert_eq(choice(training, 4e6, 0.08), PULSE_ALGORITHM_SPLIT);
     cr_assert_eq(choice(disjoint, 40e6, 0), PULSE_ALGORITHM_ALLGATHER);
     cr_assert_eq(choice(sparse, 40e6, 1e-4), PULSE_ALGORITHM_SPLIT);
     cr_assert_eq(choice(sparse, 40e6, 0.08), PULSE_ALGORITHM_ALLGATHER);

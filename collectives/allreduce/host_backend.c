@@ -27,14 +27,13 @@ typedef struct host_backend {
 
 static void release_slots(host_backend *self) {
     for (size_t i = 0; i < self->slot_count; i++)
-        pl_buffer_release((pl_buffer *)self->slots.data + i, self->round.workspace);
-    pl_buffer_release(&self->slots, self->round.workspace);
+        pl_buffer_release((pl_buffer *)self->slots.data + i, self->round.in_flight);
+    pl_buffer_release(&self->slots, self->round.in_flight);
     self->slot_count = 0;
 }
 
 static void release(pl_backend *base) {
     host_backend *self = (host_backend *)base;
-    release_slots(self);
     pl_buffer_release(&self->results, self->round.workspace);
     pl_arena_release(&self->arena, self->round.workspace);
 }
@@ -48,10 +47,7 @@ static void destroy(pl_backend *base) {
 
 static bool make_slots(host_backend *self, pl_error *error) {
     size_t count = self->round.spec->plan.window_chunks * PL_CHUNK_SLOTS;
-    if (count <= self->slot_count)
-        return true;
-    release_slots(self);
-    if (!pl_buffer_reserve(&self->slots, count * sizeof(pl_buffer), self->round.workspace, error))
+    if (!pl_buffer_reserve(&self->slots, count * sizeof(pl_buffer), self->round.in_flight, error))
         return false;
     self->round.slots = memset(self->slots.data, 0, count * sizeof(pl_buffer));
     self->slot_count = count;
@@ -89,12 +85,13 @@ static bool begin(pl_backend *base, pl_error *error) {
     return make_slots(self, error);
 }
 
-/* Frees the values of chunks that a failure kept from being added up. */
+/* Frees the packets, and the values of any chunks that a failure kept from being added up. */
 static void end(pl_backend *base) {
     host_backend *self = (host_backend *)base;
     for (size_t chunk = 0; self->has_begun && chunk < self->round.spec->plan.chunks; chunk++)
         pl_buffer_release(&self->round.results[chunk].own_values, self->round.in_flight);
     self->has_begun = false;
+    release_slots(self);
 }
 
 /* A stage's chunks to add up, to select and to collect. Jobs are numbered through them in that

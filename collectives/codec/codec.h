@@ -54,10 +54,16 @@ typedef struct pl_codec {
 /* Frees the scratch. The codec stays usable. */
 void pl_codec_release(pl_codec *codec);
 
+/* A buffer for a packet, and the workspace that counts it. */
+typedef struct pl_storage {
+    pl_buffer *buffer;
+    pl_workspace *workspace;
+} pl_storage;
+
 /* Encodes the entries, none of which may be zero. The packet is stored in `storage`, and is never
  * more than one byte larger than the chunk as dense floats. Fails only for lack of memory. */
 bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_sparse entries,
-               pl_buffer *storage, pl_span *packet, pl_error *error);
+               pl_storage storage, pl_span *packet, pl_error *error);
 
 /* Write and read a packet's head: its kind and its entry count. The reader consumes the head, and
  * returns false if it is invalid. */

@@ -105,7 +105,7 @@ static size_t head_size(pl_kind chosen, size_t count) {
 }
 
 bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_sparse entries,
-               pl_buffer *storage, pl_span *packet, pl_error *error) {
+               pl_storage storage, pl_span *packet, pl_error *error) {
     *packet = (pl_span){0};
     if (entries.count == 0)
         return true;
@@ -121,8 +121,8 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
             return false;
         largest_kept = head_size(plain, entries.count) + plain_bytes - 1;
     }
-    uint8_t *start = pl_buffer_reserve(storage, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes),
-                                       codec->workspace, error);
+    uint8_t *start = pl_buffer_reserve(storage.buffer, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes),
+                                       storage.workspace, error);
     if (!start)
         return false;
     if (coded.data && coded.size <= largest_kept) {

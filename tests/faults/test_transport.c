@@ -134,6 +134,11 @@ static bool trickle(void *context, transit *passing) {
     return true;
 }
 
+/* An empty round, from which the ranks learn each other's timeouts. */
+static void tell_timeout(member *self) {
+    EXPECT_OK(pulse_allreduce(NULL, NULL, NULL, NULL, 0, PULSE_SUM, self->comm));
+}
+
 /* One message takes over twice rank 0's timeout. It has nothing to send, and must wait for those
  * who have, and whose timeouts are far longer. */
 static void outlast_the_timeout(member *self) {
@@ -142,7 +147,7 @@ static void outlast_the_timeout(member *self) {
     config.algorithm = PULSE_ALGORITHM_ALLGATHER;
     config.timeout_ms = self->rank == 0 ? 800 : 600000;
     EXPECT_OK(pulse_comm_set_config(self->comm, &config));
-    expect_next_round_works(self->comm); /* which tells the others of that timeout */
+    tell_timeout(self);
     trainer t = make_trainer(self->rank, 120000, self->rank == 1 ? DATA_DENSE : DATA_STILL);
     size_t before = *self->bytes_sent;
     EXPECT_OK(pulse_allreduce(t.grad, t.out, NULL, NULL, t.count, PULSE_SUM, self->comm));
@@ -155,13 +160,16 @@ static void outlast_the_timeout(member *self) {
 
 /* The round fails at once, and yet cannot end until rank 2 has read all that is on its way. */
 static void fail_behind_a_backlog(member *self) {
-    shorten_timeout(self);
-    expect_next_round_works(self->comm);
-    trainer t = make_trainer(self->rank, 40000, self->rank == 1 ? DATA_WILD : DATA_STILL);
+    pulse_config config = PULSE_CONFIG_INIT;
+    config.timeout_ms = 500;
+    config.algorithm = PULSE_ALGORITHM_ALLGATHER;
+    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
+    tell_timeout(self);
+    trainer t = make_trainer(self->rank, 80000, self->rank == 1 ? DATA_WILD : DATA_STILL);
     t.grad[0] = self->rank == 0 ? NAN : 0;
     EXPECT_STATUS(pulse_allreduce(t.grad, t.out, NULL, NULL, t.count, PULSE_SUM, self->comm),
                   PULSE_ERROR_RANGE, "rank 0");
-    expect_next_round_works(self->comm);
+    tell_timeout(self);
     free_trainer(&t);
 }
 
@@ -176,7 +184,7 @@ Test(faults, nor_is_one_that_a_failed_round_has_filled) {
 
 static bool wipe(void *context, transit *passing) {
     (void)context;
-    if (passing->number == 3)
+    if (passing->number == 2)
         memset(passing->data, 0, passing->size);
     return true;
 }
