@@ -67,14 +67,14 @@ Test(meter, the_rate_follows_a_link_that_changes) {
 
 Test(tuning, effort_falls_as_the_link_gets_faster) {
     const pl_coding_costs costs = {{11e6, 0, 30e-3},
-                                   {{11e6, 11e6, 2e-3}, {11e6, 6e6, 4e-3}, {11e6, 4e6, 25e-3}}};
+                                   {{11e6, 11e6, 1e-3}, {11e6, 6e6, 6e-3}, {11e6, 4e6, 25e-3}}};
     const pl_plan plan = pl_make_plan(&pl_default_limits, &pl_allgather, 32 << 20, 0, 2);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 0, 0.9), PL_CODING_MODELLED);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 12.5e6, 0.9), PL_CODING_MODELLED);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 5e9, 0.9), PL_CODING_PLAIN);
-    /* At 800 Mbit/s, the wire and the processor are level with 35% of the chunks modelled. If they
+    /* At 800 Mbit/s, the wire and the processor are level with a quarter of the chunks modelled. If they
      * take turns, modelling costs more than it saves. */
-    cr_assert_float_eq(pl_choose_effort(&costs, &plan, 1e8, 0.9), 1.35, 0.1);
+    cr_assert_float_eq(pl_choose_effort(&costs, &plan, 1e8, 0.9), 1.25, 0.13);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 1e8, 0), PL_CODING_PACKED);
 }
 

@@ -18,6 +18,9 @@ typedef enum figure {
     DECODE_US,
     WAIT_US,
     COMMIT_US,
+    ROUND_TRIPS,
+    ROUND_TRIP_US,
+    LINK_BYTES_PER_SECOND,
     FIGURES
 } figure;
 

@@ -2,6 +2,12 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
+
+/* Each poll of MPI makes system calls, which add up to a tenth of a round if it follows every
+ * chunk. */
+static const double ADVANCE_INTERVAL = 500e-6;
+
 bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_workspace *memory,
                      uint64_t (*hash)(const void *data, size_t size)) {
     size_t ranks = (size_t)transport->ranks;
@@ -94,8 +100,10 @@ bool pl_channel_has_unsent(const pl_channel *channel) {
 }
 
 void pl_channel_advance(pl_channel *channel) {
-    if (!channel->is_open)
+    double now = pl_now();
+    if (!channel->is_open || now - channel->last_advance < ADVANCE_INTERVAL)
         return;
+    channel->last_advance = now;
     if (channel->uses_streams)
         pl_streams_advance(&channel->streams);
     else
@@ -110,7 +118,7 @@ pl_link_speed pl_channel_speed(const pl_channel *channel) {
 }
 
 double pl_channel_overlap(const pl_channel *channel) {
-    return channel->uses_streams ? 0.9 : channel->link.transport.test ? 0.5 : 0;
+    return channel->uses_streams ? 0.8 : channel->link.transport.test ? 0.5 : 0;
 }
 
 double pl_channel_round_trips(const pl_channel *channel, size_t crossings) {

@@ -17,6 +17,7 @@ typedef struct pl_channel {
     pl_exchanges exchanges;
     bool uses_streams;
     bool is_open; /* a call is under way */
+    double last_advance;
 
     /* Set this to report a failure of this rank's. After PL_STOPPED it holds the failure that all
      * ranks agree on, or the fatal one. */

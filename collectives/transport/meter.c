@@ -118,8 +118,10 @@ bool pl_meter_update(pl_meter *meter, double now, bool has_all_data) {
         return false;
     if ((meter->queued.seconds >= ENOUGH_QUEUEING && meter->queued.bytes >= SMALL_EXCHANGE) ||
         (meter->unqueued.bytes == 0 && meter->queued.bytes >= ENOUGH_BYTES)) {
-        meter->rate = meter->queued.bytes / fmax(meter->queued.seconds, 1e-6);
-        meter->growth = 0;
+        double rate = meter->queued.bytes / fmax(meter->queued.seconds, 1e-6);
+        /* A rate that has been seen only once may be TCP's slow start, or a stall. */
+        meter->growth = fabs(rate - meter->rate_when_full) < rate / 4 ? 0 : 0.5;
+        meter->rate = meter->rate_when_full = rate;
     } else if (all.bytes >= ENOUGH_BYTES) {
         raise_rate(meter, all, elapsed);
     } else {

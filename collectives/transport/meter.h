@@ -30,6 +30,7 @@ typedef struct pl_transfer_total {
 typedef struct pl_meter {
     double rate;       /* bytes a second */
     double round_trip; /* seconds */
+    double rate_when_full; /* the last time that the link was */
     double growth;     /* how far the rate is next raised, if the link never fills */
 
     /* The samples since the rate was last updated. Bytes that were queued behind others show the

@@ -14,7 +14,7 @@ from pulseloco import _buffers, _connection, _native, _signals
 from pulseloco._errors import AbortedError, ArgumentError, MismatchError, PulseError, StateError
 from pulseloco._native import core
 
-CODECS = ("small", "fast")
+CODECS = ("small", "fast", "auto")
 ALGORITHMS = ("auto", "allgather", "split")
 OPS = ("mean", "sum")
 Op = Literal["mean", "sum"]
@@ -25,7 +25,7 @@ class Settings(TypedDict, total=False):
 
     mantissa_bits: int
     gate_scale: float
-    codec: Literal["small", "fast"]
+    codec: Literal["auto", "small", "fast"]
     algorithm: Literal["auto", "allgather", "split"]
     threads: int
     timeout: float | timedelta | None
@@ -52,6 +52,9 @@ class Stats:
     algorithm: str
     threads: int
     isa: str
+    round_trips: float = 0.0
+    round_trip_seconds: float = 0.0
+    link_bytes_per_second: float = 0.0
 
     @property
     def density(self) -> float:
@@ -85,7 +88,7 @@ def make_config(settings: Settings) -> _native.Config:
         size=ctypes.sizeof(_native.Config),
         mantissa_bits=settings.get("mantissa_bits", 23),
         gate_scale=settings.get("gate_scale", 1),
-        codec=_choose("codec", settings.get("codec", "small"), CODECS),
+        codec=_choose("codec", settings.get("codec", "auto"), CODECS),
         algorithm=_choose("algorithm", settings.get("algorithm", "auto"), ALGORITHMS),
         threads=settings.get("threads", 0),
         timeout_ms=_milliseconds(settings.get("timeout", 1800)),

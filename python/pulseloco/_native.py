@@ -55,6 +55,7 @@ class Statistics(Structure):
         (c_double, "wait_seconds commit_seconds"),
         (c_int, "algorithm threads"),
         (c_char_p, "isa"),
+        (c_double, "round_trips round_trip_seconds link_bytes_per_second"),
     )
 
 
@@ -75,6 +76,7 @@ class Transport(Structure):
         (c_int, "rank ranks"),
         (c_void_p, "start test cancel last_error destroy"),
         (c_uint64, "flags"),
+        (c_void_p, "send receive progress"),
     )
 
 
@@ -146,6 +148,12 @@ CORE_FUNCTIONS = {
     "python_wait_briefly": "pp",
     "python_request_abort": "p:",
     "python_interrupt": "p:",
+    "python_pipes_size": "i:z",
+    "python_open_pipes": "pipz:",
+    "python_next_message": "pi:z",
+    "python_hand_over": "pipz:i",
+    "python_break_pipe": "pii:",
+    "python_close_pipes": "p:i",
     "sync_create": "ip",
     "sync_destroy": "p:",
     "sync_digest": "ppzp",

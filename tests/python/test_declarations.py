@@ -18,6 +18,7 @@ PROGRAM = """
 #include <string>
 #include <type_traits>
 #include "glue.h"
+#include "pipes.h"
 #include "pulseloco_cuda.h"
 
 template <class T> std::string kind() {

@@ -2,6 +2,7 @@ import functools
 import io
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pulseloco
 import pytest
 import torch
 import torch.distributed as dist
-from pulseloco.torch import OuterOptimizer, _group
+from pulseloco.torch import OuterOptimizer, _group, _streams
 from ranks import Definition, make_group, meet, noise, run, same
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -96,6 +97,36 @@ def test_the_all_to_all_that_other_back_ends_take():
     run(without_tags, 3)
 
 
+def without_streams(rank, _):
+    _streams.MOST_RANKS = 2
+    trainer = Trainer(rank, algorithm="allgather")
+    trainer.run(0, range(3))
+    assert trainer.outer.stats.round_trips >= 1.5
+
+
+def test_the_exchanges_that_large_gloo_groups_take():
+    run(without_streams, 3)
+
+
+def many_messages(rank, _):
+    """Far more than there are posted receives, and then some for a rank that has closed."""
+    _streams.LARGEST_MESSAGE = _streams.SMALLEST_LIMIT = 4096
+    threads = threading.active_count()
+    with pulseloco.torch.connect(timeout=3) as comm:
+        values = [noise(each, (400_000,), 1.0) for each in range(2)]
+        stats = comm.allreduce(values[rank], out=(total := torch.empty(400_000)), op="sum")
+        assert same(total, values[0] + values[1]) and stats.round_trips == 1
+        if rank == 1:
+            with pytest.raises(pulseloco.PeerTimeoutError):
+                comm.allreduce(torch.ones(9))
+    assert rank == 1 or threading.active_count() == threads
+    dist.barrier()
+
+
+def test_streams_reuse_their_receives_and_leave_the_group_working():
+    run(many_messages, 2)
+
+
 def abort_and_retry(rank, _):
     trainer = Trainer(rank)
     trainer.train(0)
@@ -127,29 +158,37 @@ def test_a_round_that_is_aborted_and_retried_equals_a_clean_one():
     run(abort_and_retry, 2)
 
 
-def die_in_exchange(last, reaches):
-    """In that exchange, this rank's message reaches only some ranks."""
-    move, count = _group._Link.move, iter(range(1000))
+class Mortal:
+    """A group whose rank, once it has a fate, sends its vote only to some ranks, and then dies."""
 
-    def move_or_die(link, exchange):
-        if next(count) < last:
-            return move(link, exchange)
-        sends = _group._regions(exchange.send, exchange.send_offsets, exchange.send_sizes, 3)
-        receives = _group._regions(exchange.recv, exchange.recv_offsets, exchange.recv_sizes, 3)
-        works = [link.group.recv([receives[peer]], peer, link.tag) for peer in (0, 1)]
-        for work in works + [link.group.send([sends[peer]], peer, link.tag) for peer in reaches]:
-            work.wait()
-        time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGKILL)
+    fate = None  # the ranks that its vote reaches; with none, its entries reach no rank either
+    VOTE_SIZE, KIND_AT, YES = 48, 16, 5
 
-    _group._Link.move = move_or_die
+    def __init__(self, group):
+        self.group = group
+
+    def send(self, tensors, peer, tag):
+        (message,) = tensors
+        if Mortal.fate is not None:
+            threading.Timer(1.5, os.kill, [os.getpid(), signal.SIGKILL]).start()
+            if not Mortal.fate:
+                time.sleep(10)
+            kind = message[self.KIND_AT - self.VOTE_SIZE]
+            if kind == self.YES and peer not in Mortal.fate:
+                message[:8].view(torch.int64).sub_(self.VOTE_SIZE)
+        return self.group.send(tensors, peer, tag)
 
 
-def survive(rank, folder, last, reaches):
+def survive(rank, folder, reaches):
+    send = _streams.Streams._send
+    _streams.Streams._send = lambda self, group, peer: send(self, Mortal(group), peer)
     trainer = Trainer(rank, algorithm="allgather", timeout=10)
     trainer.run(0, range(3))
     if rank == 2:
-        die_in_exchange(last, reaches)
+        Mortal.fate = reaches
+        trainer.train(1)
+        trainer.outer.step()
+        time.sleep(10)
     trainer.train(1)
     if rank in reaches:
         trainer.outer.step()
@@ -165,11 +204,11 @@ def survive(rank, folder, last, reaches):
 
 
 def killed_mid_round(rank, folder):
-    survive(rank, folder, 2, ())
+    survive(rank, folder, ())
 
 
 def killed_in_the_vote(rank, folder):
-    survive(rank, folder, 3, (1,))
+    survive(rank, folder, (1,))
 
 
 @pytest.mark.parametrize("body", [killed_mid_round, killed_in_the_vote])

@@ -1,7 +1,11 @@
-"""A pulse_transport on a process group. A thread of its own waits for each exchange."""
+"""A pulse_transport on a process group. A thread of its own waits for each exchange.
+
+A gloo group also has streams, in _streams.py, and then exchanges only make the communicator.
+"""
 
 import contextlib
 import ctypes
+import functools
 import os
 import queue
 import threading
@@ -19,15 +23,13 @@ from typing_extensions import Unpack
 from pulseloco import _connection, _native, _signals
 from pulseloco._communicator import Communicator, Settings, make_config
 from pulseloco._errors import ArgumentError, PulseError, StateError
-from pulseloco.torch import _nccl
+from pulseloco.torch import _nccl, _streams
+from pulseloco.torch._streams import FOR_EVER
 
 FIRST_TAG = 0x504C0000
 # Gloo picks a network interface by the tag, modulo the number of interfaces. Every number up to 16
 # divides this, so tags that differ by it use the same interface.
 SAME_INTERFACE = 720720
-# When one of gloo's waits times out, it closes all of the group's sockets. An exchange that was
-# abandoned may wait for as long as the program runs, so only the library's own timeout applies.
-FOR_EVER = timedelta(days=365)
 
 _links_made: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _running: "set[_Link]" = set()
@@ -68,17 +70,28 @@ def _regions(address: int, offsets: Any, sizes: Any, ranks: int) -> list[torch.T
     ]
 
 
+def _describe(text: Any, error: Exception) -> None:
+    text.value = (str(error) or repr(error)).encode(errors="replace")[: len(text) - 1]
+
+
 class _Link:
     """The transport's callbacks, and the thread that runs their exchanges on the group."""
 
-    def __init__(self, group: Any, gpu: int | None) -> None:
+    def __init__(self, group: Any, gpu: int | None, timeout_ms: int) -> None:
         self.group = group
         self.ranks = int(group.size())
         _links_made[group] = _links_made.get(group, 0) + 1
         self.tag = FIRST_TAG + _links_made[group] if has_tags(group) else None
         self.stream = None if gpu is None else torch.cuda.Stream(gpu)
+        self.error = error = ctypes.create_string_buffer(256)
         self.status = ctypes.c_int(0)
-        self.error = ctypes.create_string_buffer(256)
+        self.streams: _streams.Streams | None = None
+        if self.tag is not None and 1 < self.ranks <= _streams.MOST_RANKS:
+            tag, on_error = self.tag + SAME_INTERFACE, functools.partial(_describe, error)
+            self.streams = _streams.Streams(group, tag, timeout_ms, on_error)
+            self.status = ctypes.c_int.from_buffer(self.streams.context)
+        self.closer: threading.Thread | None = None  # a finalizer can make it one of this link's
+        self.is_stuck = False  # a thread is still waiting in the group, after `close`
         self.lock = threading.Lock()  # guards `status`, `latest` and `started`
         self.latest: _native.Exchange | None = None
         self.started = 0  # exchanges, since `connect` was last called
@@ -106,7 +119,11 @@ class _Link:
             self.group.rank(),
             self.ranks,
         )
-        return _native.Transport(*head, *addresses, None, _native.ANY_THREAD)
+        transport = _native.Transport(*head, *addresses, None, _native.ANY_THREAD)
+        for name in ("send", "receive", "progress") if self.streams else ():
+            callback = getattr(_native.core, f"pulse_python_{name}")
+            setattr(transport, name, ctypes.cast(callback, ctypes.c_void_p))
+        return transport
 
     def start(self, _context: int, exchange: Any) -> int:
         with self.lock:
@@ -116,26 +133,34 @@ class _Link:
             self.started += 1
         return 0
 
+    def threads(self) -> list[threading.Thread]:
+        return [self.thread, *(self.streams.threads if self.streams else ())]
+
     def close(self) -> None:
-        """Release the group: now, or when the exchange that is stuck in it ends."""
+        """Release the group: now, or when the waits that are stuck in it end."""
+        self.closer = threading.current_thread()
         self.exchanges.put(None)
-        if self.status.value != _native.PENDING and self.thread is not threading.current_thread():
+        streams_have_ended = self.streams is None or self.streams.close()
+        self.is_stuck = self.status.value == _native.PENDING or not streams_have_ended
+        if not self.is_stuck and self.thread is not threading.current_thread():
             self.thread.join()
 
     def stop_for_exit(self) -> None:
-        """Stop the thread at exit.
+        """Stop the threads at exit.
 
         A thread that returns from PyTorch while Python shuts down aborts the process.
         """
         self.exiting = True
         group = self.group
         self.close()
-        if self.status.value == _native.PENDING and group is not None:
+        if self.is_stuck and group is not None:
             if self.tag is None:
                 _keep_for_ever(group)  # its destructor would wait for the collective
             else:
                 _disconnect(group, self.tag - SAME_INTERFACE)
-        self.thread.join(1)
+        deadline = time.monotonic() + 1
+        for thread in self.threads():
+            thread.join(deadline - time.monotonic())
 
     def serve(self) -> None:
         if self.stream is not None:  # a new thread is on GPU 0, and would make a context there
@@ -147,12 +172,14 @@ class _Link:
                 if status == 0:
                     (self.shake_hands if is_first else self.move)(exchange)
             except Exception as error:
-                message = (str(error) or repr(error)).encode(errors="replace")
-                self.error.value = message[: len(self.error) - 1]
+                _describe(self.error, error)
                 status = _native.TRANSPORT_FAILED
             with self.lock:
                 if exchange is self.latest:
                     self.status.value = status
+        for thread in self.threads()[1:]:
+            if thread is not self.closer:
+                thread.join()
         self.group = None
         _running.discard(self)
 
@@ -205,9 +232,9 @@ def _disconnect(group: Any, unused_tag: int) -> None:
                 group.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))
 
 
-def _keep_for_ever(group: Any) -> None:
-    """Leak a reference to the group, so that not even Python's shutdown destroys it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+def _keep_for_ever(kept: Any) -> None:
+    """Leak a reference, so that not even Python's shutdown destroys it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 def _stop_links() -> None:
@@ -224,6 +251,8 @@ def _leave_groups_to_parent() -> None:
     for group in [*_links_made, *made_by_torch]:
         _keep_for_ever(group)
         _inherited.append(group)
+    for link in _running:
+        _keep_for_ever(link)
     _running.clear()
     _half_connected.clear()
 
@@ -317,7 +346,7 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
 
 
 def _connect_through_group(group: Any, gpu: int | None, config: _native.Config) -> Communicator:
-    link = _half_connected.pop(group, None) or _Link(group, gpu)
+    link = _half_connected.pop(group, None) or _Link(group, gpu, config.timeout_ms)
     link.started = 0
     handle = ctypes.c_void_p()
     try:
