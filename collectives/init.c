@@ -20,7 +20,8 @@ static bool read_transport(const pulse_transport *given, pulse_transport *transp
         return pl_fail(error, bad, "rank %d: the transport has only one of send and receive",
                        transport->rank);
     if (!transport->start && !transport->send && transport->ranks > 1)
-        return pl_fail(error, bad, "rank %d: the transport's start is NULL, and so is its send", transport->rank);
+        return pl_fail(error, bad, "rank %d: the transport's start is NULL, and so is its send",
+                       transport->rank);
     if (transport->flags & ~(uint64_t)PULSE_TRANSPORT_ANY_THREAD)
         return pl_fail(error, bad, "rank %d: the transport has unknown flags", transport->rank);
     return true;

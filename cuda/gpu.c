@@ -32,7 +32,7 @@ void pl_gpu_init(pl_gpu *gpu, pl_workspace *workspace) {
     *gpu = (pl_gpu){.source = {.workspace = workspace, .in_flight = workspace, .device = -1},
                     .queue.rank = workspace->rank};
     for (int name = 0; name < PL_HEAPS; name++)
-        gpu->heaps[name] = (pl_heap){.source = &gpu->source, 
+        gpu->heaps[name] = (pl_heap){.source = &gpu->source,
                                      .pinned = name >= PL_PINNED_STAGE && name < PL_STAGING,
                                      .is_in_flight = name >= PL_PINNED_STAGING};
 }

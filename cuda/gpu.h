@@ -14,11 +14,11 @@ typedef enum pl_heap_name {
     PL_PINNED_STAGE,
     PL_PINNED_ROUND,
     /* How much the rest hold depends on timing, so they count as memory in flight. */
-    PL_PINNED_STAGING,                     /* the NCCL transport's, for one exchange */
-    PL_PINNED_PAYLOAD,                     /* two that stand in for PL_PAYLOAD, if that fails */
-    PL_STAGING = PL_PINNED_PAYLOAD + 2,    /* as PL_PINNED_STAGING */
-    PL_PAYLOAD,                            /* two, which take turns at holding packets that arrive */
-    PL_KEPT = PL_PAYLOAD + 2,              /* each has a window's own packets, until it is retired */
+    PL_PINNED_STAGING,                  /* the NCCL transport's, for one exchange */
+    PL_PINNED_PAYLOAD,                  /* two that stand in for PL_PAYLOAD, if that fails */
+    PL_STAGING = PL_PINNED_PAYLOAD + 2, /* as PL_PINNED_STAGING */
+    PL_PAYLOAD,                         /* two, which take turns at holding packets that arrive */
+    PL_KEPT = PL_PAYLOAD + 2,           /* each has a window's own packets, until it is retired */
     PL_HEAPS = PL_KEPT + PL_KEPT_WINDOWS
 } pl_heap_name;
 
@@ -37,11 +37,11 @@ typedef struct pl_gpu {
     cudaStream_t callers_stream;
     pl_geometry geometry;
     pl_arithmetic arithmetic;
-    const pl_hash_keys *keys;      /* on the device, as are the next three */
-    unsigned long long *first_bad; /* the first element that is out of range */
-    uint16_t *sent;                /* which elements the gate selected, for all slots */
-    pl_view *sums;                 /* for each chunk */
-    pl_span *own;                  /* in host memory: the packets of PL_KEPT_WINDOWS windows */
+    const pl_hash_keys *keys;           /* on the device, as are the next three */
+    unsigned long long *first_bad;      /* the first element that is out of range */
+    uint16_t *sent;                     /* which elements the gate selected, for all slots */
+    pl_view *sums;                      /* for each chunk */
+    pl_span *own;                       /* in host memory: the packets of PL_KEPT_WINDOWS windows */
     size_t kept_until[PL_KEPT_WINDOWS]; /* for each such heap, its window plus 1; or 0 */
     pl_mirror squares;
 } pl_gpu;

@@ -33,7 +33,8 @@ static void *take_pinned(pl_nccl_staging *staging, size_t heap, size_t size) {
 
 /* The peers send whatever happens here. So these two fall back on pinned memory if device memory
  * runs out, since the GPU can reach that too, though slowly. */
-static uint8_t *take_for_gpu(pl_nccl_staging *staging, size_t heap, size_t pinned_heap, size_t size) {
+static uint8_t *take_for_gpu(pl_nccl_staging *staging, size_t heap, size_t pinned_heap,
+                             size_t size) {
     void *memory = take(staging, heap, size);
     return memory ? memory : take_pinned(staging, pinned_heap, size);
 }
@@ -89,7 +90,8 @@ static int twin_of(const pl_nccl_staging *staging, int peer) {
                : peer;
 }
 
-/* Sets `data` of a peer's outgoing payload, and enqueues the copies that put its parts end to end. */
+/* Sets `data` of a peer's outgoing payload, and enqueues the copies that put its parts end to end.
+ */
 static void join_parts(pl_nccl_staging *staging, int peer) {
     pl_device_payload *payload = &staging->transfer->out[peer];
     if (twin_of(staging, peer) != peer || payload->part_count < 2) {
@@ -174,8 +176,8 @@ void pl_stage_outgoing(pl_nccl_staging *staging, const pl_link_exchange *transfe
     }
 }
 
-/* Lists the bytes that travel in the current NCCL group. Only the batch may repeat bytes, since that
- * is enough to keep the ranks synchronised. */
+/* Lists the bytes that travel in the current NCCL group. Only the batch may repeat bytes, since
+ * that is enough to keep the ranks synchronised. */
 static void list_parts(const pl_link_exchange *transfer, pl_span batch,
                        const pl_device_payload *payload, const void *checksum,
                        pl_span parts[PL_PARTS]) {

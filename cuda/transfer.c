@@ -87,8 +87,7 @@ void pl_inspect(pl_gpu *gpu, pl_batch batch) {
     pl_enqueue(&gpu->queue, PL_INSPECT_KERNEL, batch.count, &args);
 }
 
-pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count,
-                           pl_heap_name heap) {
+pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count, pl_heap_name heap) {
     /* A device payload lasts until its message has been consumed, after this stage. */
     bool read_in_place = gpu->round->packets_on_device && heap == PL_SCRATCH;
     pl_unpack_arrivals(gpu, arrivals, count);

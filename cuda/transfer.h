@@ -14,8 +14,7 @@ void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror bu
 /* Enqueues the work that validates the arrivals and fills their views. Pass the result to
  * pl_check_imports. With `heap` PL_ROUND the views last until commit, and with PL_SCRATCH only for
  * this stage. */
-pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count,
-                           pl_heap_name heap);
+pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count, pl_heap_name heap);
 
 /* Waits for the queue, and sets its error to name the sender of the first invalid packet. */
 bool pl_check_imports(pl_gpu *gpu, const pl_arrival *arrivals, pl_batch batch);

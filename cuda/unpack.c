@@ -32,8 +32,8 @@ static bool unpack(void *context, pl_worker *worker, size_t i) {
     if (!pl_decode(&worker->codec, &chunk, arrival->packet, &entries, &cause))
         return pl_blame_packet(all->gpu->queue.rank, arrival->sender, &cause, &worker->error);
     pl_span plain;
-    if (!pl_encode(&worker->codec, PL_CODING_PLAIN, &chunk, entries, (pl_storage){&worker->dense, worker->codec.workspace}, &plain,
-                   &worker->error))
+    if (!pl_encode(&worker->codec, PL_CODING_PLAIN, &chunk, entries,
+                   (pl_storage){&worker->dense, worker->codec.workspace}, &plain, &worker->error))
         return false;
     arrival->packet = (pl_span){memcpy(all->rooms[i], plain.data, plain.size), plain.size};
     return true;

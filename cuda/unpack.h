@@ -4,8 +4,8 @@
 
 #include "packet_batch.h"
 
-/* Points each arrival that is packed at a plain packet in host memory, which lasts for this stage. A
- * failure sets the queue's error. */
+/* Points each arrival that is packed at a plain packet in host memory, which lasts for this stage.
+ * A failure sets the queue's error. */
 void pl_unpack_arrivals(pl_gpu *gpu, pl_arrival *arrivals, size_t count);
 
 #endif

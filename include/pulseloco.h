@@ -149,8 +149,8 @@ typedef struct pulse_config {
 
 #define PULSE_CONFIG_INIT                                                                          \
     {                                                                                              \
-        sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0,                 \
-            PULSE_LOG_NONE, 1800000, 0, NULL, NULL                                                 \
+        sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0, PULSE_LOG_NONE, \
+            1800000, 0, NULL, NULL                                                                 \
     }
 
 /* ---- Communicators --------------------------------------------------------------------------- */
@@ -173,10 +173,10 @@ typedef struct pulse_exchange {
     int64_t timeout_ms; /* the configured timeout, for a transport that blocks */
 } pulse_exchange;
 
-/* A transport that the caller implements. Start from PULSE_TRANSPORT_INIT. It needs rank, ranks, and
- * a way to move bytes: exchanges (`start`), streams (`send` and `receive`), or both. Streams are
- * quicker on a long link. With both, exchanges make the communicator, and streams do the rest if
- * every rank has them. Either all ranks have `start`, or none.
+/* A transport that the caller implements. Start from PULSE_TRANSPORT_INIT. It needs rank, ranks,
+ * and a way to move bytes: exchanges (`start`), streams (`send` and `receive`), or both. Streams
+ * are quicker on a long link. With both, exchanges make the communicator, and streams do the rest
+ * if every rank has them. Either all ranks have `start`, or none.
  *
  * All ranks start the same exchanges in the same order, one at a time. A callback returns PULSE_OK,
  * PULSE_ERROR_TIMEOUT or PULSE_ERROR_TRANSPORT, and must not use the communicator. */
@@ -371,7 +371,10 @@ typedef struct pulse_stats {
 } pulse_stats;
 
 #define PULSE_STATS_INIT                                                                           \
-    { sizeof(pulse_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, PULSE_ALGORITHM_AUTO, 0, NULL, 0, 0, 0 }
+    {                                                                                              \
+        sizeof(pulse_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, PULSE_ALGORITHM_AUTO, 0, NULL, \
+            0, 0, 0                                                                                \
+    }
 
 /* Local. Gives the statistics of the last round whose communication this rank saw succeed. threads,
  * isa and workspace_bytes are read at the time of this call; the other fields are zero before the

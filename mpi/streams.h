@@ -23,10 +23,11 @@ typedef struct pl_mpi_streams {
     const char *failed_call;
 } pl_mpi_streams;
 
-/* These are pulse_transport's callbacks, except that they return an MPI error code. After a failure,
- * `failed_call` names the function. */
+/* These are pulse_transport's callbacks, except that they return an MPI error code. After a
+ * failure, `failed_call` names the function. */
 int pl_mpi_send(pl_mpi_streams *streams, int peer, const void *data, size_t size, size_t *taken);
-int pl_mpi_receive(pl_mpi_streams *streams, int peer, void *data, size_t capacity, size_t *received);
+int pl_mpi_receive(pl_mpi_streams *streams, int peer, void *data, size_t capacity,
+                   size_t *received);
 int pl_mpi_progress(pl_mpi_streams *streams, size_t *unsent);
 
 /* Makes no MPI call. It leaks the messages that are unfinished, which MPI may still touch, and

@@ -90,7 +90,8 @@ static void destroy(void *context) {
     mpi_transport *self = context;
     /* After a fatal error, messages may still be on their way. If the duplicate were freed, a later
      * one could get its context, and those messages with it. */
-    bool is_quiet = pl_mpi_free_streams(&self->streams) && !(self->user && self->user->channel.broken);
+    bool is_quiet =
+        pl_mpi_free_streams(&self->streams) && !(self->user && self->user->channel.broken);
     free(self->streams.incoming);
     if (mpi_is_running()) {
         /* A collective cannot be cancelled, so leak whatever a stuck one may still read. */

@@ -1,6 +1,6 @@
 /* A pulse_transport's streams, whose bytes Python threads move as messages: one thread to send to
- * each peer, and one to receive from it. The callbacks are in C because they are called so often that
- * taking the GIL for them would slow training down.
+ * each peer, and one to receive from it. The callbacks are in C because they are called so often
+ * that taking the GIL for them would slow training down.
  *
  * A message starts with 8 bytes that give the size of the rest. */
 #ifndef PL_PYTHON_PIPES_H
@@ -34,7 +34,8 @@ PULSE_API size_t pulse_python_next_message(pl_pipes *pipes, int peer);
 PULSE_API int pulse_python_hand_over(pl_pipes *pipes, int peer, const void *message,
                                      size_t capacity);
 
-/* For either thread, in place of its next call. It fails the callbacks that wait for that thread. */
+/* For either thread, in place of its next call. It fails the callbacks that wait for that thread.
+ */
 PULSE_API void pulse_python_break_pipe(pl_pipes *pipes, int peer, int is_sender);
 
 /* Ends the threads' waits in C. Returns 1 if any thread is still sending or receiving. */

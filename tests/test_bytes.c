@@ -34,8 +34,11 @@ static void measure(member *self) {
 /* A dense ring's bytes over those of the rank that sent most. */
 static double saving(meter *m) {
     m->most_sent = 0;
-    cr_assert(
-        run_team((team){.ranks = m->ranks, .body = measure, .context = m, .config = &m->config, .transport = m->transport}));
+    cr_assert(run_team((team){.ranks = m->ranks,
+                              .body = measure,
+                              .context = m,
+                              .config = &m->config,
+                              .transport = m->transport}));
     return (double)m->stats.dense_ring_bytes / (double)m->most_sent;
 }
 

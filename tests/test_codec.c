@@ -62,7 +62,8 @@ static uint8_t *encode(specimen *self, pl_coding coding, size_t *size) {
     pl_span packet;
     pl_buffer home = {0};
     pl_error error = {0};
-    cr_assert(pl_encode(&self->codec, coding, &self->chunk, self->entries, (pl_storage){&home, self->codec.workspace}, &packet, &error));
+    cr_assert(pl_encode(&self->codec, coding, &self->chunk, self->entries,
+                        (pl_storage){&home, self->codec.workspace}, &packet, &error));
     *size = packet.size;
     uint8_t *copy = copy_of(packet.data, packet.size);
     pl_buffer_release(&home, &self->workspace);

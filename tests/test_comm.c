@@ -34,7 +34,8 @@ static void create_badly(member *self) {
     do {                                                                                           \
         refusal bad = {PULSE_CONFIG_INIT, "rank 1: " text};                                        \
         bad.config.field = value;                                                                  \
-        run_on_each_transport((team){.ranks = 3, .body = create_badly, .context = &bad, .no_comm = true}); \
+        run_on_each_transport(                                                                     \
+            (team){.ranks = 3, .body = create_badly, .context = &bad, .no_comm = true});           \
     } while (0)
 
 Test(comm, one_ranks_bad_setting_is_refused_on_all) {

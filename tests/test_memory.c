@@ -47,7 +47,8 @@ Test(memory, the_standard_workload_takes_under_a_quarter_of_a_buffer_and_reuses_
     cr_assert(run_team((team){.ranks = 4, .body = standard_rounds, .config = &config}));
     config.codec = PULSE_CODEC_FAST;
     config.algorithm = PULSE_ALGORITHM_ALLGATHER;
-    cr_assert(run_team((team){.ranks = 4, .body = standard_rounds, .config = &config, .transport = STREAMS}));
+    cr_assert(run_team(
+        (team){.ranks = 4, .body = standard_rounds, .config = &config, .transport = STREAMS}));
 }
 
 /* The limit rises until the round fits, so it strikes one allocation after another. */

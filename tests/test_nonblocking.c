@@ -82,10 +82,10 @@ Test(nonblocking, the_exchange_advances_in_the_background) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.timeout_ms = 30000;
     cr_assert(run_on_each_transport((team){.ranks = 3,
-                              .body = stay_away,
-                              .config = &config,
-                              .any_thread = true,
-                              .small_windows = true}));
+                                           .body = stay_away,
+                                           .config = &config,
+                                           .any_thread = true,
+                                           .small_windows = true}));
 }
 
 static void abort_early(member *self) {

@@ -1,4 +1,5 @@
-/* What the library chooses by itself, and the measurements that it goes by. Time is made up here. */
+/* What the library chooses by itself, and the measurements that it goes by. Time is made up here.
+ */
 #include <criterion/criterion.h>
 #include <math.h>
 #include <string.h>
@@ -72,8 +73,8 @@ Test(tuning, effort_falls_as_the_link_gets_faster) {
     cr_assert_eq(pl_choose_effort(&costs, &plan, 0, 0.9), PL_CODING_MODELLED);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 12.5e6, 0.9), PL_CODING_MODELLED);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 5e9, 0.9), PL_CODING_PLAIN);
-    /* At 800 Mbit/s, the wire and the processor are level with a quarter of the chunks modelled. If they
-     * take turns, modelling costs more than it saves. */
+    /* At 800 Mbit/s, the wire and the processor are level with a quarter of the chunks modelled. If
+     * they take turns, modelling costs more than it saves. */
     cr_assert_float_eq(pl_choose_effort(&costs, &plan, 1e8, 0.9), 1.25, 0.13);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 1e8, 0), PL_CODING_PACKED);
 }

@@ -29,8 +29,8 @@ typedef struct pl_round_spec {
     bool packets_on_device; /* packets stay in device memory, and are sent from there */
 } pl_round_spec;
 
-/* A stage is the work that is done at one go, on up to three windows. A window number that is out of
- * range means that there is no work of that kind. Each kind of work goes through the windows in
+/* A stage is the work that is done at one go, on up to three windows. A window number that is out
+ * of range means that there is no work of that kind. Each kind of work goes through the windows in
  * order, and a window is selected in an earlier stage than it is added up. */
 typedef struct pl_stage {
     size_t select;  /* gate this window, and encode its entries */
@@ -41,8 +41,8 @@ typedef struct pl_stage {
     double effort;
 } pl_stage;
 
-/* Returns the coding for a chunk's packet. The golden ratio spreads a mixture evenly over any run of
- * chunks. */
+/* Returns the coding for a chunk's packet. The golden ratio spreads a mixture evenly over any run
+ * of chunks. */
 static inline pl_coding pl_coding_of(double effort, size_t chunk) {
     return (pl_coding)(effort + 0x1p-32 * (uint32_t)(chunk * 0x9E3779B9U));
 }

@@ -7,7 +7,8 @@ enum {
 };
 
 static const double MEMORY = 0.875; /* how much of a total outlasts a stage */
-/* The processor's time to send a byte and receive another: copies, checksums and the network stack. */
+/* The processor's time to send a byte and receive another: copies, checksums and the network stack.
+ */
 static const double TRANSPORT_SECONDS = 1.5e-9;
 
 /* For a coding that has not run yet: its bytes as a share of plain ones, and its time as a share of
@@ -79,8 +80,10 @@ static load predict(const pl_coding_costs *costs, const pl_plan *plan, double ra
     /* A rank receives as much as it sends, and decoding takes about as long as encoding. */
     const double usual_union = 2;
     double sent = plan->algorithm->entries_sent(1, usual_union, plan->ranks);
-    double encoded = plan->algorithm->has_owners ? (plan->ranks - 1 + usual_union) / plan->ranks : 1;
-    return (load){sent / (plan->ranks - 1) * bytes / rate, selecting + (encoded + sent) * seconds + sent * bytes * TRANSPORT_SECONDS};
+    double encoded =
+        plan->algorithm->has_owners ? (plan->ranks - 1 + usual_union) / plan->ranks : 1;
+    return (load){sent / (plan->ranks - 1) * bytes / rate,
+                  selecting + (encoded + sent) * seconds + sent * bytes * TRANSPORT_SECONDS};
 }
 
 double pl_choose_effort(const pl_coding_costs *costs, const pl_plan *plan, double rate,

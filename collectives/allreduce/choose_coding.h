@@ -1,5 +1,5 @@
-/* Chooses how much work to put into packets, for PULSE_CODEC_AUTO. More work means fewer bytes, so a
- * round ends soonest when the wire and the processor are about equally busy. */
+/* Chooses how much work to put into packets, for PULSE_CODEC_AUTO. More work means fewer bytes, so
+ * a round ends soonest when the wire and the processor are about equally busy. */
 #ifndef PL_CHOOSE_CODING_H
 #define PL_CHOOSE_CODING_H
 
@@ -23,8 +23,8 @@ typedef struct pl_coding_costs {
 void pl_record_costs(pl_coding_costs *costs, const pl_plan *plan, pl_stage stage,
                      const pl_packets *packets, const double *seconds);
 
-/* Returns the effort for a stage. `rate` is that between two ranks, in bytes a second, or 0 if it is
- * not known. `overlap` is from pl_channel_overlap. */
+/* Returns the effort for a stage. `rate` is that between two ranks, in bytes a second, or 0 if it
+ * is not known. `overlap` is from pl_channel_overlap. */
 double pl_choose_effort(const pl_coding_costs *costs, const pl_plan *plan, double rate,
                         double overlap);
 

@@ -175,7 +175,9 @@ pl_backend *pl_make_host_backend(pl_workers *workers, pl_workspace *workspace) {
                                     .release = release,
                                     .destroy = destroy},
                            .workers = workers,
-                           .round = {.workspace = workspace, .in_flight = &workers->comm->in_flight, .arena = &self->arena}};
+                           .round = {.workspace = workspace,
+                                     .in_flight = &workers->comm->in_flight,
+                                     .arena = &self->arena}};
     pl_arena_init(&self->arena);
     return &self->base;
 }

@@ -94,8 +94,9 @@ static bool encode(job *work, pl_sparse entries, pl_buffer *storage, pl_span *pa
     if (work->spec->plan.ranks == 1)
         return true;
     pl_coding coding = pl_coding_of(work->host->effort, work->index);
-    bool encoded = pl_encode(&work->worker->codec, coding, &work->chunk, entries, (pl_storage){storage, work->host->in_flight}, packet,
-                             &work->worker->error);
+    bool encoded =
+        pl_encode(&work->worker->codec, coding, &work->chunk, entries,
+                  (pl_storage){storage, work->host->in_flight}, packet, &work->worker->error);
     pl_record_time(work->worker, (pl_phase)(PL_ENCODE + coding));
     return encoded;
 }

@@ -14,7 +14,7 @@ enum {
 
 /* The results for one chunk, which are kept until commit. */
 typedef struct pl_chunk_result {
-    uint64_t *own; /* the mask of this rank's entries */
+    uint64_t *own;        /* the mask of this rank's entries */
     pl_buffer own_values; /* only until they have been added up */
     pl_sparse sums;
     double squares;

@@ -122,9 +122,9 @@ bool pl_read_messages(pl_mailbox *box, const pl_round_spec *round, pl_stage stag
         uint64_t of_entries[2] = {0};
         uint64_t their_union = 0;
         if ((ours > 0 &&
-             !read_message(pl_peek(box, peer, PL_ENTRIES_LANE), round->packets_on_device, of_entries,
-                           entries_metadata_count(plan, stage.add_up), packets->entries_in + peer,
-                           ours, (size_t)plan->ranks)) ||
+             !read_message(pl_peek(box, peer, PL_ENTRIES_LANE), round->packets_on_device,
+                           of_entries, entries_metadata_count(plan, stage.add_up),
+                           packets->entries_in + peer, ours, (size_t)plan->ranks)) ||
             (theirs.count > 0 &&
              !read_message(pl_peek(box, peer, PL_SUMS_LANE), round->packets_on_device, &their_union,
                            1, packets->sums_in + theirs.first % plan->window_chunks, theirs.count,

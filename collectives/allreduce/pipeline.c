@@ -20,11 +20,10 @@ static int rank_count(const pl_pipeline *self) {
 }
 
 bool pl_pipeline_init(pl_pipeline *pipeline, pulse_comm *comm, pl_backend *backend) {
-    *pipeline =
-        (pl_pipeline){.comm = comm,
-                      .limits = pl_default_limits,
-                      .metadata = {calloc((size_t)pulse_comm_size(comm), sizeof(uint64_t))},
-                      .backend = backend};
+    *pipeline = (pl_pipeline){.comm = comm,
+                              .limits = pl_default_limits,
+                              .metadata = {calloc((size_t)pulse_comm_size(comm), sizeof(uint64_t))},
+                              .backend = backend};
     return pipeline->metadata.fingerprints != NULL;
 }
 

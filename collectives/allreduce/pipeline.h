@@ -1,7 +1,8 @@
-/* Runs a round up to its commit. A rank sends its call header, and then selects and sends one window
- * after another, without waiting for the others. It adds up each window once all ranks' entries for
- * it have come, and votes once it has the sums of all. The pipeline only reads the caller's buffers.
- * It ends either with the back end ready to commit, or with the channel's error set. */
+/* Runs a round up to its commit. A rank sends its call header, and then selects and sends one
+ * window after another, without waiting for the others. It adds up each window once all ranks'
+ * entries for it have come, and votes once it has the sums of all. The pipeline only reads the
+ * caller's buffers. It ends either with the back end ready to commit, or with the channel's error
+ * set. */
 #ifndef PL_PIPELINE_H
 #define PL_PIPELINE_H
 

@@ -121,8 +121,8 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
             return false;
         largest_kept = head_size(plain, entries.count) + plain_bytes - 1;
     }
-    uint8_t *start = pl_buffer_reserve(storage.buffer, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes),
-                                       storage.workspace, error);
+    uint8_t *start = pl_buffer_reserve(
+        storage.buffer, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes), storage.workspace, error);
     if (!start)
         return false;
     if (coded.data && coded.size <= largest_kept) {

@@ -2,7 +2,8 @@
  *
  * Each of the two is a collective call of its own. The root sends every receiver one share of the
  * bytes, straight after its call header, and the receivers forward their shares to each other as
- * they come. A rank that the patch does not fit raises the flag of its vote, to ask for the anchor. */
+ * they come. A rank that the patch does not fit raises the flag of its vote, to ask for the anchor.
+ */
 #include <stdlib.h>
 
 #include "base/interrupt.h"
@@ -108,7 +109,8 @@ static bool receive_some(broadcast *self) {
                 message->size > owner->share.count - owner->received)
                 return !pl_fail(&self->error, PULSE_ERROR_CORRUPT,
                                 "a message from rank %d has the wrong size", peer);
-            memcpy(self->bytes + owner->share.first + owner->received, message->data, message->size);
+            memcpy(self->bytes + owner->share.first + owner->received, message->data,
+                   message->size);
             owner->received += message->size;
             pl_consume(box, peer, 0);
         }

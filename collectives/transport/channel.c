@@ -140,8 +140,8 @@ static void adopt_failure(pl_channel *channel) {
     if (box->reason[0])
         pl_fail(&channel->error, status, "%s", box->reason);
     else
-        pl_fail(&channel->error, status, "rank %d failed, and the message with its reason was damaged",
-                failed);
+        pl_fail(&channel->error, status,
+                "rank %d failed, and the message with its reason was damaged", failed);
 }
 
 static pl_progress end_call(pl_channel *channel) {

@@ -22,8 +22,8 @@ static pl_batches *outgoing(pl_exchanges *self, uint64_t serial) {
 
 bool pl_exchanges_init(pl_exchanges *exchanges, pl_mailbox *box, pl_link *link) {
     size_t ranks = (size_t)box->ranks;
-    size_t each = (2 + 4) * sizeof(size_t) +
-                  3 * (2 * sizeof(size_t) + sizeof(pl_device_payload) + RESERVE);
+    size_t each =
+        (2 + 4) * sizeof(size_t) + 3 * (2 * sizeof(size_t) + sizeof(pl_device_payload) + RESERVE);
     link->transfer = calloc(1, sizeof *link->transfer + ranks * each);
     if (!link->transfer)
         return false;
@@ -142,9 +142,9 @@ static bool prepare_ready_messages(pl_exchanges *self) {
     for (int peer = 0; peer < box->ranks; peer++) {
         if (body_size(batches, peer) == 0)
             continue;
-        batches->payloads[peer] = pl_write_batch(box, peer, body_of(batches, peer),
-                                                 body_size(batches, peer), part,
-                                                 &batches->oldest_window);
+        batches->payloads[peer] =
+            pl_write_batch(box, peer, body_of(batches, peer), body_size(batches, peer), part,
+                           &batches->oldest_window);
         part = part ? part + batches->payloads[peer].part_count : NULL;
     }
     return true;
@@ -269,7 +269,8 @@ static bool is_worth_posting(const pl_exchanges *self) {
 
 static bool is_possible(const pl_exchanges *self, pl_batch_header header) {
     return (size_t)header.next_size + header.next_payload <= header.next_most &&
-           header.next_most <= PL_MESSAGE_MAX && header.status >> PL_VOTE_SHIFT <= PL_YES_WITH_FLAG &&
+           header.next_most <= PL_MESSAGE_MAX &&
+           header.status >> PL_VOTE_SHIFT <= PL_YES_WITH_FLAG &&
            (header.next_payload == 0 || self->link->carries_device_payloads);
 }
 
@@ -278,9 +279,9 @@ static bool read_headers(pl_exchanges *self) {
     size_t most = 0;
     for (int peer = 0; peer < box->ranks; peer++) {
         pl_batch_header header = self->own_header;
-        if (peer != box->rank && !pl_read_checked_header(box, self->in.data + self->in.offsets[peer],
-                                                 sizeof header, self->serial - 1, peer, &header,
-                                                 &self->link->error))
+        if (peer != box->rank &&
+            !pl_read_checked_header(box, self->in.data + self->in.offsets[peer], sizeof header,
+                                    self->serial - 1, peer, &header, &self->link->error))
             return false;
         if (!is_possible(self, header))
             return pl_fail_unframed(box, peer, &self->link->error);

@@ -35,7 +35,7 @@ typedef struct pl_link_exchange {
     pl_device_payload *in;
     uint64_t serial;
     uint64_t oldest_in_use; /* payloads that came in this exchange or later must stay valid */
-    size_t slices;   /* the same on all ranks */
+    size_t slices;          /* the same on all ranks */
     size_t slice;
 } pl_link_exchange;
 
@@ -75,7 +75,8 @@ typedef struct pl_link {
  * timeout. */
 uint16_t pl_link_slice_kib(const pl_link *link);
 
-/* Returns the timeout, in seconds, of a rank with this slice limit; or less, if that is very long. */
+/* Returns the timeout, in seconds, of a rank with this slice limit; or less, if that is very long.
+ */
 static inline double pl_timeout_of_slice(size_t slice_kib) {
     return 1e-3 * PL_MS_PER_KIB * (double)slice_kib;
 }

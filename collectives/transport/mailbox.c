@@ -14,8 +14,8 @@ pl_message *pl_new_message(pl_mailbox *box, int peer, unsigned lane, size_t size
     size_t front = sizeof(pl_message) + links * sizeof(pl_message *) + PL_HEADROOM;
     pl_message *message = malloc(front + size);
     if (!message) {
-        pl_fail(box->error, PULSE_ERROR_MEMORY, "rank %d: out of memory, for a message of %zu bytes",
-                box->rank, size);
+        pl_fail(box->error, PULSE_ERROR_MEMORY,
+                "rank %d: out of memory, for a message of %zu bytes", box->rank, size);
         return NULL;
     }
     pl_workspace_charge(box->memory, front + size, 0, box->error);
@@ -172,17 +172,19 @@ static uint32_t header_check(const pl_mailbox *box, const void *header, size_t s
     return (uint32_t)pl_checksum(box, box->hash(header, size - sizeof(uint32_t)), serial, sender);
 }
 
-void pl_write_checked_header(const pl_mailbox *box, void *header, size_t size, uint64_t serial, void *out) {
+void pl_write_checked_header(const pl_mailbox *box, void *header, size_t size, uint64_t serial,
+                             void *out) {
     pl_store32((char *)header + size - sizeof(uint32_t),
                header_check(box, header, size, serial, box->rank));
     memcpy(out, header, size);
     memcpy((char *)out + size, header, size);
 }
 
-bool pl_read_checked_header(pl_mailbox *box, const uint8_t *copies, size_t size, uint64_t serial, int peer,
-                    void *header, pl_error *fatal) {
+bool pl_read_checked_header(pl_mailbox *box, const uint8_t *copies, size_t size, uint64_t serial,
+                            int peer, void *header, pl_error *fatal) {
     for (const uint8_t *copy = copies; copy <= copies + size; copy += size) {
-        if (pl_load32(copy + size - sizeof(uint32_t)) != header_check(box, copy, size, serial, peer))
+        if (pl_load32(copy + size - sizeof(uint32_t)) !=
+            header_check(box, copy, size, serial, peer))
             continue;
         if (memcmp(copies, copies + size, size) != 0)
             pl_fail_damaged(box, peer);

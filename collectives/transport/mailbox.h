@@ -1,5 +1,5 @@
-/* The messages of one collective call that are queued for each peer and from it, their flow control,
- * and the ranks' votes. stream.c or exchange.c carries them to the other ranks.
+/* The messages of one collective call that are queued for each peer and from it, their flow
+ * control, and the ranks' votes. stream.c or exchange.c carries them to the other ranks.
  *
  * Flow control is by credit. A sender counts the pages that it has queued for a peer, and the peer
  * gives them back once it has used the messages, so a slow or late rank holds its peers back. */
@@ -145,11 +145,12 @@ uint64_t pl_checksum(const pl_mailbox *box, uint64_t content, uint64_t serial, i
 
 /* A frame header is a struct whose last four bytes check the rest. It is sent twice over, because a
  * rank with no intact copy cannot find the next header, or even tell the others so. */
-void pl_write_checked_header(const pl_mailbox *box, void *header, size_t size, uint64_t serial, void *out);
+void pl_write_checked_header(const pl_mailbox *box, void *header, size_t size, uint64_t serial,
+                             void *out);
 /* If one copy is damaged, this sets the mailbox's error. If both are, it sets `fatal`, and returns
  * false. */
-bool pl_read_checked_header(pl_mailbox *box, const uint8_t *copies, size_t size, uint64_t serial, int peer,
-                    void *header, pl_error *fatal);
+bool pl_read_checked_header(pl_mailbox *box, const uint8_t *copies, size_t size, uint64_t serial,
+                            int peer, void *header, pl_error *fatal);
 
 /* These set the error for a message from a peer, and return false. */
 bool pl_fail_damaged(pl_mailbox *box, int peer);

@@ -28,10 +28,10 @@ typedef struct pl_transfer_total {
 
 /* What one rank knows of the way from a peer. It starts zero-initialised. */
 typedef struct pl_meter {
-    double rate;       /* bytes a second */
-    double round_trip; /* seconds */
+    double rate;           /* bytes a second */
+    double round_trip;     /* seconds */
     double rate_when_full; /* the last time that the link was */
-    double growth;     /* how far the rate is next raised, if the link never fills */
+    double growth;         /* how far the rate is next raised, if the link never fills */
 
     /* The samples since the rate was last updated. Bytes that were queued behind others show the
      * link's rate. The rest show only what it can do in a burst. */

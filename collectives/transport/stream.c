@@ -179,7 +179,7 @@ static bool accept_header(pl_streams *self, int peer) {
     pl_frame_reader *in = &self->pairs[peer].in;
     pl_frame_header *header = &in->header;
     if (!pl_read_checked_header(box, in->frame, sizeof *header, in->serial, peer, header,
-                        &self->link->error))
+                                &self->link->error))
         return false;
     if (!is_possible(box, peer, *header))
         return pl_fail_unframed(box, peer, &self->link->error);
@@ -279,9 +279,8 @@ static void cast_vote(pl_streams *self, pl_choice vote) {
 
 static bool has_ended(const pl_streams *self, int peer) {
     const pl_frame_writer *out = &self->pairs[peer].out;
-    return peer == self->box->rank ||
-           (!expects_frames(self, peer) && out->size == 0 &&
-            (self->box->has_failure ? out->has_closed : out->has_voted));
+    return peer == self->box->rank || (!expects_frames(self, peer) && out->size == 0 &&
+                                       (self->box->has_failure ? out->has_closed : out->has_voted));
 }
 
 bool pl_streams_poll(pl_streams *streams, pl_choice vote, bool is_idle) {

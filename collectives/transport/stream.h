@@ -16,7 +16,7 @@ typedef enum pl_frame_kind {
     PL_FRAME_OPENING = PL_MESSAGE_LANES,
     PL_FRAME_CREDIT,
     PL_FRAME_CLOSING,
-    PL_FRAME_VOTE, /* plus its pl_choice, less 1 */
+    PL_FRAME_VOTE,                                  /* plus its pl_choice, less 1 */
     PL_FRAME_FAILURE = PL_FRAME_VOTE + PL_FAILS - 1 /* plus its pulse_status */
 } pl_frame_kind;
 

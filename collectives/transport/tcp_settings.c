@@ -34,11 +34,11 @@ pl_tcp_settings pl_read_tcp_settings(void) {
     char algorithm[LINE];
     read_setting("/proc/sys/net/ipv4/tcp_congestion_control", algorithm);
     /* Linux keeps about half of a receive buffer for its own bookkeeping. BBR never restarts. */
-    return (pl_tcp_settings){
-        .largest_window = fmin(last_number("/proc/sys/net/ipv4/tcp_wmem"),
-                               last_number("/proc/sys/net/ipv4/tcp_rmem") / 2),
-        .restarts_after_idle = last_number("/proc/sys/net/ipv4/tcp_slow_start_after_idle") > 0 &&
-                               strncmp(algorithm, "bbr", 3) != 0};
+    return (pl_tcp_settings){.largest_window = fmin(last_number("/proc/sys/net/ipv4/tcp_wmem"),
+                                                    last_number("/proc/sys/net/ipv4/tcp_rmem") / 2),
+                             .restarts_after_idle =
+                                 last_number("/proc/sys/net/ipv4/tcp_slow_start_after_idle") > 0 &&
+                                 strncmp(algorithm, "bbr", 3) != 0};
 }
 
 const char *pl_tcp_advice(pl_tcp_settings (*read)(void), pl_traffic traffic) {

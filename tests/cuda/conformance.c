@@ -46,7 +46,8 @@ static void team_trials(member *self) {
 
 static bool over_callbacks(void) {
     return run_team((team){.ranks = 2, .body = team_trials, .transport = BLOCKING_EXCHANGES}) &&
-           run_team((team){.ranks = 3, .body = team_trials, .transport = STREAMS, .small_windows = true}) &&
+           run_team((team){
+               .ranks = 3, .body = team_trials, .transport = STREAMS, .small_windows = true}) &&
            run_team((team){.ranks = 4, .body = team_trials, .any_thread = true});
 }
 

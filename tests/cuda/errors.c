@@ -272,7 +272,8 @@ static bool forge(void *context, transit *passing) {
     enum {
         HEADERS = 2 * sizeof(pl_batch_header),
         BODY = HEADERS + 8,
-        PACKET = BODY + 5 + 16 + 2 /* past the message's prefix, its metadata and the packet's size */
+        PACKET =
+            BODY + 5 + 16 + 2 /* past the message's prefix, its metadata and the packet's size */
     };
     forgery *plan = context;
     if (passing->from != 1 || passing->size < PACKET + 130 || !plan->armed)

@@ -66,7 +66,8 @@ static void compare_packets(const pl_kernels *const both[2], pl_coding coding,
     pl_span packets[2];
     for (int i = 0; i < 2; i++) {
         pl_codec codec = {both[i], &workspace};
-        EXPECT(pl_encode(&codec, coding, chunk, entries, (pl_storage){&homes[i], &workspace}, &packets[i], &(pl_error){0}));
+        EXPECT(pl_encode(&codec, coding, chunk, entries, (pl_storage){&homes[i], &workspace},
+                         &packets[i], &(pl_error){0}));
         EXPECT_THAT(decodes_to(&codec, chunk, packets[i], entries), "%s loses entries with seed %d",
                     both[i]->name, (int)seed);
         pl_codec_release(&codec);

@@ -26,7 +26,9 @@ static size_t chances(const schedule *plan, fault of) {
 
 /* In the broadcast, rank 0 is the root, and rank 1 is stale. */
 static void inject_each_fault(game_kind kind, transport_kind transport) {
-    schedule plan = {{kind, 18, 3, 1500}, .network = {.transport = transport, .small_windows = true}, .random = {1}};
+    schedule plan = {{kind, 18, 3, 1500},
+                     .network = {.transport = transport, .small_windows = true},
+                     .random = {1}};
     if (!EXPECT(rehearse(&plan) && plan.messages > 4 && plan.allocations[0] > 10))
         return;
     plan.fault_count = 1;

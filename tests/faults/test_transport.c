@@ -101,7 +101,8 @@ static void expect_fatal(member *self, pulse_status status, const char *words) {
 static void one_never_comes(member *self) {
     shorten_timeout(self);
     if (self->rank != 1)
-        expect_fatal(self, PULSE_ERROR_TIMEOUT, self->transport->start && !self->transport->test ? "timed out" : "200 ms");
+        expect_fatal(self, PULSE_ERROR_TIMEOUT,
+                     self->transport->start && !self->transport->test ? "timed out" : "200 ms");
 }
 
 Test(faults, a_dead_peer_gives_a_timeout) {
@@ -120,8 +121,11 @@ static void all_time_out(member *self) {
 
 Test(faults, a_link_cut_in_mid_round_gives_a_timeout) {
     for (int streams = 0; streams < 2; streams++)
-    cr_assert(run_team(
-        (team){.ranks = RANKS, .body = all_time_out, .transport = streams ? STREAMS : POLLED_EXCHANGES, .small_windows = true, .tamper = cut_link}));
+        cr_assert(run_team((team){.ranks = RANKS,
+                                  .body = all_time_out,
+                                  .transport = streams ? STREAMS : POLLED_EXCHANGES,
+                                  .small_windows = true,
+                                  .tamper = cut_link}));
 }
 
 /* Only the way from rank 1 to rank 2 is slow, at 2 Mbit/s. */
@@ -175,11 +179,19 @@ static void fail_behind_a_backlog(member *self) {
 
 Test(faults, a_slow_link_that_keeps_delivering_is_no_timeout) {
     for (transport_kind kind = 0; kind <= STREAMS; kind++)
-        cr_assert(run_team((team){.ranks = RANKS, .body = outlast_the_timeout, .context = &(double){0}, .transport = kind, .tamper = trickle}));
+        cr_assert(run_team((team){.ranks = RANKS,
+                                  .body = outlast_the_timeout,
+                                  .context = &(double){0},
+                                  .transport = kind,
+                                  .tamper = trickle}));
 }
 
 Test(faults, nor_is_one_that_a_failed_round_has_filled) {
-    cr_assert(run_team((team){.ranks = RANKS, .body = fail_behind_a_backlog, .context = &(double){0}, .transport = STREAMS, .tamper = trickle}));
+    cr_assert(run_team((team){.ranks = RANKS,
+                              .body = fail_behind_a_backlog,
+                              .context = &(double){0},
+                              .transport = STREAMS,
+                              .tamper = trickle}));
 }
 
 static bool wipe(void *context, transit *passing) {
@@ -195,7 +207,8 @@ static void lose_framing(member *self) {
 
 Test(faults, lost_framing_is_fatal) {
     cr_assert(run_team((team){.ranks = RANKS, .body = lose_framing, .tamper = wipe}));
-    cr_assert(run_team((team){.ranks = RANKS, .body = lose_framing, .transport = STREAMS, .tamper = wipe}));
+    cr_assert(run_team(
+        (team){.ranks = RANKS, .body = lose_framing, .transport = STREAMS, .tamper = wipe}));
 }
 
 static pulse_status refuse(void *context, const pulse_exchange *exchange) {

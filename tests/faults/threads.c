@@ -51,10 +51,10 @@ static void do_everything(member *self) {
 
 static void *run_one_team(void *seed) {
     run_on_each_transport((team){.ranks = 3,
-                    .body = do_everything,
-                    .context = seed,
-                    .any_thread = true,
-                    .small_windows = true});
+                                 .body = do_everything,
+                                 .context = seed,
+                                 .any_thread = true,
+                                 .small_windows = true});
     return NULL;
 }
 

@@ -58,7 +58,8 @@ static void repack(const pl_chunk *chunk, pl_sparse entries) {
     pl_codec codec = {pl_kernels_find(NULL, &why), &workspace};
     pl_buffer home = {0};
     pl_span packet;
-    REQUIRE(pl_encode(&codec, PL_CODING_PACKED, chunk, entries, (pl_storage){&home, codec.workspace}, &packet, &(pl_error){0}));
+    REQUIRE(pl_encode(&codec, PL_CODING_PACKED, chunk, entries,
+                      (pl_storage){&home, codec.workspace}, &packet, &(pl_error){0}));
     if (packet.size > 0 && packet.data[0] == PL_PACKED) {
         pl_sparse again;
         REQUIRE(decode(NULL, chunk, packet, &again) && same_entries(chunk, entries, again));
@@ -116,7 +117,8 @@ static void seed_packet(void (*take)(const void *, size_t), const uint8_t *head,
                                         &(bool){false});
     pl_buffer home = {0};
     pl_span packet;
-    REQUIRE(pl_encode(&codec, coding, &chunk, entries, (pl_storage){&home, codec.workspace}, &packet, &(pl_error){0}));
+    REQUIRE(pl_encode(&codec, coding, &chunk, entries, (pl_storage){&home, codec.workspace},
+                      &packet, &(pl_error){0}));
     if (packet.size < 16000)
         hand_over(take, head, packet);
     pl_buffer_release(&home, &workspace);

@@ -4,7 +4,7 @@
  *     outage cut     its network interface, eth0, goes down in mid-round
  *     outage slow    nothing, but the link is so slow that a message outlasts the timeout
  *
- * MPI cannot end a job whose collective is stuck, so ranks tell their verdicts and abort. */
+ * MPI cannot end a job whose messages are stuck, so ranks tell their verdicts and abort. */
 #include <net/if.h>
 #include <signal.h>
 #include <stdio.h>
@@ -42,11 +42,10 @@ static void suffer_outage(pulse_comm *comm, bool is_cut) {
     bool is_victim = pulse_comm_rank(comm) == pulse_comm_size(comm) - 1;
     trainer t = make_trainer(pulse_comm_rank(comm), 3 << 20, DATA_TRAINING);
     pulse_round *round = NULL;
-    int ranks = pulse_comm_size(comm);
-    for (int done, turn = 0; turn < 2 * ranks; turn++) { /* one at a time, so none gets far */
-        if (turn % ranks == pulse_comm_rank(comm))
-            EXPECT_OK(turn < ranks ? trainer_begin(&t, comm, &round)
-                                   : pulse_round_test(round, &done));
+    /* The victim sends its entries, and has had none from the others to add up. */
+    for (int turn = 0; turn < 2; turn++) {
+        if (is_victim == (turn == 0))
+            EXPECT_OK(trainer_begin(&t, comm, &round));
         MPI_Barrier(MPI_COMM_WORLD);
     }
     if (is_victim && is_cut)

@@ -84,7 +84,8 @@ static void post(endpoint *self, int peer, const void *data, size_t size) {
 /* The functions from here to `take_exchange` need the lock. */
 static letter *due_from(const endpoint *self, int peer) {
     letter *first = route_of(self->net, peer, self->rank)->first;
-    return first && first->due_tick <= self->net->ticks && (first->due == 0 || first->due <= pl_now())
+    return first && first->due_tick <= self->net->ticks &&
+                   (first->due == 0 || first->due <= pl_now())
                ? first
                : NULL;
 }

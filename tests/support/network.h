@@ -1,5 +1,5 @@
-/* A pulse_transport between threads, with exchanges and streams, whose messages a test can change or
- * delay. It also holds the library to what the callbacks promise. */
+/* A pulse_transport between threads, with exchanges and streams, whose messages a test can change
+ * or delay. It also holds the library to what the callbacks promise. */
 #ifndef NETWORK_H
 #define NETWORK_H
 

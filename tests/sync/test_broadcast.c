@@ -81,8 +81,9 @@ Test(broadcast, each_rank_gets_what_it_needs) {
                       {7000000, "nsbs", 0}};
     for (size_t i = 0; i < sizeof scenes / sizeof *scenes; i++)
         cr_assert(run_on_each_transport((team){.ranks = (int)strlen(scenes[i].roles),
-                                  .body = catch_up,
-                                  .context = &scenes[i], .small_windows = i % 2}));
+                                               .body = catch_up,
+                                               .context = &scenes[i],
+                                               .small_windows = i % 2}));
 }
 
 static void go_wrong(member *self) {
@@ -112,7 +113,8 @@ static void go_wrong(member *self) {
 }
 
 Test(broadcast, one_ranks_failure_stops_all_with_nothing_written) {
-    cr_assert(run_on_each_transport((team){.ranks = 3, .body = go_wrong, .context = &(scene){5000, "nbs", 0}}));
+    cr_assert(run_on_each_transport(
+        (team){.ranks = 3, .body = go_wrong, .context = &(scene){5000, "nbs", 0}}));
 }
 
 static bool flip_last_byte(void *context, transit *passing) {
@@ -144,7 +146,11 @@ static void damage_each_message(transport_kind transport) {
     size_t number = 2;
     for (int unnoticed = 0;; number++) {
         scene plan = {5000, "nssb", 0, .damaged_message = number};
-        cr_assert(run_team((team){.ranks = 4, .body = retry, .context = &plan, .transport = transport, .tamper = flip_last_byte}));
+        cr_assert(run_team((team){.ranks = 4,
+                                  .body = retry,
+                                  .context = &plan,
+                                  .transport = transport,
+                                  .tamper = flip_last_byte}));
         if (!plan.damaged)
             break;
         unnoticed += plan.failures == 0; /* as the votes on the patch and the anchor may be */

@@ -57,22 +57,20 @@ class Streams:
         self._memory, inboxes = _allocate(POSTED_RECEIVES * ranks, capacity)
         self._receives: list[collections.deque[tuple[Any, torch.Tensor]]] = []
         _abandoned.setdefault(group, []).append(self._receives)
-        self.threads = []
+        self.threads: list[threading.Thread] = []
         for peer in set(range(ranks)) - {group.rank()}:
             posted: collections.deque[tuple[Any, torch.Tensor]] = collections.deque()
             self._receives.append(posted)
             for inbox in inboxes.view(ranks, POSTED_RECEIVES, capacity)[peer]:
                 self._post(group, peer, inbox, posted)
-            self.threads += [
-                # Daemons, or Python would wait for them before it ran the exit handler.
-                threading.Thread(target=serve, args=arguments, name="pulseloco", daemon=True)
-                for serve, arguments in [
-                    (self._send, (group, peer)),
-                    (self._receive, (group, peer, posted)),
-                ]
-            ]
-        for thread in self.threads:
-            thread.start()
+            self._start(self._send, group, peer)
+            self._start(self._receive, group, peer, posted)
+
+    def _start(self, serve: Callable[..., None], *arguments: Any) -> None:
+        # A daemon, or Python would wait for it before it ran the exit handler that ends it.
+        thread = threading.Thread(target=serve, args=arguments, name="pulseloco", daemon=True)
+        self.threads.append(thread)
+        thread.start()
 
     def _post(self, group: Any, peer: int, inbox: torch.Tensor, posted: Any) -> None:
         # A peer may have left after its last message, which is then still to be read.
