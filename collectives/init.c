@@ -19,6 +19,9 @@ static bool read_transport(const pulse_transport *given, pulse_transport *transp
     if (!transport->send != !transport->receive)
         return pl_fail(error, bad, "rank %d: the transport has only one of send and receive",
                        transport->rank);
+    if (transport->progress && !transport->send)
+        return pl_fail(error, bad, "rank %d: the transport has progress, but no send or receive",
+                       transport->rank);
     if (!transport->start && !transport->send && transport->ranks > 1)
         return pl_fail(error, bad, "rank %d: the transport's start is NULL, and so is its send",
                        transport->rank);

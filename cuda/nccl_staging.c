@@ -25,7 +25,8 @@ static void *take(pl_nccl_staging *staging, size_t heap, size_t size) {
 
 static void *take_pinned(pl_nccl_staging *staging, size_t heap, size_t size) {
     void *memory = take(staging, heap, size);
-    if (!memory)
+    /* A failure is fatal, so it is worth a second try. */
+    if (!memory && !(memory = take(staging, heap, size)))
         pl_fail(&staging->queue.error, PULSE_ERROR_TRANSPORT,
                 "no pinned memory can be had for %zu bytes of messages", size);
     return memory;

@@ -96,7 +96,7 @@ typedef enum pulse_codec {
     PULSE_CODEC_SMALL = 0, /* fewest bytes: entropy-coded, and modelled on the weights */
     PULSE_CODEC_FAST = 1,  /* least computing: plain positions and floats, for fast links */
     /* Chunk by chunk, whatever is predicted to end the round soonest, from the measured speed of
-     * the link and the processor. Other ranks may use PULSE_CODEC_SMALL. */
+     * the link and the processor. */
     PULSE_CODEC_AUTO = 2
 } pulse_codec;
 
@@ -117,7 +117,8 @@ typedef enum pulse_log_level {
  * the communicator. */
 typedef void (*pulse_log_fn)(void *context, pulse_log_level level, const char *line);
 
-/* Start from PULSE_CONFIG_INIT. The first four settings must be equal on all ranks. */
+/* Start from PULSE_CONFIG_INIT. The first four settings must be equal on all ranks, except that
+ * PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
 typedef struct pulse_config {
     size_t size; /* set by PULSE_CONFIG_INIT, so that the struct can grow */
 
@@ -140,8 +141,8 @@ typedef struct pulse_config {
      * the least. */
     int64_t timeout_ms;
     /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit.
-     * Messages in flight are not counted. A rank stops sending once 128 MiB of them are unread, or
-     * a quarter of this limit if that is less. */
+     * Messages in flight are not counted. They have a budget of 128 MiB, or of a quarter of this
+     * limit if that is less, which a rank divides among its peers and may exceed by one window. */
     size_t workspace_limit;
     pulse_log_fn log; /* NULL writes to stderr */
     void *log_context;
@@ -190,25 +191,31 @@ typedef struct pulse_transport {
     pulse_status (*start)(void *context, const pulse_exchange *exchange);
     /* Advances the exchange without blocking, and sets *done once all is sent and received. */
     pulse_status (*test)(void *context, int *done);
-    /* Cancels an exchange after a timeout or a failed test. Returns PULSE_OK if the transport will
-     * not touch the exchange's buffers again. On any other status, or without this callback, the
-     * library never frees those buffers. */
+    /* Cancels an exchange (never a stream) after a timeout or a failed test. Returns PULSE_OK if
+     * the transport will not touch the exchange's buffers again. On any other status, or without
+     * this callback, the library never frees those buffers. */
     pulse_status (*cancel)(void *context);
     /* Returns the error message for the last callback that failed, for pulse_last_error. */
     const char *(*last_error)(void *context);
-    /* Called once, by pulse_comm_destroy. Not called if creation fails. */
+    /* Called once, by pulse_comm_destroy. Not called if creation fails. Bytes that `send` has
+     * accepted must still arrive. */
     void (*destroy)(void *context);
     uint64_t flags; /* 0 or PULSE_TRANSPORT_ANY_THREAD */
 
     /* A reliable, ordered stream of bytes to each other rank and one from it, as on a nonblocking
-     * TCP socket. Neither call may block, nor use `data` once it has returned. `send` sets *taken
-     * to the bytes that it accepted from the front, and `receive` sets *received to those that it
-     * gave. Either may be 0. `peer` is never this rank, and the size is never 0. */
+     * socket with TCP_NODELAY. Neither call may block, nor use `data` once it has returned. `send`
+     * sets *taken to the bytes that it accepted from the front, and `receive` sets *received to
+     * those that it gave; 0 means that the call would block. `peer` is never this rank, and the
+     * size is never 0.
+     *
+     * Neither is called for a peer that has finished the collective call. So a stream that has been
+     * closed is PULSE_ERROR_TRANSPORT, once `receive` has given all that came before. */
     pulse_status (*send)(void *context, int peer, const void *data, size_t size, size_t *taken);
     pulse_status (*receive)(void *context, int peer, void *data, size_t capacity, size_t *received);
-    /* For streams that move only while they are called; otherwise NULL. Advances them without
-     * blocking, and sets *unsent to the bytes that `send` has accepted and that still need such
-     * calls in order to arrive. A collective call ends only once that is 0. */
+    /* Needed if `send` keeps bytes in this process, or the streams move only while they are called;
+     * NULL for plain sockets. Advances the streams without blocking, and sets *unsent to the bytes
+     * that `send` has accepted and that have not left. A collective call ends only once that is 0.
+     * It must not fail merely because a peer has closed its streams. */
     pulse_status (*progress)(void *context, size_t *unsent);
 } pulse_transport;
 
@@ -330,8 +337,9 @@ PULSE_API pulse_status pulse_round_wait(pulse_round *round);
 PULSE_API pulse_status pulse_round_commit(pulse_round *round);
 
 /* Ends the round with nothing written. If the ranks are still communicating, this waits until the
- * others have been told, and they get PULSE_ERROR_ABORTED. If it is too late for that and they
- * commit, the next round reports it once, as PULSE_ERROR_MISMATCH. NULL is ignored. */
+ * others have been told, and they get PULSE_ERROR_ABORTED. If it is too late for that, as it is
+ * once this rank has voted, they may commit. The next round then reports it once, as
+ * PULSE_ERROR_MISMATCH. NULL is ignored. */
 PULSE_API pulse_status pulse_round_abort(pulse_round *round);
 
 /* ---- Statistics ------------------------------------------------------------------------------ */
@@ -360,13 +368,15 @@ typedef struct pulse_stats {
     /* A static string: "scalar", "avx2", "avx512" or "neon", or "cuda" after a CUDA call. */
     const char *isa;
 
-    /* The network round trips that the round needed one after another: 1 for all-gather and 1.5 for
-     * split, and one more each time that the budget of bytes in flight ran out. On a transport
-     * without streams it is half the number of exchanges, each of which may really cost more. */
+    /* The network round trips that the protocol took one after another; TCP's own are not counted.
+     * Over streams it is 1 for all-gather and 1.5 for split. It is one more each time that the
+     * budget of bytes in flight ran out, as it may when a rank is late, and half more for
+     * PULSE_CODEC_FAST on a GPU. Otherwise it is half the number of exchanges. */
     double round_trips;
-    /* The link as the ranks have measured it, or 0 until they have. The rate is that of the slowest
-     * pair of ranks, and is a guess from below while rounds do not fill the link. */
-    double round_trip_seconds;
+    /* The link as the ranks have measured it, or 0 until they have. The round trip is to the
+     * farthest rank from the most central one. The rate is between the slowest pair, and is only a
+     * guess while rounds do not fill the link. */
+    double link_round_trip_seconds;
     double link_bytes_per_second;
 } pulse_stats;
 

@@ -21,14 +21,14 @@ typedef struct pl_piece {
     char data[];
 } piece;
 
-/* Only pieces of the full size are reused, so that a small message does not hold that much. */
+/* Only pieces of the full size are reused, so that a small message does not hold that much. If
+ * there is no memory, the callers try again later. */
 static piece *new_piece(pl_mpi_streams *self, size_t size) {
     piece *made = size == PIECE_BYTES ? self->spares : NULL;
     if (made) {
         self->spares = made->next;
         self->spare_count--;
     } else if (!(made = malloc(sizeof *made + size))) {
-        self->failed_call = "malloc";
         return NULL;
     }
     *made = (piece){.request = MPI_REQUEST_NULL, .size = size};
@@ -61,8 +61,9 @@ static int test_first(pl_mpi_streams *self, const pl_piece_list *list, int *done
 
 int pl_mpi_send(pl_mpi_streams *streams, int peer, const void *data, size_t size, size_t *taken) {
     piece *out = new_piece(streams, PL_MIN(size, PIECE_BYTES));
+    *taken = 0;
     if (!out)
-        return MPI_ERR_NO_MEM;
+        return MPI_SUCCESS;
     memcpy(out->data, data, out->size);
     append(&streams->outgoing, out);
     streams->unsent += out->size;
@@ -89,15 +90,16 @@ int pl_mpi_receive(pl_mpi_streams *streams, int peer, void *data, size_t capacit
     return MPI_SUCCESS;
 }
 
-static int start_receiving(pl_mpi_streams *self, MPI_Message *message, MPI_Status *status) {
+static int receive_match(pl_mpi_streams *self) {
     int size = 0;
-    MPI_Get_count(status, MPI_BYTE, &size);
+    MPI_Get_count(&self->match_status, MPI_BYTE, &size);
     piece *in = new_piece(self, (size_t)size);
     if (!in)
-        return MPI_ERR_NO_MEM;
-    append(&self->incoming[status->MPI_SOURCE], in);
+        return MPI_SUCCESS;
+    append(&self->incoming[self->match_status.MPI_SOURCE], in);
+    self->has_match = false;
     self->failed_call = "MPI_Imrecv";
-    return MPI_Imrecv(in->data, size, MPI_BYTE, message, &in->request);
+    return MPI_Imrecv(in->data, size, MPI_BYTE, &self->match, &in->request);
 }
 
 /* Every message gets its receive as soon as MPI knows of it. So under an MPI that waits for the
@@ -105,16 +107,15 @@ static int start_receiving(pl_mpi_streams *self, MPI_Message *message, MPI_Statu
 static int probe(pl_mpi_streams *self) {
     /* A probe that finds nothing reads from the network only afterwards. */
     for (int misses = 0; misses < 2;) {
-        int found = 0;
-        MPI_Message message;
-        MPI_Status status;
         self->failed_call = "MPI_Improbe";
-        int code = MPI_Improbe(MPI_ANY_SOURCE, TAG, self->comm, &found, &message, &status);
-        if (code == MPI_SUCCESS && found)
-            code = start_receiving(self, &message, &status);
-        if (code != MPI_SUCCESS)
+        int code = self->has_match ? MPI_SUCCESS
+                                   : MPI_Improbe(MPI_ANY_SOURCE, TAG, self->comm, &self->has_match,
+                                                 &self->match, &self->match_status);
+        misses = self->has_match ? 0 : misses + 1;
+        if (code == MPI_SUCCESS && self->has_match)
+            code = receive_match(self);
+        if (code != MPI_SUCCESS || self->has_match)
             return code;
-        misses = found ? 0 : misses + 1;
     }
     return MPI_SUCCESS;
 }

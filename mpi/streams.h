@@ -18,6 +18,9 @@ typedef struct pl_mpi_streams {
     pl_piece_list *incoming; /* an empty list for each rank */
     pl_piece_list outgoing;
     size_t unsent;
+    int has_match; /* a probe has matched a message, which has no receive yet */
+    MPI_Message match;
+    MPI_Status match_status;
     struct pl_piece *spares;
     size_t spare_count;
     const char *failed_call;

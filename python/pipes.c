@@ -6,7 +6,7 @@
 #include "base/bytes.h"
 
 enum {
-    PREFIX = sizeof(uint64_t)
+    PREFIX = 3 * sizeof(uint32_t)
 };
 
 typedef struct python_thread {
@@ -107,7 +107,8 @@ size_t pulse_python_next_message(pl_pipes *pipes, int peer) {
         pthread_cond_wait(&to->sender.has_work, &pipes->lock);
     size_t size = pipes->is_closed ? 0 : PREFIX + to->filled;
     if (size > 0) {
-        pl_store64(next_outbox(pipes, peer), to->filled);
+        const uint32_t filled = (uint32_t)to->filled;
+        memcpy(next_outbox(pipes, peer), (uint32_t[]){filled, filled, filled}, PREFIX);
         to->sender.is_busy = true;
         to->sending = to->filled;
         to->filled = 0;
@@ -117,12 +118,18 @@ size_t pulse_python_next_message(pl_pipes *pipes, int peer) {
     return size;
 }
 
+static size_t size_by_majority(const void *message) {
+    uint32_t copies[3];
+    memcpy(copies, message, sizeof copies);
+    return copies[0] == copies[1] ? copies[0] : copies[2];
+}
+
 int pulse_python_hand_over(pl_pipes *pipes, int peer, const void *message, size_t capacity) {
     peer_pipe *from = &pipes->peers[peer];
     pthread_mutex_lock(&pipes->lock);
     if (message) {
         from->unread = (pl_span){(const uint8_t *)message + PREFIX,
-                                 PL_MIN(pl_load64(message), capacity - PREFIX)};
+                                 PL_MIN(size_by_majority(message), capacity - PREFIX)};
         from->is_wanted = false;
     }
     from->receiver.is_busy = false;

@@ -2,7 +2,8 @@
  * each peer, and one to receive from it. The callbacks are in C because they are called so often
  * that taking the GIL for them would slow training down.
  *
- * A message starts with 8 bytes that give the size of the rest. */
+ * A message starts with the size of the rest, in four bytes and three times over, so that damage to
+ * one copy does not cost the stream its framing. */
 #ifndef PL_PYTHON_PIPES_H
 #define PL_PYTHON_PIPES_H
 

@@ -107,6 +107,27 @@ Test(nonblocking, an_early_abort_reaches_the_others) {
     cr_assert(run_on_each_transport((team){.ranks = 3, .body = abort_early}));
 }
 
+/* The others have sent all their entries by the time that rank 1 begins. */
+static void come_last_and_abort(member *self) {
+    trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    pulse_round *round = NULL;
+    if (self->rank == 0)
+        EXPECT_OK(trainer_begin(&t, self->comm, &round));
+    team_barrier(self);
+    if (self->rank == 1) {
+        EXPECT_OK(trainer_begin(&t, self->comm, &round));
+        EXPECT_OK(pulse_round_abort(round));
+    } else {
+        EXPECT_STATUS(pulse_round_commit(round), PULSE_ERROR_ABORTED, "rank 1 aborted");
+    }
+    EXPECT(is_unchanged(&t));
+    free_trainer(&t);
+}
+
+Test(nonblocking, so_does_one_straight_after_begin_on_the_last_rank) {
+    cr_assert(run_team((team){.ranks = 2, .body = come_last_and_abort, .transport = STREAMS}));
+}
+
 static void abort_late(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
     pulse_round *round = NULL;

@@ -52,6 +52,13 @@ Test(meter, a_backlog_that_waited_for_a_late_rank_is_no_fast_link) {
     pl_meter meter = {0};
     measure_call(&meter, (made_up_link){125e6, 0.04, 10}, 5000);
     cr_assert_eq(meter.rate, 0);
+    /* Nor does a rank that is always late go on quoting what it once measured. */
+    measure_call(&meter, (made_up_link){12.5e6, 0.04}, 6000);
+    for (int call = 0; call < 2; call++) {
+        cr_assert_gt(meter.rate, 0);
+        measure_call(&meter, (made_up_link){125e6, 0.04, 10}, 7000 + 100 * call);
+    }
+    cr_assert_eq(meter.rate, 0);
 }
 
 Test(meter, the_rate_follows_a_link_that_changes) {
@@ -77,6 +84,20 @@ Test(tuning, effort_falls_as_the_link_gets_faster) {
      * they take turns, modelling costs more than it saves. */
     cr_assert_float_eq(pl_choose_effort(&costs, &plan, 1e8, 0.9), 1.25, 0.13);
     cr_assert_eq(pl_choose_effort(&costs, &plan, 1e8, 0), PL_CODING_PACKED);
+}
+
+Test(tuning, a_stall_does_not_rule_a_coding_out_for_ever) {
+    const pl_plan plan = pl_make_plan(&pl_default_limits, &pl_allgather, 1 << 16, 0, 2);
+    pl_coding_costs costs = {{2e4, 0, 6e-5}, {{0}, {2e4, 1e4, 1e-5}, {2e4, 7e3, 1}}};
+    uint8_t packed[10000] = {PL_PACKED, 0xC0, 0x19}; /* with 3,264 entries */
+    const pl_packets packets = {.entries_out = &(pl_span){packed, sizeof packed}};
+    const double seconds[PL_PHASES] = {[PL_SELECT] = 6e-5, [PL_ENCODE + PL_CODING_PACKED] = 1e-5};
+    int stages = 0;
+    for (; stages < 1000 && pl_choose_effort(&costs, &plan, 1e7, 0.8) <= PL_CODING_PACKED; stages++)
+        pl_record_costs(&costs, &plan,
+                        (pl_stage){0, SIZE_MAX, SIZE_MAX, .effort = PL_CODING_PACKED}, &packets,
+                        seconds);
+    cr_assert(stages > 0 && stages < 1000);
 }
 
 Test(tuning, a_mixture_is_spread_over_the_chunks) {

@@ -40,7 +40,7 @@ static void add_figures(const arena *field, timing ours, timing dense, row *resu
         [WAIT_US] = 1e6 * stats.wait_seconds,
         [COMMIT_US] = 1e6 * stats.commit_seconds,
         [ROUND_TRIPS] = stats.round_trips,
-        [ROUND_TRIP_US] = 1e6 * stats.round_trip_seconds,
+        [LINK_ROUND_TRIP_US] = 1e6 * stats.link_round_trip_seconds,
         [LINK_BYTES_PER_SECOND] = stats.link_bytes_per_second,
     };
     for (int i = 0; i < FIGURES; i++)

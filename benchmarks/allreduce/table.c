@@ -35,12 +35,21 @@ void print_head(const options *settings, const pulse_comm *comm, const char *bas
 }
 
 static void print_json_row(const options *settings, const row *result, bool first) {
-    static const char *const names[FIGURES] = {
-        "avg_latency_us",  "dense_latency_us", "density",
-        "union",           "bytes_sent",       "dense_ring_bytes",
-        "workspace_bytes", "select_us",        "encode_us",
-        "decode_us",       "wait_us",          "commit_us",
-        "round_trips",     "round_trip_us",    "link_bytes_per_second"};
+    static const char *const names[FIGURES] = {"avg_latency_us",
+                                               "dense_latency_us",
+                                               "density",
+                                               "union",
+                                               "bytes_sent",
+                                               "dense_ring_bytes",
+                                               "workspace_bytes",
+                                               "select_us",
+                                               "encode_us",
+                                               "decode_us",
+                                               "wait_us",
+                                               "commit_us",
+                                               "round_trips",
+                                               "link_round_trip_us",
+                                               "link_bytes_per_second"};
     printf("%s\n  {\"size\": %zu, \"iterations\": %d, \"speedup\": %.4g", first ? "" : ",",
            result->size, result->iterations, result->speedup);
     for (int i = 0; i < FIGURES; i++)

@@ -19,7 +19,7 @@ typedef enum figure {
     WAIT_US,
     COMMIT_US,
     ROUND_TRIPS,
-    ROUND_TRIP_US,
+    LINK_ROUND_TRIP_US,
     LINK_BYTES_PER_SECOND,
     FIGURES
 } figure;

@@ -6,21 +6,24 @@ enum {
     STEPS = 8 /* mixtures to try between one coding and the next */
 };
 
-static const double MEMORY = 0.875; /* how much of a total outlasts a stage */
+/* How much of a total outlasts a stage that adds to it, and one that does not. */
+static const double DECAY = 0.875;
+static const double IDLE_DECAY = 0.97;
 /* The processor's time to send a byte and receive another: copies, checksums and the network stack.
  */
 static const double TRANSPORT_SECONDS = 1.5e-9;
 
-/* For a coding that has not run yet: its bytes as a share of plain ones, and its time as a share of
- * the time to select. They are typical of training. */
-static const double USUAL_BYTES[PL_CODINGS] = {1, 0.6, 0.37};
-static const double USUAL_TIME[PL_CODINGS] = {0.05, 0.15, 0.8};
+/* For a coding that has not run lately: its bytes as a share of plain ones, and its time as a share
+ * of the time to select. They are typical of training. */
+static const double USUAL_BYTES[PL_CODINGS] = {1, 0.48, 0.36};
+static const double USUAL_TIME[PL_CODINGS] = {0.05, 0.18, 0.75};
+static const double WEIGHT_OF_USUAL = 0.005; /* against all that was selected lately */
 
 static void add(pl_work_total *total, pl_work_total more) {
-    if (more.plain_bytes > 0)
-        *total = (pl_work_total){MEMORY * total->plain_bytes + more.plain_bytes,
-                                 MEMORY * total->bytes + more.bytes,
-                                 MEMORY * total->seconds + more.seconds};
+    double kept = more.plain_bytes > 0 ? DECAY : IDLE_DECAY;
+    *total = (pl_work_total){kept * total->plain_bytes + more.plain_bytes,
+                             kept * total->bytes + more.bytes,
+                             kept * total->seconds + (more.plain_bytes > 0 ? more.seconds : 0)};
 }
 
 /* Adds the packets of some chunks to the totals of their codings, and returns their plain size. */
@@ -56,6 +59,8 @@ void pl_record_costs(pl_coding_costs *costs, const pl_plan *plan, pl_stage stage
         measure(plan, stage.effort, pl_shard(plan, stage.add_up, plan->rank), packets->sums_out,
                 (pl_range){0}, found);
     }
+    if (selected == 0)
+        return;
     add(&costs->selecting, (pl_work_total){selected, 0, seconds[PL_SELECT]});
     for (size_t coding = 0; coding < PL_CODINGS; coding++) {
         found[coding].seconds = seconds[PL_ENCODE + coding];
@@ -69,21 +74,42 @@ typedef struct load {
     double processor;
 } load;
 
-static load predict(const pl_coding_costs *costs, const pl_plan *plan, double rate, size_t coding) {
+/* Returns a coding's bytes and time for each plain byte. A measurement fades while its coding is
+ * not used, so that one which a stall has spoilt does not rule that coding out for ever. */
+static pl_work_total expected_work(const pl_coding_costs *costs, size_t coding) {
+    /* Data that one coding shrinks more than usual, the other does too. */
+    double seen = 0;
+    double usual = 0;
+    for (size_t each = PL_CODING_PACKED; each < PL_CODINGS; each++) {
+        seen += costs->encoding[each].bytes;
+        usual += costs->encoding[each].plain_bytes * USUAL_BYTES[each];
+    }
+    double scale = coding != PL_CODING_PLAIN && usual > 0 ? seen / usual : 1;
     const pl_work_total *measured = &costs->encoding[coding];
+    double weight = WEIGHT_OF_USUAL * costs->selecting.plain_bytes;
+    double total = measured->plain_bytes + weight;
+    return (pl_work_total){
+        1, (measured->bytes + weight * fmin(USUAL_BYTES[coding] * scale, 1)) / total,
+        (measured->seconds + WEIGHT_OF_USUAL * costs->selecting.seconds * USUAL_TIME[coding]) /
+            total};
+}
+
+static load predict(const pl_coding_costs *costs, const pl_plan *plan, double rate, size_t coding) {
     double selecting = costs->selecting.seconds / costs->selecting.plain_bytes;
-    bool is_known = measured->plain_bytes > 0;
-    double bytes = is_known ? measured->bytes / measured->plain_bytes : USUAL_BYTES[coding];
-    double seconds =
-        is_known ? measured->seconds / measured->plain_bytes : USUAL_TIME[coding] * selecting;
+    pl_work_total work = expected_work(costs, coding);
+
+    /* Plain packets double the bytes to save little work, so they need a link with room to spare.
+     */
+    rate /= coding == PL_CODING_PLAIN ? 2 : 1;
 
     /* A rank receives as much as it sends, and decoding takes about as long as encoding. */
     const double usual_union = 2;
     double sent = plan->algorithm->entries_sent(1, usual_union, plan->ranks);
     double encoded =
         plan->algorithm->has_owners ? (plan->ranks - 1 + usual_union) / plan->ranks : 1;
-    return (load){sent / (plan->ranks - 1) * bytes / rate,
-                  selecting + (encoded + sent) * seconds + sent * bytes * TRANSPORT_SECONDS};
+    return (load){sent / (plan->ranks - 1) * work.bytes / rate,
+                  selecting + (encoded + sent) * work.seconds +
+                      sent * work.bytes * TRANSPORT_SECONDS};
 }
 
 double pl_choose_effort(const pl_coding_costs *costs, const pl_plan *plan, double rate,

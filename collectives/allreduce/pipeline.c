@@ -205,11 +205,11 @@ static double choose_effort(const pl_pipeline *self) {
     if (self->forced_effort > 0)
         return self->forced_effort;
     return pl_choose_effort(&self->costs, &self->round.plan,
-                            pl_bytes_per_second(pl_channel_speed(channel)),
+                            pl_bytes_per_second(pl_combined_speed(&channel->box)),
                             pl_channel_overlap(channel));
 }
 
-/* Takes each kind of work that can be done now. */
+/* Returns the next windows to select, add up and collect, where that can be done now. */
 static pl_stage next_stage(pl_pipeline *self) {
     pl_channel *channel = &self->comm->channel;
     const pl_plan *plan = &self->round.plan;
@@ -217,7 +217,7 @@ static pl_stage next_stage(pl_pipeline *self) {
     if (self->round.packets_on_device)
         stage.retired = PL_MIN(stage.retired, pl_oldest_unsent_window(&channel->exchanges));
     if (self->selected < plan->windows && self->selected - stage.retired < PL_KEPT_WINDOWS &&
-        pl_channel_has_room(channel))
+        pl_channel_may_send(channel))
         stage.select = self->selected;
     if (self->has_agreed && self->added_up < self->selected &&
         all_peers_have_sent(self, PL_ENTRIES_LANE))
@@ -281,13 +281,16 @@ static bool step(void *context) {
     if (!self->has_plan && !plan_round(self))
         return true;
 
+    const pl_plan *plan = &self->round.plan;
+    if ((plan->algorithm->has_owners ? self->collected : self->added_up) == plan->windows) {
+        if (!self->holds_vote)
+            pl_channel_vote_yes(channel, false);
+        return !self->holds_vote;
+    }
     pl_stage stage = next_stage(self);
     if (stage.select == NO_WINDOW && stage.add_up == NO_WINDOW && stage.collect == NO_WINDOW)
         return false;
     run_stage(self, stage);
-    const pl_plan *plan = &self->round.plan;
-    if ((plan->algorithm->has_owners ? self->collected : self->added_up) == plan->windows)
-        pl_channel_vote_yes(channel, false);
     return true;
 }
 
@@ -311,7 +314,7 @@ static void fill_statistics(pl_pipeline *self) {
     stats->wait_seconds = PL_MAX(rest, 0);
     size_t crossings = 1U + self->round.plan.algorithm->has_owners + may_stay_on_devices(self);
     stats->round_trips = pl_channel_round_trips(channel, crossings);
-    stats->round_trip_seconds = pl_round_trip_seconds(channel->agreed_speed);
+    stats->link_round_trip_seconds = pl_round_trip_seconds(channel->agreed_speed);
     stats->link_bytes_per_second = pl_bytes_per_second(channel->agreed_speed);
 }
 

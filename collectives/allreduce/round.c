@@ -128,8 +128,12 @@ pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle
     const pulse_transport *transport = &comm->channel.link.transport;
     round->in_background = (transport->flags & PULSE_TRANSPORT_ANY_THREAD) &&
                            pl_thread_start(&round->thread, run_in_background, round);
-    if (!round->in_background && (comm->channel.uses_streams || transport->test))
+    if (!round->in_background && (comm->channel.uses_streams || transport->test)) {
+        /* A yes cannot be taken back, and the caller may yet abort straight away. */
+        comm->allreduce->pipeline.holds_vote = comm->channel.uses_streams;
         advance(round, false);
+        comm->allreduce->pipeline.holds_vote = false;
+    }
     *handle = round;
     return PULSE_OK;
 }

@@ -15,12 +15,12 @@ static double percent(uint64_t part, uint64_t whole) {
 static void warn_of_tcp_settings(pulse_comm *comm) {
     const pulse_stats *stats = &comm->allreduce->stats;
     if (comm->allreduce->warned_of_tcp || !pl_log_is_on(comm, PULSE_LOG_WARN) ||
-        stats->wait_seconds < (stats->round_trips + 2) * stats->round_trip_seconds)
+        stats->wait_seconds < (stats->round_trips + 2) * stats->link_round_trip_seconds)
         return;
     const pl_traffic traffic = {.bytes = (double)stats->bytes_sent /
                                          PL_MAX(pulse_comm_size(comm) - 1, 1),
                                 .bytes_per_second = stats->link_bytes_per_second,
-                                .round_trip = stats->round_trip_seconds};
+                                .round_trip = stats->link_round_trip_seconds};
     const char *advice = pl_tcp_advice(pl_read_tcp_settings, traffic);
     if (!advice)
         return;

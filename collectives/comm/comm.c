@@ -79,15 +79,18 @@ typedef struct connection {
     pl_affinity *affinities;
 } connection;
 
-/* The vote's flag says that this rank's transport has streams. */
+/* The vote's flag says that this rank's transport has streams. The vote also tells the peers of
+ * this rank's budget, before their first round. */
 static bool accept_peers(void *context) {
     const connection *self = context;
     pl_channel *channel = &self->comm->channel;
     if (!pl_channel_has_openings(channel))
         return false;
     if (read_handshakes(self->comm, self->affinities) &&
-        pl_comm_configure(self->comm, self->config, &channel->error))
+        pl_comm_configure(self->comm, self->config, &channel->error)) {
+        pl_own(&channel->box)->info.budget_shift = channel->budget_shift;
         pl_channel_vote_yes(channel, channel->link.transport.send != NULL);
+    }
     return true;
 }
 

@@ -84,7 +84,7 @@ static bool send_some(broadcast *self) {
     bool sent = false;
     for (int peer = 0; peer < self->ranks; peer++) {
         pl_range unsent = unsent_to(self, peer);
-        if (unsent.count == 0 || (!sent && !pl_channel_has_room(self->channel)))
+        if (unsent.count == 0 || (!sent && !pl_channel_may_send(self->channel)))
             continue;
         size_t size = PL_MIN(unsent.count, MESSAGE_BYTES);
         pl_message *message = pl_new_message(&self->channel->box, peer, 0, size);

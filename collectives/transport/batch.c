@@ -28,7 +28,7 @@ pl_batch_extent pl_measure_batch(const pl_mailbox *box, int peer, size_t most) {
 }
 
 pl_device_payload pl_write_batch(pl_mailbox *box, int peer, uint8_t *body, size_t size,
-                                 pl_span *parts, uint64_t *oldest_tag) {
+                                 pl_span *parts, uint64_t *oldest_window) {
     pl_device_payload payload = {.parts = parts};
     for (const uint8_t *end = body + size; body < end; pl_drop_outgoing(box, peer)) {
         const pl_message *message = box->peers[peer].outgoing.first;
@@ -40,7 +40,7 @@ pl_device_payload pl_write_batch(pl_mailbox *box, int peer, uint8_t *body, size_
             body += sizeof(uint32_t);
             parts[payload.part_count++] = message->payload;
             payload.size += message->payload.size;
-            *oldest_tag = PL_MIN(*oldest_tag, message->payload_tag);
+            *oldest_window = PL_MIN(*oldest_window, message->payload_tag);
         }
         body = mempcpy(body, message->data, message->size);
     }

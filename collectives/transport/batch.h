@@ -18,9 +18,9 @@ typedef struct pl_batch_extent {
 pl_batch_extent pl_measure_batch(const pl_mailbox *box, int peer, size_t most);
 
 /* Moves the messages that were measured as `size` bytes into `body`, and lists their payloads in
- * `parts`. Lowers *oldest_tag to the lowest of those payloads' tags. */
+ * `parts`. Lowers *oldest_window to the lowest of those payloads' tags. */
 pl_device_payload pl_write_batch(pl_mailbox *box, int peer, uint8_t *body, size_t size,
-                                 pl_span *parts, uint64_t *oldest_tag);
+                                 pl_span *parts, uint64_t *oldest_window);
 
 /* Queues the messages of a peer's batch, with `tag` as their payload_tag. Any bytes are safe: a
  * failure sets the mailbox's error. */

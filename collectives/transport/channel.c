@@ -4,8 +4,8 @@
 
 #include "base/clock.h"
 
-/* Each poll of MPI makes system calls, which add up to a tenth of a round if it follows every
- * chunk. */
+/* Seconds between polls during computation. A poll may make system calls, and under MPI those add
+ * up to a tenth of a round if one follows every chunk. */
 static const double ADVANCE_INTERVAL = 500e-6;
 
 bool pl_channel_init(pl_channel *channel, const pulse_transport *transport, pl_workspace *memory,
@@ -52,11 +52,11 @@ void pl_channel_open(pl_channel *channel, const void *opening, size_t size) {
     pl_peer *own = pl_own(box);
     memcpy(own->opening, opening, size);
     own->has_opening = true;
-    own->advice.slice_kib = pl_link_slice_kib(&channel->link);
-    own->advice.budget_shift = PL_MAX(channel->budget_shift, channel->forced_budget_shift);
+    own->info.slice_kib = pl_link_slice_kib(&channel->link);
+    own->info.budget_shift = PL_MAX(channel->budget_shift, channel->forced_budget_shift);
     channel->is_open = true;
     channel->vote = PL_NO_VOTE;
-    channel->crossings = 0;
+    channel->stalls = 0;
     channel->sent_at_last_stall = 0;
     pl_link_note_progress(&channel->link);
     if (channel->uses_streams)
@@ -77,14 +77,14 @@ bool pl_channel_is_working(const pl_channel *channel) {
            !channel->box.has_failure && channel->vote == PL_NO_VOTE;
 }
 
-bool pl_channel_has_room(pl_channel *channel) {
+bool pl_channel_may_send(pl_channel *channel) {
     const pl_mailbox *box = &channel->box;
     if (pl_has_room(box))
         return true;
     /* Credit comes back in parts, so the waits within one budget's worth of bytes overlap. */
     size_t budget = pl_budget_bytes(box, box->rank) * (size_t)(box->ranks - 1);
-    if (channel->crossings == 0 || box->bytes_sent - channel->sent_at_last_stall >= budget) {
-        channel->crossings += 2;
+    if (channel->stalls == 0 || box->bytes_sent - channel->sent_at_last_stall >= budget) {
+        channel->stalls++;
         channel->sent_at_last_stall = box->bytes_sent;
     }
     return false;
@@ -110,13 +110,8 @@ void pl_channel_advance(pl_channel *channel) {
         pl_link_advance(&channel->link);
 }
 
-pl_link_speed pl_channel_speed(const pl_channel *channel) {
-    pl_link_speed speed = {0};
-    for (int rank = 0; rank < channel->box.ranks; rank++)
-        speed = pl_combine_speeds(speed, channel->box.peers[rank].advice.speed);
-    return speed;
-}
-
+/* These are estimates. Even streams fall short of 1, since a link that is kept full delays the last
+ * bytes whenever its rate was misjudged. Polled exchanges leave gaps between batches. */
 double pl_channel_overlap(const pl_channel *channel) {
     return channel->uses_streams ? 0.8 : channel->link.transport.test ? 0.5 : 0;
 }
@@ -124,7 +119,7 @@ double pl_channel_overlap(const pl_channel *channel) {
 double pl_channel_round_trips(const pl_channel *channel, size_t crossings) {
     if (channel->box.ranks == 1)
         return 0;
-    return 0.5 * (double)(channel->uses_streams ? channel->crossings + crossings + 1
+    return 0.5 * (double)(channel->uses_streams ? 2 * channel->stalls + crossings + 1
                                                 : channel->exchanges.posted);
 }
 
@@ -155,7 +150,7 @@ static pl_progress end_call(pl_channel *channel) {
     } else {
         /* Damage to a spare copy of a header may have been noticed after the vote. */
         channel->error = (pl_error){0};
-        channel->agreed_speed = pl_channel_speed(channel);
+        channel->agreed_speed = pl_combined_speed(&channel->box);
         progress = PL_ARRIVED;
     }
     if (channel->uses_streams)

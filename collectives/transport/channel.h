@@ -30,7 +30,7 @@ typedef struct pl_channel {
     /* What all ranks measured, up to the last call that succeeded. They all have the same. */
     pl_link_speed agreed_speed;
 
-    size_t crossings; /* see pl_channel_round_trips */
+    size_t stalls; /* waits for credit, each of which costs a round trip */
     uint64_t sent_at_last_stall;
 } pl_channel;
 
@@ -59,8 +59,8 @@ bool pl_channel_has_openings(const pl_channel *channel);
 /* Whether work should go on: no rank is known to have failed, and this one has not voted. */
 bool pl_channel_is_working(const pl_channel *channel);
 
-/* pl_has_room, which also counts the waits for credit. */
-bool pl_channel_has_room(pl_channel *channel);
+/* Returns pl_has_room, and counts a stall if there is none. */
+bool pl_channel_may_send(pl_channel *channel);
 
 /* Whether any message has still to leave this rank. */
 bool pl_channel_has_unsent(const pl_channel *channel);
@@ -88,14 +88,11 @@ pl_progress pl_channel_run(pl_channel *channel, pl_step step, void *context);
 /* Calls pl_channel_run until the collective call is over. */
 pl_progress pl_channel_finish(pl_channel *channel, pl_step step, void *context);
 
-/* What all ranks have said so far of the link's speed. */
-pl_link_speed pl_channel_speed(const pl_channel *channel);
-
 /* How far sending runs beside computing, from 0 (they take turns) to 1. */
 double pl_channel_overlap(const pl_channel *channel);
 
 /* Returns the round trips that the last call needed one after another, if its messages took
- * `crossings` turns to get from rank to rank before the vote. */
+ * `crossings` one-way trips before the vote. */
 double pl_channel_round_trips(const pl_channel *channel, size_t crossings);
 
 #endif

@@ -10,10 +10,12 @@ enum {
     HEADERS = 2 * sizeof(pl_batch_header),
     FRAMING = HEADERS + sizeof(uint64_t),
     RESERVE = FRAMING + PL_ERROR_TEXT, /* for each rank */
+    BATCH_SETS = 3,                    /* two going out, and one coming in */
     MOST_BYTES = 1 << 29               /* in one exchange, unless a single message is larger */
 };
 
-static const double SHORTEST_OVERLAP = 10e-3;
+static const double SHORTEST_OVERLAP = 10e-3; /* seconds on the wire that are worth an exchange */
+/* Seconds. Until the first exchange, a rank does not know if a peer has shortened its timeout. */
 static const double LATEST_OPENING = 2;
 
 static pl_batches *outgoing(pl_exchanges *self, uint64_t serial) {
@@ -22,13 +24,15 @@ static pl_batches *outgoing(pl_exchanges *self, uint64_t serial) {
 
 bool pl_exchanges_init(pl_exchanges *exchanges, pl_mailbox *box, pl_link *link) {
     size_t ranks = (size_t)box->ranks;
-    size_t each =
-        (2 + 4) * sizeof(size_t) + 3 * (2 * sizeof(size_t) + sizeof(pl_device_payload) + RESERVE);
+    /* For each rank: the two announced sizes, a slice's sizes and offsets both ways, and its part
+     * of each pl_batches. */
+    size_t each = (2 + 4) * sizeof(size_t) +
+                  BATCH_SETS * (2 * sizeof(size_t) + sizeof(pl_device_payload) + RESERVE);
     link->transfer = calloc(1, sizeof *link->transfer + ranks * each);
     if (!link->transfer)
         return false;
     pl_device_payload *payloads = (pl_device_payload *)(link->transfer + 1);
-    size_t *next = (size_t *)(payloads + 3 * ranks);
+    size_t *next = (size_t *)(payloads + BATCH_SETS * ranks);
     *exchanges = (pl_exchanges){.box = box,
                                 .link = link,
                                 .memory = link->transfer,
@@ -36,7 +40,7 @@ bool pl_exchanges_init(pl_exchanges *exchanges, pl_mailbox *box, pl_link *link) 
                                 .next_payloads = next + ranks};
     link->slice_arrays = next + 2 * ranks;
     next = link->slice_arrays + 4 * ranks;
-    for (size_t i = 0; i < 3; i++) {
+    for (size_t i = 0; i < BATCH_SETS; i++) {
         *(i < 2 ? &exchanges->out[i] : &exchanges->in) =
             (pl_batches){.sizes = next,
                          .offsets = next + ranks,
@@ -49,7 +53,7 @@ bool pl_exchanges_init(pl_exchanges *exchanges, pl_mailbox *box, pl_link *link) 
 }
 
 void pl_exchanges_release(pl_exchanges *exchanges) {
-    for (size_t i = 0; i < 3 && !exchanges->link->in_flight; i++) {
+    for (size_t i = 0; i < BATCH_SETS && !exchanges->link->in_flight; i++) {
         pl_batches *each = i < 2 ? &exchanges->out[i] : &exchanges->in;
         pl_buffer_release(&each->grown, exchanges->box->memory);
         pl_buffer_release(&each->parts, exchanges->box->memory);
@@ -156,13 +160,13 @@ static pl_batch_header common_header(pl_exchanges *self, pl_choice vote) {
     size_t most = 0;
     for (int peer = 0; peer < box->ranks; peer++)
         most = PL_MAX(most, body_size(next, peer) + next->payloads[peer].size);
-    pl_advice advice = pl_own(box)->advice;
+    pl_rank_info info = pl_own(box)->info;
     pulse_status status = box->error->status;
-    return (pl_batch_header){.speed = advice.speed,
+    return (pl_batch_header){.speed = info.speed,
                              .next_most = (uint32_t)most,
-                             .slice_kib = advice.slice_kib,
+                             .slice_kib = info.slice_kib,
                              .status = (uint8_t)(status ? status : vote << PL_VOTE_SHIFT),
-                             .budget_shift = advice.budget_shift};
+                             .budget_shift = info.budget_shift};
 }
 
 /* The peers send whatever happens here, so a rank that has no memory for their batches tries once
@@ -224,7 +228,7 @@ static void post(pl_exchanges *self, pl_choice vote) {
     if (box->has_failure || box->error->status != PULSE_OK || !prepare_ready_messages(self))
         prepare_short_body(self, self->serial + 1, NULL, 0);
     if (pl_meter_update(&self->meter, pl_now(), true) || self->posted > 1)
-        pl_own(box)->advice.speed = pl_slowest(&self->meter, 1, 0);
+        pl_own(box)->info.speed = pl_slowest(&self->meter, 1, 0);
     self->own_header = common_header(self, vote);
     for (int peer = 0; peer < box->ranks; peer++)
         if (peer != box->rank)
@@ -288,7 +292,7 @@ static bool read_headers(pl_exchanges *self) {
         self->next_sizes[peer] = header.next_size;
         self->next_payloads[peer] = header.next_payload;
         most = PL_MAX(most, header.next_most);
-        box->peers[peer].advice = (pl_advice){header.slice_kib, header.budget_shift, header.speed};
+        box->peers[peer].info = (pl_rank_info){header.slice_kib, header.budget_shift, header.speed};
         pl_accept_credit(box, peer, header.credit);
         pulse_status status = header.status % (1 << PL_VOTE_SHIFT);
         pl_record_vote(box, peer, status ? PL_FAILS : header.status >> PL_VOTE_SHIFT, status);

@@ -16,7 +16,9 @@ enum {
     PL_VOTE_SHIFT = 6 /* where a yes lies in the `status` of a batch's header */
 };
 
-/* A batch is two copies of this and then, if the body is not empty, its checksum and the body. */
+/* A batch is two copies of this and then, if the body is not empty, its checksum and the body.
+ * Versions must recognise each other's handshake, so in a communicator's first exchange all of this
+ * is zero except slice_kib, a failure's status and the check. */
 typedef struct pl_batch_header {
     uint32_t next_size;
     uint32_t next_payload;

@@ -95,7 +95,7 @@ void pl_drop_messages(pl_mailbox *box) {
 void pl_clear_mailbox(pl_mailbox *box) {
     pl_drop_messages(box);
     for (int peer = 0; peer < box->ranks; peer++)
-        box->peers[peer] = (pl_peer){.advice = box->peers[peer].advice};
+        box->peers[peer] = (pl_peer){.info = box->peers[peer].info};
     box->has_failure = false;
     box->reason[0] = '\0';
     box->bytes_sent = box->bytes_received = 0;
@@ -103,7 +103,7 @@ void pl_clear_mailbox(pl_mailbox *box) {
 
 /* Both ends use the smaller of their two budgets. */
 static size_t budget_pages(const pl_mailbox *box, int peer) {
-    unsigned shift = PL_MAX(pl_own(box)->advice.budget_shift, box->peers[peer].advice.budget_shift);
+    unsigned shift = PL_MAX(pl_own(box)->info.budget_shift, box->peers[peer].info.budget_shift);
     size_t pages = (size_t)BUDGET_PAGES >> PL_MIN(shift, PL_MOST_BUDGET_SHIFT);
     return pl_ceil_div(pages, (size_t)PL_MAX(box->ranks - 1, 1));
 }
@@ -154,11 +154,18 @@ int pl_first_failure(const pl_mailbox *box) {
     return -1;
 }
 
+pl_link_speed pl_combined_speed(const pl_mailbox *box) {
+    pl_link_speed speed = {0};
+    for (int rank = 0; rank < box->ranks; rank++)
+        speed = pl_combine_speeds(speed, box->peers[rank].info.speed);
+    return speed;
+}
+
 size_t pl_least_slice_kib(const pl_mailbox *box) {
     size_t least = UINT16_MAX;
     for (int rank = 0; rank < box->ranks; rank++)
-        if (box->peers[rank].advice.slice_kib)
-            least = PL_MIN(least, box->peers[rank].advice.slice_kib);
+        if (box->peers[rank].info.slice_kib)
+            least = PL_MIN(least, box->peers[rank].info.slice_kib);
     return least;
 }
 

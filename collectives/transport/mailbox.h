@@ -51,18 +51,18 @@ typedef enum pl_choice {
 } pl_choice;
 
 /* What a rank says of itself in every frame header. */
-typedef struct pl_advice {
-    uint16_t slice_kib;   /* see pl_link_slice_kib */
+typedef struct pl_rank_info {
+    uint16_t slice_kib;   /* from pl_link_slice_kib; it also tells the rank's timeout */
     uint8_t budget_shift; /* its budget for messages in flight is 128 MiB >> this */
     pl_link_speed speed;
-} pl_advice;
+} pl_rank_info;
 
 typedef struct pl_peer {
     pl_fifo outgoing;
     pl_fifo incoming[PL_MESSAGE_LANES];
     size_t pages_lent; /* queued for the peer, and not yet credited by it */
     size_t pages_owed; /* used here, and not yet credited to it */
-    pl_advice advice;  /* the latest, which lasts from call to call */
+    pl_rank_info info; /* the latest, which lasts from call to call */
     bool has_opening;
     uint8_t opening[PL_OPENING_MAX];
     pl_choice vote;
@@ -72,7 +72,7 @@ typedef struct pl_peer {
 typedef struct pl_mailbox {
     int rank;
     int ranks;
-    pl_peer *peers; /* this rank's own item has its opening, advice and vote */
+    pl_peer *peers; /* this rank's own item has its opening, info and vote */
     pl_workspace *memory;
     uint64_t (*hash)(const void *data, size_t size);
 
@@ -135,6 +135,9 @@ void pl_record_vote(pl_mailbox *box, int rank, pl_choice choice, pulse_status st
 bool pl_all_have_voted(const pl_mailbox *box);
 /* Returns the lowest rank whose vote is PL_FAILS, or -1. */
 int pl_first_failure(const pl_mailbox *box);
+
+/* What all ranks have said so far of the link's speed. */
+pl_link_speed pl_combined_speed(const pl_mailbox *box);
 
 /* Returns the least of all ranks' slice limits. */
 size_t pl_least_slice_kib(const pl_mailbox *box);

@@ -55,6 +55,7 @@ void pl_meter_begin(pl_meter *meter) {
     /* Clocks drift apart between calls. */
     meter->least_delay = 0;
     meter->sampling_since = 0;
+    meter->unsampled_bytes = 0;
     /* Samples can only lower the round trip, so let it rise in case the route has changed. */
     meter->round_trip *= 1.125;
 }
@@ -82,8 +83,10 @@ void pl_meter_frame(pl_meter *meter, size_t bytes, uint32_t sent_at, uint32_t th
 
     /* While the delay falls, this rank is catching up on frames that came before it was looking,
      * and how fast it reads those says nothing of the link. */
-    if (excess < -JITTER_US)
+    if (excess < -JITTER_US) {
+        meter->unsampled_bytes += bytes;
         return;
+    }
     double waited = 1e-6 * PL_MAX(excess, 0);
     add_sample(waited > since_last ? &meter->queued : &meter->unqueued, bytes,
                fmin(waited, since_last));
@@ -125,8 +128,12 @@ bool pl_meter_update(pl_meter *meter, double now, bool has_all_data) {
     } else if (all.bytes >= ENOUGH_BYTES) {
         raise_rate(meter, all, elapsed);
     } else {
+        /* A rank that is always late sees nothing of the link, and leaves it to the others. */
+        if (has_all_data && meter->unsampled_bytes >= ENOUGH_BYTES && ++meter->blind_calls > 1)
+            meter->rate = 0;
         return false;
     }
+    meter->blind_calls = 0;
     meter->queued = meter->unqueued = (pl_transfer_total){0};
     meter->sampling_since = 0;
     return true;

@@ -30,7 +30,7 @@ typedef struct pl_transfer_total {
 typedef struct pl_meter {
     double rate;           /* bytes a second */
     double round_trip;     /* seconds */
-    double rate_when_full; /* the last time that the link was */
+    double rate_when_full; /* as last measured on a full link */
     double growth;         /* how far the rate is next raised, if the link never fills */
 
     /* The samples since the rate was last updated. Bytes that were queued behind others show the
@@ -38,6 +38,8 @@ typedef struct pl_meter {
     pl_transfer_total queued;
     pl_transfer_total unqueued;
     double sampling_since;
+    size_t unsampled_bytes; /* in this call, that had waited for this rank */
+    int blind_calls;        /* in a row, that had only such bytes */
 
     /* The least time that a frame has taken in this call, in microseconds from the peer's clock to
      * this rank's. It includes the offset between the clocks, and is 0 before the first frame. */

@@ -5,7 +5,8 @@
 enum {
     HEADERS = 2 * sizeof(pl_frame_header),
     FRAMING = HEADERS + sizeof(uint64_t),
-    LEAST_PIECE = 1024
+    LEAST_PIECE = 1024,
+    LEAST_BACKLOG = 16 << 20
 };
 
 _Static_assert((int)FRAMING == PL_HEADROOM, "the framing is written in front of a message's data");
@@ -45,7 +46,7 @@ void pl_streams_open(pl_streams *streams) {
 /* A vote repeats the speed that was measured when it was cast, so that all ranks get the same. */
 static void publish_speed(pl_streams *self) {
     if (pl_own(self->box)->vote == PL_NO_VOTE)
-        pl_own(self->box)->advice.speed =
+        pl_own(self->box)->info.speed =
             pl_slowest(&self->pairs->in.meter, (size_t)self->box->ranks, sizeof *self->pairs);
 }
 
@@ -54,16 +55,16 @@ static void publish_speed(pl_streams *self) {
 static void frame_with_hash(pl_streams *self, int peer, unsigned kind, size_t size, uint64_t hash) {
     pl_mailbox *box = self->box;
     pl_frame_writer *out = &self->pairs[peer].out;
-    pl_advice advice = pl_own(box)->advice;
+    pl_rank_info info = pl_own(box)->info;
     out->last_frame = pl_now();
     pl_frame_header header = {.size = (uint32_t)size,
                               .sent_at = pl_timestamp(out->last_frame),
                               .least_delay = self->pairs[peer].in.meter.least_delay,
                               .credit = pl_give_credit(box, peer),
-                              .slice_kib = advice.slice_kib,
+                              .slice_kib = info.slice_kib,
                               .kind = (uint8_t)kind,
-                              .budget_shift = advice.budget_shift,
-                              .speed = advice.speed};
+                              .budget_shift = info.budget_shift,
+                              .speed = info.speed};
     pl_write_checked_header(box, &header, sizeof header, out->serial, out->frame);
     pl_store64(out->frame + HEADERS, pl_checksum(box, hash, out->serial++, box->rank));
     out->size = frame_size(size);
@@ -86,8 +87,18 @@ static void frame_message(pl_streams *self, int peer, pl_message *message) {
 /* A peer may be waiting for a transfer between two other ranks, or for its own bytes to cross a
  * slow link. It cannot see that progress, so it is told in good time. */
 static bool keepalive_is_due(const pl_streams *self, int peer) {
-    double interval = pl_timeout_of_slice(self->box->peers[peer].advice.slice_kib) / 8;
+    double interval = pl_timeout_of_slice(self->box->peers[peer].info.slice_kib) / 8;
     return interval > 0 && self->last_progress - self->pairs[peer].out.last_frame > interval;
+}
+
+/* Bytes that the transport has taken cannot be dropped after a failure, and all ranks must then
+ * wait for them. So it gets only a few times what the link holds. */
+static bool transport_wants_more(const pl_streams *self) {
+    if (self->link->unsent < LEAST_BACKLOG)
+        return true;
+    pl_link_speed speed = pl_combined_speed(self->box);
+    return (double)self->link->unsent <
+           4 * pl_bytes_per_second(speed) * pl_round_trip_seconds(speed) * self->box->ranks;
 }
 
 /* Begins the next frame for a peer, if there is one to send. */
@@ -102,9 +113,9 @@ static void begin_frame(pl_streams *self, int peer) {
     if (self->sends_opening && !out->has_opened) {
         out->has_opened = true;
         frame_bytes(self, peer, PL_FRAME_OPENING, own->opening, box->opening_size);
-    } else if (outgoing->first) {
+    } else if (outgoing->first && transport_wants_more(self)) {
         frame_message(self, peer, outgoing->first);
-    } else if (own->vote != PL_NO_VOTE && !out->has_voted) {
+    } else if (!outgoing->first && own->vote != PL_NO_VOTE && !out->has_voted) {
         out->has_voted = true;
         frame_bytes(self, peer, PL_FRAME_VOTE + own->vote - 1 + own->status, "", 0);
     } else if (out->has_voted && (!box->has_failure || out->has_closed)) {
@@ -183,7 +194,7 @@ static bool accept_header(pl_streams *self, int peer) {
         return false;
     if (!is_possible(box, peer, *header))
         return pl_fail_unframed(box, peer, &self->link->error);
-    box->peers[peer].advice = (pl_advice){header->slice_kib, header->budget_shift, header->speed};
+    box->peers[peer].info = (pl_rank_info){header->slice_kib, header->budget_shift, header->speed};
     pl_accept_credit(box, peer, header->credit);
     if (is_message(header->kind) && !box->has_failure && box->error->status == PULSE_OK)
         in->message = pl_new_message(box, peer, header->kind, header->size);

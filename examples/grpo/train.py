@@ -68,7 +68,8 @@ class Trainer:
         )
         if arguments.method == "pulseloco":
             knobs = {"mantissa_bits": arguments.mantissa_bits, "gate_scale": arguments.gate_scale}
-            self.method: Any = methods.PULSELoCo(self.masters, **knobs)
+            # The small codec gives the bytes of a slow link, whatever link this runs on.
+            self.method: Any = methods.PULSELoCo(self.masters, codec="small", **knobs)
         else:
             dense = methods.DDP if arguments.method == "ddp" else methods.DiLoCo
             self.method = dense(self.masters)

@@ -53,6 +53,8 @@ int parse_options(int argc, char **argv, bool speaks, options *parsed) {
                         .inner_steps = 8,
                         .lr = 3e-6F,
                         .config = PULSE_CONFIG_INIT};
+    /* The ranks share a machine, but the bytes that they report should be a slow link's. */
+    parsed->config.codec = PULSE_CODEC_SMALL;
     opterr = speaks;
     int index = 0;
     for (int letter; (letter = getopt_long(argc, argv, "h", known, &index)) != -1;) {

@@ -53,7 +53,7 @@ class Stats:
     threads: int
     isa: str
     round_trips: float = 0.0
-    round_trip_seconds: float = 0.0
+    link_round_trip_seconds: float = 0.0
     link_bytes_per_second: float = 0.0
 
     @property

@@ -55,7 +55,7 @@ class Statistics(Structure):
         (c_double, "wait_seconds commit_seconds"),
         (c_int, "algorithm threads"),
         (c_char_p, "isa"),
-        (c_double, "round_trips round_trip_seconds link_bytes_per_second"),
+        (c_double, "round_trips link_round_trip_seconds link_bytes_per_second"),
     )
 
 

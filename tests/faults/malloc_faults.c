@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* These run before a sanitizer is ready. Its allocator comes next if there is one. */
-#define EARLY __attribute__((no_sanitize("address", "undefined")))
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
 #define KNOWN_AS(symbol) __asm__(symbol) __attribute__((weak))
 
 void *checked_malloc(size_t) KNOWN_AS("__interceptor_malloc");

@@ -175,7 +175,7 @@ class Mortal:
                 time.sleep(10)
             kind = message[self.KIND_AT - self.VOTE_SIZE]
             if kind == self.YES and peer not in Mortal.fate:
-                message[:8].view(torch.int64).sub_(self.VOTE_SIZE)
+                message[:12].view(torch.int32).sub_(self.VOTE_SIZE)
         return self.group.send(tensors, peer, tag)
 
 

@@ -12,6 +12,31 @@ describe() {
     --short-locs --type-id-style hash --suppressions "$baseline/private.ini" "$libdir/$1.so"
 }
 
+# A sized struct may gain fields at its end. libabigail's own rule for that would hide every other
+# change to such a struct, so those fields are cut from the description instead.
+cut_new_fields() {
+  python3 - "$1" "$2" <<'PYTHON'
+import sys
+import xml.etree.ElementTree as xml
+
+def sized_structs(tree):
+    for struct in tree.iter("class-decl"):
+        first = struct.find("data-member/var-decl")
+        if first is not None and first.get("name") == "size":
+            yield struct
+
+released = {each.get("name"): each for each in sized_structs(xml.parse(sys.argv[1]))}
+tree = xml.parse(sys.argv[2])
+for struct in sized_structs(tree):
+    bits = int(released.get(struct.get("name"), struct).get("size-in-bits"))
+    for member in struct.findall("data-member"):
+        if int(member.get("layout-offset-in-bits")) >= bits:
+            struct.remove(member)
+    struct.set("size-in-bits", str(min(bits, int(struct.get("size-in-bits")))))
+tree.write(sys.argv[2])
+PYTHON
+}
+
 compare() { abidiff --no-added-syms --no-default-suppression "$@"; }
 
 for library in libpulseloco{,_mpi,_cuda,_shim}; do
@@ -19,6 +44,7 @@ for library in libpulseloco{,_mpi,_cuda,_shim}; do
     describe "$library" >"$baseline/$library.xml"
   else
     describe "$library" >"$libdir/$library.xml"
+    cut_new_fields "$baseline/$library.xml" "$libdir/$library.xml"
     compare "$baseline/$library.xml" "$libdir/$library.xml"
   fi
 done

@@ -17,7 +17,9 @@ CONTEXT = """
 #include <pulseloco_cuda.h>
 #include <pulseloco_mpi.h>
 #include <pulseloco_sync.h>
+#include <errno.h>
 #include <stdio.h>
+#include <sys/socket.h>
 extern float *theta, *local, *momentum, *residual, *grad;
 extern size_t count;
 extern uint64_t step;

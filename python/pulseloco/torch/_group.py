@@ -180,6 +180,8 @@ class _Link:
         for thread in self.threads()[1:]:
             if thread is not self.closer:
                 thread.join()
+        if self.streams is not None:
+            self.streams.release_pages()
         self.group = None
         _running.discard(self)
 

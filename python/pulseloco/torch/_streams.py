@@ -109,5 +109,8 @@ class Streams:
         for thread in self.threads:
             if thread is not threading.current_thread():
                 thread.join()
-        self._memory.madvise(mmap.MADV_DONTNEED)
         return True
+
+    def release_pages(self) -> None:
+        """Free the memory behind the receives that stay posted. The threads must have ended."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
