@@ -6,7 +6,9 @@ enum {
     SPLIT_OVERHEAD_BYTES = 256
 };
 
-static const double DECODING_SECONDS = 5e-9; /* for an entry */
+/* A core's time to decode an entry, and to add up an element of a shard. */
+static const double DECODING_SECONDS = 5e-9;
+static const double ADDING_SECONDS = 1e-9;
 static const double USUAL_DENSITY = 0.05;
 static const double USUAL_RATE = 125e6; /* 1 Gbit/s */
 /* A round trip shorter than this is mostly the scheduler's noise. */
@@ -41,7 +43,9 @@ const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elem
 
     double rate = speed.rate ? pl_bytes_per_second(speed) * (ranks - 1) : USUAL_RATE;
     double gain = (saved * ENTRY_BYTES - (double)SPLIT_OVERHEAD_BYTES * (ranks - 1)) / rate;
-    gain += gain > 0 ? saved * DECODING_SECONDS : 0;
+    /* Split also saves work, but that is no reason to send more bytes. */
+    if (gain > 0)
+        gain += saved * DECODING_SECONDS + (double)elements * (ranks - 1) / ranks * ADDING_SECONDS;
     double round_trip = pl_round_trip_seconds(speed);
     /* A guessed density may be twenty times too low, so it must not cost a dense round dearly. */
     double delay = round_trip < NEGLIGIBLE_ROUND_TRIP ? 0 : extra_trips * round_trip;

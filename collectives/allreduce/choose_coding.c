@@ -98,16 +98,17 @@ static load predict(const pl_coding_costs *costs, const pl_plan *plan, double ra
     double selecting = costs->selecting.seconds / costs->selecting.plain_bytes;
     pl_work_total work = expected_work(costs, coding);
 
-    /* Plain packets double the bytes to save little work, so they need a link with room to spare.
-     */
-    rate /= coding == PL_CODING_PLAIN ? 2 : 1;
+    /* Plain packets save little work, and cost much if the rate was overestimated. So the bytes
+     * that they add count three times, and they need a link with room to spare. */
+    double at_risk =
+        coding == PL_CODING_PLAIN ? 1 - expected_work(costs, PL_CODING_PACKED).bytes : 0;
 
     /* A rank receives as much as it sends, and decoding takes about as long as encoding. */
     const double usual_union = 2;
     double sent = plan->algorithm->entries_sent(1, usual_union, plan->ranks);
     double encoded =
         plan->algorithm->has_owners ? (plan->ranks - 1 + usual_union) / plan->ranks : 1;
-    return (load){sent / (plan->ranks - 1) * work.bytes / rate,
+    return (load){sent / (plan->ranks - 1) * (work.bytes + 2 * at_risk) / rate,
                   selecting + (encoded + sent) * work.seconds +
                       sent * work.bytes * TRANSPORT_SECONDS};
 }
