@@ -1,6 +1,7 @@
 #include "pipes.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 
 #include "base/bytes.h"
@@ -50,6 +51,13 @@ void pulse_python_open_pipes(pl_pipes *pipes, int ranks, void *outboxes, size_t 
                                          .receiver = {PTHREAD_COND_INITIALIZER}};
 }
 
+/* If all cores are computing, the thread might otherwise wait milliseconds for its turn. The library
+ * would take that for a slow link. */
+static void wake(python_thread *thread) {
+    pthread_cond_signal(&thread->has_work);
+    sched_yield();
+}
+
 static uint8_t *next_outbox(const pl_pipes *self, int peer) {
     return self->outboxes +
            (2 * (size_t)peer + self->peers[peer].messages % 2) * self->message_size;
@@ -63,8 +71,10 @@ pulse_status pulse_python_send(void *pipes, int peer, const void *data, size_t s
     *taken = PL_MIN(size, self->message_size - PREFIX - to->filled);
     memcpy(next_outbox(self, peer) + PREFIX + to->filled, data, *taken);
     to->filled += *taken;
+    bool wakes = !to->sender.is_busy;
     pthread_mutex_unlock(&self->lock);
-    pthread_cond_signal(&to->sender.has_work);
+    if (wakes)
+        wake(&to->sender);
     return PULSE_OK;
 }
 
@@ -81,7 +91,7 @@ pulse_status pulse_python_receive(void *pipes, int peer, void *data, size_t capa
     bool has_failed = from->receiver.has_failed;
     pthread_mutex_unlock(&self->lock);
     if (wakes)
-        pthread_cond_signal(&from->receiver.has_work);
+        wake(&from->receiver);
     return has_failed ? PULSE_ERROR_TRANSPORT : PULSE_OK;
 }
 
