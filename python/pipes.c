@@ -51,8 +51,8 @@ void pulse_python_open_pipes(pl_pipes *pipes, int ranks, void *outboxes, size_t 
                                          .receiver = {PTHREAD_COND_INITIALIZER}};
 }
 
-/* If all cores are computing, the thread might otherwise wait milliseconds for its turn. The library
- * would take that for a slow link. */
+/* If all cores are computing, the thread might otherwise wait milliseconds for its turn. The
+ * library would take that for a slow link. */
 static void wake(python_thread *thread) {
     pthread_cond_signal(&thread->has_work);
     sched_yield();

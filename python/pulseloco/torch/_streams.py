@@ -19,8 +19,8 @@ import torch
 
 from pulseloco._native import core
 
-# When one of gloo's waits times out, it closes all of the group's sockets. A wait that was abandoned
-# may last for as long as the program runs, so only the library's own timeout applies.
+# When one of gloo's waits times out, it closes all of the group's sockets. A wait that was
+# abandoned may last for as long as the program runs, so only the library's own timeout applies.
 FOR_EVER = timedelta(days=365)
 MOST_RANKS = 32  # each costs two threads, so a larger group uses exchanges
 POSTED_RECEIVES = 80  # for each peer: more than the messages of a round that has 32 windows
