@@ -63,9 +63,11 @@ static void divide_patch(broadcast *self, size_t size) {
     for (int rank = 0; rank < self->ranks; rank++)
         receivers += self->parties[rank].receives;
     size_t index = 0;
-    for (party *each = self->parties; each < self->parties + self->ranks; each++)
-        *each = (party){each->receives,
-                        each->receives ? pl_even_part(size, receivers, index++) : (pl_range){0}};
+    for (party *each = self->parties; each < self->parties + self->ranks; each++) {
+        *each = (party){each->receives};
+        if (each->receives && index < receivers)
+            each->share = pl_even_part(size, receivers, index++);
+    }
     self->size = size;
 }
 

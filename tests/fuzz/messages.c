@@ -181,8 +181,8 @@ static void rehearse(member *self) {
 }
 
 void make_seeds(void (*take)(const void *data, size_t size)) {
-    for (uint8_t choice = 0; choice < FAILS + 2; choice++) {
-        recording tape = {1, {choice}};
+    for (unsigned choice = 0; choice < FAILS + 2; choice++) {
+        recording tape = {1, {(uint8_t)choice}};
         REQUIRE(run_team((team){.ranks = 2,
                                 .body = rehearse,
                                 .context = &tape,
