@@ -98,8 +98,10 @@ static const pl_algorithm *choose_algorithm(const pl_pipeline *self) {
     pulse_algorithm wanted = self->comm->config.algorithm;
     if (wanted != PULSE_ALGORITHM_AUTO)
         return wanted == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
+    /* Under a small budget, all-gather's further bytes cost round trips of their own. */
+    double extra_trips = channel->has_lowered_budget ? 0 : channel->uses_streams ? 0.5 : 1;
     return pl_choose_algorithm(&self->history, self->round.tensors.elements, rank_count(self),
-                               channel->agreed_speed, channel->uses_streams ? 0.5 : 1);
+                               channel->agreed_speed, extra_trips);
 }
 
 /* A round that stays on GPUs has a plan of its own. A rank for which that is possible must see the

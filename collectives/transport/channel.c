@@ -151,6 +151,9 @@ static pl_progress end_call(pl_channel *channel) {
         /* Damage to a spare copy of a header may have been noticed after the vote. */
         channel->error = (pl_error){0};
         channel->agreed_speed = pl_combined_speed(&channel->box);
+        channel->has_lowered_budget = false;
+        for (int rank = 0; rank < channel->box.ranks; rank++)
+            channel->has_lowered_budget |= channel->box.peers[rank].info.budget_shift > 0;
         progress = PL_ARRIVED;
     }
     if (channel->uses_streams)

@@ -29,6 +29,7 @@ typedef struct pl_channel {
     pl_choice vote;
     /* What all ranks measured, up to the last call that succeeded. They all have the same. */
     pl_link_speed agreed_speed;
+    bool has_lowered_budget; /* on any rank, as of that call */
 
     size_t stalls; /* waits for credit, each of which costs a round trip */
     uint64_t sent_at_last_stall;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <sched.h>
+#include <stdio.h>
 
 #include "base/clock.h"
 #include "base/interrupt.h"
@@ -16,14 +17,15 @@ static void cancel_exchange(pl_link *link) {
         link->in_flight = link->transport.cancel(link->transport.context) != PULSE_OK;
 }
 
-static void transport_failed(pl_link *link, pulse_status status) {
+/* `where` is empty, or names the stream. */
+static void transport_failed(pl_link *link, pulse_status status, const char *where) {
     const pulse_transport *transport = &link->transport;
     const char *reason = transport->last_error ? transport->last_error(transport->context) : NULL;
     bool late = status == PULSE_ERROR_TIMEOUT;
     if (reason && !reason[0])
         reason = NULL;
-    pl_fail(&link->error, late ? status : PULSE_ERROR_TRANSPORT, "rank %d: the transport %s%s%s",
-            transport->rank, late ? "timed out" : "failed", reason ? ": " : "",
+    pl_fail(&link->error, late ? status : PULSE_ERROR_TRANSPORT, "rank %d: the transport %s%s%s%s",
+            transport->rank, late ? "timed out" : "failed", where, reason ? ": " : "",
             reason ? reason : "");
     cancel_exchange(link);
 }
@@ -75,7 +77,7 @@ static void start_slices(pl_link *link) {
         link->in_flight = status == PULSE_OK && link->transport.test;
         pl_link_note_progress(link);
         if (status != PULSE_OK)
-            transport_failed(link, status);
+            transport_failed(link, status, "");
         if (status != PULSE_OK || link->in_flight)
             return;
     }
@@ -96,7 +98,7 @@ bool pl_link_advance(pl_link *link) {
         int done = 0;
         pulse_status status = link->transport.test(link->transport.context, &done);
         if (status != PULSE_OK) {
-            transport_failed(link, status);
+            transport_failed(link, status, "");
         } else if (done) {
             link->in_flight = false;
             link->transfer->slice++;
@@ -108,15 +110,18 @@ bool pl_link_advance(pl_link *link) {
 }
 
 /* Checks what `send` or `receive` returned, and gives the bytes that it moved. */
-static size_t bytes_moved(pl_link *link, pulse_status status, size_t moved, size_t most) {
-    if (status != PULSE_OK)
-        transport_failed(link, status);
-    else if (moved > most)
+static size_t bytes_moved(pl_link *link, pulse_status status, int peer, size_t moved, size_t most) {
+    if (status != PULSE_OK) {
+        char where[48];
+        snprintf(where, sizeof where, " on the connection to rank %d", peer);
+        transport_failed(link, status, where);
+    } else if (moved > most) {
         pl_fail(&link->error, PULSE_ERROR_TRANSPORT,
                 "rank %d: the transport says that it moved %zu bytes, of at most %zu",
                 link->transport.rank, moved, most);
-    else if (moved > 0)
+    } else if (moved > 0) {
         pl_link_note_progress(link);
+    }
     return works(link) ? moved : 0;
 }
 
@@ -125,7 +130,7 @@ size_t pl_link_send(pl_link *link, int peer, const void *data, size_t size) {
         return 0;
     size_t taken = 0;
     pulse_status status = link->transport.send(link->transport.context, peer, data, size, &taken);
-    taken = bytes_moved(link, status, taken, size);
+    taken = bytes_moved(link, status, peer, taken, size);
     link->unsent += taken;
     return taken;
 }
@@ -136,7 +141,7 @@ size_t pl_link_receive(pl_link *link, int peer, void *data, size_t capacity) {
     size_t got = 0;
     pulse_status status =
         link->transport.receive(link->transport.context, peer, data, capacity, &got);
-    return bytes_moved(link, status, got, capacity);
+    return bytes_moved(link, status, peer, got, capacity);
 }
 
 void pl_link_flush(pl_link *link) {
@@ -145,7 +150,7 @@ void pl_link_flush(pl_link *link) {
                               ? link->transport.progress(link->transport.context, &unsent)
                               : PULSE_OK;
     if (status != PULSE_OK)
-        transport_failed(link, status);
+        transport_failed(link, status, "");
     else if (unsent < link->unsent)
         pl_link_note_progress(link);
     link->unsent = unsent;
