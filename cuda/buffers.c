@@ -85,10 +85,10 @@ static void fill_tables(const pl_tensors *tensors, size_t chunks, tables *out) {
         *next = (pl_gpu_tensor){.first = t->first, .end = t->first + t->count};
         memcpy(next++->arrays, t->arrays.all, sizeof t->arrays.all);
     }
-    *next = (pl_gpu_tensor){.first = tensors->elements, .end = UINT64_MAX};
+    *next = (pl_gpu_tensor){.first = tensors->extent, .end = UINT64_MAX};
 
     uint32_t *first_tensors = (uint32_t *)(out->tensors + tensors->count + 1);
-    size_t words = pl_ceil_div(tensors->elements, PL_WORD);
+    size_t words = pl_ceil_div(tensors->extent, PL_WORD);
     uint32_t tensor = 0;
     for (size_t chunk = 0; chunk <= chunks; chunk++) {
         while (out->tensors[tensor].end <= pl_even_part(words, chunks, chunk).first * PL_WORD)
@@ -110,7 +110,7 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
     pl_upload(&gpu->queue, mirror);
 
     tables *on_device = mirror.device;
-    size_t words = pl_ceil_div(tensors->elements, PL_WORD);
+    size_t words = pl_ceil_div(tensors->extent, PL_WORD);
     size_t longest = pl_ceil_div(words, chunks);
     gpu->geometry =
         (pl_geometry){.tensors = on_device->tensors,

@@ -117,8 +117,8 @@ typedef enum pulse_log_level {
  * the communicator. */
 typedef void (*pulse_log_fn)(void *context, pulse_log_level level, const char *line);
 
-/* Start from PULSE_CONFIG_INIT. The first four settings must be equal on all ranks, except that
- * PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
+/* Start from PULSE_CONFIG_INIT. The first four settings and `dither` must be equal on all ranks,
+ * except that PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
 typedef struct pulse_config {
     size_t size; /* set by PULSE_CONFIG_INIT, so that the struct can grow */
 
@@ -146,12 +146,20 @@ typedef struct pulse_config {
     size_t workspace_limit;
     pulse_log_fn log; /* NULL writes to stderr */
     void *log_context;
+
+    /* 0 selects entries with the paper's gate. A power of two from 1/256 to 256 selects them with
+     * the dithered rule, which sends whole quanta: `dither` times BF16's spacing at the largest
+     * weight in each block of 64 elements of a tensor. A larger value sends fewer entries, and
+     * leaves more noise in the weights. mantissa_bits and gate_scale must then keep their
+     * defaults. */
+    float dither;
+    uint32_t reserved; /* must be 0 */
 } pulse_config;
 
 #define PULSE_CONFIG_INIT                                                                          \
     {                                                                                              \
         sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0, PULSE_LOG_NONE, \
-            1800000, 0, NULL, NULL                                                                 \
+            1800000, 0, NULL, NULL, 0, 0                                                                 \
     }
 
 /* ---- Communicators --------------------------------------------------------------------------- */
@@ -254,13 +262,14 @@ typedef enum pulse_op {
     PULSE_SUM = 1
 } pulse_op;
 
-/* Collective. With s = grad + residual, sends the entries of s that would change bf16(theta),
- * leaves the rest in residual, and writes their sum or mean over all ranks to out. The result has
- * the same bits on every rank. grad is the shared weights minus the local ones; theta must be the
- * same on all ranks; residual is this rank's own, and starts as zeros.
+/* Collective. With s = grad + residual, sends the entries of s that would change bf16(theta), or
+ * whole quanta of s if `dither` is set. It leaves the rest in residual, and writes the sum or mean
+ * of what all ranks sent to out. The result has the same bits on every rank. grad is the shared
+ * weights minus the local ones; theta must be the same on all ranks; residual is this rank's own,
+ * and starts as zeros.
  *
- * With theta and residual both NULL, every non-zero entry is sent whole, and mantissa_bits and
- * gate_scale are ignored: a lossless sparse all-reduce.
+ * With theta and residual both NULL, every non-zero entry is sent whole, and mantissa_bits,
+ * gate_scale and dither are ignored: a lossless sparse all-reduce.
  *
  * out may be grad, and two buffers that are only read may be the same. Any other overlap is
  * refused. With count 0 the pointers are ignored. */

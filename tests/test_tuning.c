@@ -119,7 +119,7 @@ static pulse_algorithm choice(pl_round_totals last, double rate, double round_tr
     for (uint64_t other = 1; other < 100; other++)
         pl_remember_round(&history, (pl_round_totals){other % 10, 0, 0});
     const pl_meter meter = {rate, round_trip};
-    return pl_choose_algorithm(&history, 32 << 20, 4, pl_slowest(&meter, 1, 0), 0.5)->id;
+    return pl_choose_algorithm(&history, 32 << 20, false, 4, pl_slowest(&meter, 1, 0), 0.5)->id;
 }
 
 Test(tuning, the_algorithm_depends_on_overlap_and_on_distance) {

@@ -120,7 +120,7 @@ static bool check_overlap(const pl_tensors *tensors, extent *extents, size_t cou
     return true;
 }
 
-bool pl_accept_call(const pl_call *call, pl_tensors *tensors, pl_workspace *workspace,
+bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors, pl_workspace *workspace,
                     pl_error *error) {
     *tensors = (pl_tensors){.form = call->is_step ? PL_FORM_STEP : PL_FORM_LOSSLESS,
                             .is_list = call->is_list,
@@ -138,7 +138,9 @@ bool pl_accept_call(const pl_call *call, pl_tensors *tensors, pl_workspace *work
     for (size_t index = 0; index < call->count; index++) {
         pl_tensor *tensor = &items[tensors->count++];
         *tensor = read_tensor(call, index);
-        tensor->first = tensors->elements;
+        if (dithered && tensors->form != PL_FORM_LOSSLESS)
+            tensors->extent = pl_ceil_div(tensors->extent, PL_WORD) * PL_WORD;
+        tensor->first = tensors->extent;
         if (tensor->count == 0)
             continue;
         if (tensors->elements == 0 && !call->is_step && tensor->arrays.theta)
@@ -147,6 +149,7 @@ bool pl_accept_call(const pl_call *call, pl_tensors *tensors, pl_workspace *work
             return false;
         end = list_extents(tensors, index, end);
         tensors->elements += tensor->count;
+        tensors->extent += tensor->count;
     }
     return check_overlap(tensors, extents, (size_t)(end - extents), workspace->rank, error);
 }

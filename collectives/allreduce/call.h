@@ -39,7 +39,7 @@ static inline pl_call pl_step_call(const pulse_outer_step_tensor *tensors, size_
 
 typedef struct pl_tensor {
     pl_arrays arrays;
-    size_t first; /* the index of its first element, with all tensors laid end to end */
+    size_t first; /* the index of its first element, with all tensors laid out in a row */
     size_t count;
 } pl_tensor;
 
@@ -49,11 +49,14 @@ typedef struct pl_tensors {
     const pl_tensor *items;
     size_t count;
     size_t elements;
+    size_t extent; /* the length of that row, which is `elements` plus any gaps */
     pl_buffer memory;
 } pl_tensors;
 
-/* Checks the call, and copies its list into `tensors`, whose memory is reused. */
-bool pl_accept_call(const pl_call *call, pl_tensors *tensors, pl_workspace *workspace,
+/* Checks the call, and copies its list into `tensors`, whose memory is reused. The tensors lie end to
+ * end, unless `dithered` is set and the call has weights. Then each starts at a whole word, so that
+ * the rule's blocks are words. */
+bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors, pl_workspace *workspace,
                     pl_error *error);
 
 /* Finds the first out-of-range element at or after `first`, and sets an error that names it. Always

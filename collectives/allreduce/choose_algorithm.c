@@ -1,5 +1,7 @@
 #include "allreduce/choose_algorithm.h"
 
+#include <math.h>
+
 enum {
     ENTRY_BYTES = 3,
     /* The cost of split's extra messages to each peer, network headers included. */
@@ -26,8 +28,20 @@ void pl_remember_round(pl_history *history, pl_round_totals totals) {
     history->rounds[0] = totals;
 }
 
+/* Predicts the size of packets with so many entries. The gate's have about the same bytes for each.
+ * The dithered rule's are mostly positions, which cost less the denser they are: about
+ * log2(elements / entries) + 2.5 bits each, with the sign. */
+static double packet_bytes(double entries, uint64_t elements, bool dithered) {
+    if (!dithered || entries == 0)
+        return ENTRY_BYTES * entries;
+    /* A logarithm that is linear between powers of two, since libm's may differ between ranks. */
+    int exponent;
+    double fraction = frexp((double)elements / entries, &exponent);
+    return entries * (exponent + 2 * fraction + 0.5) / 8;
+}
+
 /* This uses only basic IEEE operations, so every rank reaches the same choice. */
-const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, int ranks,
+const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, bool dithered, int ranks,
                                         pl_link_speed speed, double extra_trips) {
     if (ranks < 3 || elements == 0)
         return &pl_allgather;
@@ -40,12 +54,16 @@ const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elem
     double in_union = is_known ? (double)last->in_union : selected * (ranks + 1) / ranks;
     double saved = pl_allgather.entries_sent(selected, in_union, ranks) -
                    pl_split.entries_sent(selected, in_union, ranks);
+    double own_bytes = packet_bytes(selected, elements, dithered);
+    double union_bytes = packet_bytes(in_union, elements, dithered);
+    double bytes_saved = pl_allgather.entries_sent(own_bytes, union_bytes, ranks) -
+                         pl_split.entries_sent(own_bytes, union_bytes, ranks);
 
     double rate = speed.rate ? pl_bytes_per_second(speed) * (ranks - 1) : USUAL_RATE;
-    double gain = (saved * ENTRY_BYTES - (double)SPLIT_OVERHEAD_BYTES * (ranks - 1)) / rate;
+    double gain = (bytes_saved - (double)SPLIT_OVERHEAD_BYTES * (ranks - 1)) / rate;
     /* Split also saves work, but that is no reason to send more bytes. */
     if (gain > 0)
-        gain += saved * DECODING_SECONDS + (double)elements * (ranks - 1) / ranks * ADDING_SECONDS;
+        gain += fmax(saved, 0) * DECODING_SECONDS + (double)elements * (ranks - 1) / ranks * ADDING_SECONDS;
     double round_trip = pl_round_trip_seconds(speed);
     /* A guessed density may be twenty times too low, so it must not cost a dense round dearly. */
     double delay = round_trip < NEGLIGIBLE_ROUND_TRIP ? 0 : extra_trips * round_trip;

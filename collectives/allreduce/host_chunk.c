@@ -42,7 +42,7 @@ static pl_buffer *slot(const job *work, size_t which) {
  * copied into the same buffer, after the list. */
 static bool find_theta(job *work) {
     const pl_tensors *tensors = &work->spec->tensors;
-    if (tensors->form == PL_FORM_LOSSLESS)
+    if (tensors->form == PL_FORM_LOSSLESS || work->spec->rule.dither)
         return true;
     size_t ends = 1 + pl_tensor_at(tensors, (work->words.first + work->words.count) * PL_WORD) -
                   pl_tensor_at(tensors, work->words.first * PL_WORD);
@@ -79,7 +79,7 @@ static bool open_job(const pl_host_round *host, pl_worker *worker, size_t index,
                   .words = words,
                   .shard = pl_shard(plan, window, plan->rank),
                   .result = host->results + index,
-                  .chunk = {.words = words.count, .gate_scale = spec->rule.gate_scale}};
+                  .chunk = {.words = words.count, .gate_scale = spec->rule.gate_scale, .quanta = host->results[index].quanta}};
     size_t most = pl_chunk_words(plan, 0).count;
     work->any =
         reserve(work, &worker->sparse, 2 * most * sizeof(uint64_t) + values_size(most * PL_WORD));
@@ -139,7 +139,7 @@ static void fingerprint(job *work, const pl_tensor_iter *iter, float *block) {
                          work->words.first + first);
 }
 
-static bool gate(job *work, pl_sparse *entries) {
+static bool select_entries(job *work, pl_sparse *entries) {
     const pl_round_spec *spec = work->spec;
     const pl_kernels *kernels = spec->kernels;
     bool in_range = true;
@@ -147,9 +147,14 @@ static bool gate(job *work, pl_sparse *entries) {
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &spec->tensors, work->words, ~(1U << PL_OUTPUT));
     while (pl_tensor_iter_next(&iter, PL_BLOCK_WORDS - (iter.word + iter.words) % PL_BLOCK_WORDS)) {
-        entries->count +=
-            kernels->gate(&spec->rule, iter.arrays, iter.words, entries->mask + iter.word,
-                          entries->values + entries->count, &in_range);
+        uint64_t *mask = entries->mask + iter.word;
+        float *values = entries->values + entries->count;
+        if (spec->rule.dither)
+            entries->count += kernels->dither(&spec->rule, iter.arrays, iter.words,
+                                              pl_first_counter(spec->plan.rank) + (uint32_t)iter.offset,
+                                              work->result->quanta + iter.word, mask, values, &in_range);
+        else
+            entries->count += kernels->gate(&spec->rule, iter.arrays, iter.words, mask, values, &in_range);
         if (iter.arrays.theta && spec->plan.ranks > 1)
             fingerprint(work, &iter, block);
     }
@@ -157,25 +162,38 @@ static bool gate(job *work, pl_sparse *entries) {
                                       &work->worker->error);
 }
 
+/* Keeps this rank's values, if adding up or commit will need them. */
+static bool keep_values(job *work, pl_sparse entries, bool ours) {
+    pl_chunk_result *result = work->result;
+    size_t size = values_size(entries.count);
+    float *kept;
+    if (work->spec->rule.dither)
+        kept = result->sent = arena_alloc(work, size);
+    else if (ours && !work->spec->rule.add_own)
+        kept = pl_buffer_reserve(&result->own_values, size, work->host->in_flight, &work->worker->error);
+    else
+        return true;
+    if (kept)
+        memcpy(kept, entries.values, entries.count * sizeof(float));
+    return kept != NULL;
+}
+
 bool pl_select_chunk(const pl_host_round *host, pl_worker *worker, size_t chunk) {
     const pl_round_spec *spec = host->spec;
     job work;
     if (!open_job(host, worker, chunk, &work))
         return false;
-    work.result->own = arena_alloc(&work, mask_size(&work));
-    pl_sparse entries = {.mask = work.result->own, .values = work.scratch.values};
-    if (!entries.mask || !gate(&work, &entries))
+    pl_chunk_result *result = work.result;
+    result->own = arena_alloc(&work, mask_size(&work) + (spec->rule.dither ? work.words.count : 0));
+    if (!result->own)
+        return false;
+    if (spec->rule.dither)
+        work.chunk.quanta = result->quanta = (uint8_t *)(result->own + work.words.count);
+    pl_sparse entries = {.mask = result->own, .values = work.scratch.values};
+    bool ours = pl_contains(work.shard, chunk);
+    if (!select_entries(&work, &entries) || !keep_values(&work, entries, ours))
         return false;
     worker->selected += entries.count;
-
-    bool ours = pl_contains(work.shard, chunk);
-    if (ours && !spec->rule.add_own) {
-        float *kept = pl_buffer_reserve(&work.result->own_values, values_size(entries.count),
-                                        host->in_flight, &worker->error);
-        if (!kept)
-            return false;
-        memcpy(kept, entries.values, entries.count * sizeof(float));
-    }
     pl_record_time(worker, PL_SELECT);
     if (ours && spec->plan.algorithm->has_owners)
         return true;
@@ -217,8 +235,9 @@ static bool add_up_in_order(job *work, const pl_span *packets) {
     memset(dense, 0, words * PL_WORD * sizeof *dense);
     for (int rank = 0; rank < plan->ranks; rank++) {
         if (rank == plan->rank) {
-            kernels->accumulate(dense, words, work->result->own, work->result->own_values.data);
-            pl_buffer_release(&work->result->own_values, work->host->in_flight);
+            pl_chunk_result *result = work->result;
+            kernels->accumulate(dense, words, result->own, result->sent ? result->sent : result->own_values.data);
+            pl_buffer_release(&result->own_values, work->host->in_flight);
             continue;
         }
         if (!decode(work, packets[rank], rank, &work->scratch))
@@ -267,6 +286,7 @@ void pl_commit_chunk(const pl_host_round *host, size_t chunk) {
     const pl_round_spec *spec = host->spec;
     pl_chunk_result *result = host->results + chunk;
     const float *sums = result->sums.values;
+    const float *sent = result->sent;
     bool reads_output = spec->rule.form == PL_FORM_STEP;
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &spec->tensors, pl_chunk_words(&spec->plan, chunk),
@@ -274,8 +294,10 @@ void pl_commit_chunk(const pl_host_round *host, size_t chunk) {
     while (pl_tensor_iter_next(&iter, PL_CHUNK_WORDS)) {
         pl_rule rule = spec->rule;
         rule.stream = rule.stream && !iter.staged;
-        sums += spec->kernels->commit(&rule, iter.arrays, iter.words, result->own + iter.word,
+        sums += spec->kernels->commit(&rule, iter.arrays, iter.words, result->own + iter.word, sent,
                                       result->sums.mask + iter.word, sums, &result->squares);
+        if (sent)
+            sent += spec->kernels->popcount(result->own + iter.word, iter.words);
         pl_tensor_iter_write_back(&iter);
     }
 }

@@ -6,7 +6,10 @@
 #include "comm/agreement.h"
 
 enum {
-    STREAM_ELEMENTS = 4 << 20 /* from this size on, commit's stores to `out` bypass the cache */
+    STREAM_ELEMENTS = 4 << 20, /* from this size on, commit's stores to `out` bypass the cache */
+    /* The dithered rule's packets are so small that its windows must be larger, or the framing of
+     * their messages would count. */
+    DITHERED_WINDOW_GROWTH = 4
 };
 
 static const size_t NO_WINDOW = SIZE_MAX;
@@ -45,7 +48,8 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                       .divisor = call->op == PULSE_MEAN ? (float)rank_count(self) : 1,
                       .lr = call->lr,
                       .mu = call->mu,
-                      .stream = tensors->elements >= STREAM_ELEMENTS};
+                      .stream = tensors->elements >= STREAM_ELEMENTS,
+ .dither = gated ? pl_dither_code(config->dither) : 0};
     self->comm->headers[own_rank(self)] =
         (pl_call_header){.round = self->comm->rounds_committed,
                          .elements = tensors->elements,
@@ -59,7 +63,8 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                          .mantissa_bits = (uint8_t)rule->mantissa_bits,
                          .codec = (uint8_t)config->codec,
                          .algorithm = (uint8_t)config->algorithm,
-                         .on_device = call->device_backend != NULL};
+                         .on_device = call->device_backend != NULL,
+ .dither = rule->dither};
 }
 
 void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *backend) {
@@ -77,7 +82,7 @@ void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *b
 
     pl_error *error = &comm->channel.error;
     if (error->status == PULSE_OK &&
-        pl_accept_call(call, &pipeline->round.tensors, &comm->workspace, error) &&
+        pl_accept_call(call, comm->config.dither != 0, &pipeline->round.tensors, &comm->workspace, error) &&
         backend->accept(backend, &pipeline->round, call->stream, error))
         describe_round(pipeline, call);
 }
@@ -100,7 +105,7 @@ static const pl_algorithm *choose_algorithm(const pl_pipeline *self) {
         return wanted == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
     /* Under a small budget, all-gather's further bytes cost round trips of their own. */
     double extra_trips = channel->has_lowered_budget ? 0 : channel->uses_streams ? 0.5 : 1;
-    return pl_choose_algorithm(&self->history, self->round.tensors.elements, rank_count(self),
+    return pl_choose_algorithm(&self->history, self->round.tensors.elements, self->round.rule.dither != 0, rank_count(self),
                                channel->agreed_speed, extra_trips);
 }
 
@@ -141,9 +146,13 @@ static bool plan_round(pl_pipeline *self) {
     const pl_algorithm *algorithm = choose_algorithm(self);
     bool on_devices = stays_on_devices(self);
     pl_limits limits = self->limits;
+    if (round->rule.dither) {
+        limits.min_window_chunks *= DITHERED_WINDOW_GROWTH;
+        limits.windows = pl_ceil_div(limits.windows, DITHERED_WINDOW_GROWTH);
+    }
     if (on_devices)
         limits.min_window_chunks = PL_MAX(limits.min_window_chunks, limits.device_window_chunks);
-    round->plan = pl_make_plan(&limits, algorithm, round->tensors.elements, own_rank(self), ranks);
+    round->plan = pl_make_plan(&limits, algorithm, round->tensors.extent, own_rank(self), ranks);
     round->rule.add_own = ranks <= 2 && !algorithm->has_owners;
     round->packets_on_device = on_devices && self->comm->channel.link.carries_device_payloads;
     self->has_plan = true;
@@ -163,7 +172,7 @@ static bool check_theta(pl_pipeline *self, size_t window) {
     pl_range chunks = pl_window_chunks(plan, window);
     size_t first = pl_chunk_words(plan, chunks.first).first * PL_WORD;
     size_t end = pl_chunk_words(plan, chunks.first + chunks.count).first * PL_WORD;
-    size_t last = PL_MIN(end, self->round.tensors.elements) - 1;
+    size_t last = PL_MIN(end, self->round.tensors.extent) - 1;
     bool is_list = self->round.tensors.is_list;
     return pl_fail(&self->comm->channel.error, PULSE_ERROR_MISMATCH,
                    "theta differs between ranks: rank %d's fingerprint is not rank %d's, in %s %zu "

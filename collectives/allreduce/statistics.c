@@ -45,13 +45,14 @@ void pl_log_commit(pulse_comm *comm) {
            1e3 * stats->commit_seconds, stats->round_trips);
     warn_of_tcp_settings(comm);
 
-    bool gated = comm->allreduce->pipeline.round.tensors.form != PL_FORM_LOSSLESS;
+    const pl_rule *rule = &comm->allreduce->pipeline.round.rule;
+    bool gated = rule->form != PL_FORM_LOSSLESS && !rule->dither;
     if (gated && sent > 50 && !comm->allreduce->warned_of_density &&
         pl_log_is_on(comm, PULSE_LOG_WARN)) {
         comm->allreduce->warned_of_density = true;
         pl_log(comm, PULSE_LOG_WARN,
                "%.0f%% of the entries are visible, as at pre-training learning rates. Results are "
-               "exact, but such rounds cost about as much as dense ones. This is said once.",
+               "exact, but such rounds cost about as much as dense ones, which the setting `dither` avoids. This is said once.",
                sent);
     }
 }

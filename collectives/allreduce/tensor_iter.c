@@ -16,10 +16,11 @@ static size_t first_element(const pl_tensor_iter *iter) {
 
 static void copy_staged_word(pl_tensor_iter *iter, unsigned arrays, bool to_staging) {
     size_t first = first_element(iter);
-    size_t end = PL_MIN(first + PL_WORD, iter->tensors->elements);
-    const pl_tensor *tensor = &iter->tensors->items[iter->tensor];
-    for (size_t at = first; at < end; tensor++) {
-        size_t count = PL_MIN(end, tensor->first + tensor->count) - at;
+    const pl_tensor *last = iter->tensors->items + iter->tensors->count - 1;
+    for (const pl_tensor *tensor = &iter->tensors->items[iter->tensor];
+         tensor <= last && tensor->first < first + PL_WORD; tensor++) {
+        size_t at = PL_MAX(first, tensor->first);
+        size_t count = PL_MIN(first + PL_WORD, tensor->first + tensor->count) - at;
         for (unsigned array = 0; array < PL_ARRAYS && count > 0; array++) {
             if (!(arrays >> array & 1) || !tensor->arrays.all[array])
                 continue;
@@ -27,7 +28,6 @@ static void copy_staged_word(pl_tensor_iter *iter, unsigned arrays, bool to_stag
             void *ours = iter->staging[array] + (at - first);
             memcpy(to_staging ? ours : theirs, to_staging ? theirs : ours, count * sizeof(float));
         }
-        at += count;
     }
 }
 
@@ -40,7 +40,7 @@ bool pl_tensor_iter_next(pl_tensor_iter *iter, size_t max_words) {
     for (; first >= tensor->first + tensor->count; tensor++)
         iter->tensor++;
 
-    size_t offset = first - tensor->first;
+    size_t offset = iter->offset = first - tensor->first;
     size_t full_words = (tensor->count - offset) / PL_WORD;
     size_t allowed = PL_MIN(max_words, iter->range.count - iter->word);
     iter->staged = full_words == 0;

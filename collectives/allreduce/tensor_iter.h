@@ -12,6 +12,7 @@ typedef struct pl_tensor_iter {
     pl_arrays arrays;
     size_t word; /* counted from the start of the range */
     size_t words;
+    size_t offset; /* of its first element, in that element's tensor */
     bool staged;
 
     const pl_tensors *tensors;

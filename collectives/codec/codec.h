@@ -12,7 +12,8 @@ enum {
 };
 
 /* How much work the encoder puts into a packet. Each takes longer than the one before, and gives a
- * packet that is no larger than a plain one. */
+ * packet that is no larger than a plain one. Under the dithered rule the last two both give packets
+ * of quanta. */
 typedef enum pl_coding {
     PL_CODING_PLAIN,
     PL_CODING_PACKED,
@@ -34,9 +35,10 @@ typedef struct pl_theta_run {
 /* What the encoder and the decoder both know about a chunk. */
 typedef struct pl_chunk {
     size_t words;
-    const pl_theta_run *runs; /* its weights, end to end; none in a lossless round */
+    const pl_theta_run *runs; /* its weights, end to end; none unless the gate is used */
     size_t run_count;
     float gate_scale; /* a hint to the encoder */
+    const uint8_t *quanta; /* under the dithered rule, for each word; otherwise NULL */
 } pl_chunk;
 
 /* Scratch for one thread. Set the first two fields, and zero the rest. */

@@ -3,6 +3,7 @@
 
 #include "codec/modelled.h"
 #include "codec/packed.h"
+#include "codec/quanta.h"
 
 void pl_codec_release(pl_codec *codec) {
     pl_buffer_release(&codec->masks, codec->workspace);
@@ -46,7 +47,6 @@ static uint8_t *write_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse
     pl_sample sample;
     pl_sample_theta(chunk, &sample);
     pl_classes classes = pl_choose_classes(chunk->words, &sample, entries, weights);
-    out = pl_write_head(out, PL_MODELLED, entries.count);
     out = pl_write_positions(codec, chunk, classes, entries.mask, out, error);
     return out ? pl_write_values(codec, entries, weights, chunk->gate_scale, out, error) : NULL;
 }
@@ -72,28 +72,32 @@ static uint8_t *write_plain(const pl_kernels *kernels, pl_kind plain, size_t wor
     return end;
 }
 
-/* Writes a modelled packet into the codec's own scratch, since its worst-case size is several times
- * its usual one. */
-static bool try_modelled(pl_codec *codec, const pl_chunk *chunk, pl_sparse entries, pl_span *packet,
-                         pl_error *error) {
-    size_t bound = PL_HEAD_BOUND + pl_positions_bound(chunk->words, entries.count) +
-                   pl_values_bound(entries.count);
-    uint8_t *start = pl_buffer_reserve(&codec->packet, bound, codec->workspace, error);
-    uint8_t *end = start ? write_modelled(codec, chunk, entries, start, error) : NULL;
-    if (end)
-        *packet = (pl_span){start, (size_t)(end - start)};
-    return end != NULL;
+/* Returns the kind of packet to try, or the plain kind if there is none. */
+static pl_kind coded_kind(pl_coding coding, const pl_chunk *chunk, size_t count, pl_kind plain) {
+    if (coding == PL_CODING_PLAIN)
+        return plain;
+    if (chunk->quanta)
+        return PL_QUANTA;
+    if (coding == PL_CODING_PACKED)
+        return PL_PACKED;
+    return count >= PL_FEWEST_MODELLED ? PL_MODELLED : plain;
 }
 
-/* Like try_modelled, for a packed packet. */
-static bool try_packed(pl_codec *codec, size_t words, pl_sparse entries, pl_span *packet,
-                       pl_error *error) {
-    size_t bound = PL_HEAD_BOUND + pl_packed_bound(words, entries.count);
-    uint8_t *start = pl_buffer_reserve(&codec->packet, bound, codec->workspace, error);
+/* Writes a packet that is not plain into the codec's own scratch, since its worst-case size is
+ * several times its usual one. */
+static bool write_coded(pl_codec *codec, pl_kind kind, const pl_chunk *chunk, pl_sparse entries,
+                        pl_span *packet, pl_error *error) {
+    size_t words = chunk->words;
+    size_t bound = kind == PL_QUANTA ? pl_quanta_bound(entries.count)
+                   : kind == PL_PACKED ? pl_packed_bound(words, entries.count)
+                   : pl_positions_bound(words, entries.count) + pl_values_bound(entries.count);
+    uint8_t *start = pl_buffer_reserve(&codec->packet, PL_HEAD_BOUND + bound, codec->workspace, error);
     if (!start)
         return false;
-    uint8_t *body = pl_write_head(start, PL_PACKED, entries.count);
-    uint8_t *end = pl_write_packed(codec, words, entries, body, error);
+    uint8_t *body = pl_write_head(start, kind, entries.count);
+    uint8_t *end = kind == PL_QUANTA ? pl_write_quanta(codec, chunk, entries, body, error)
+                   : kind == PL_PACKED ? pl_write_packed(codec, words, entries, body, error)
+                   : write_modelled(codec, chunk, entries, body, error);
     if (end)
         *packet = (pl_span){start, (size_t)(end - start)};
     return end != NULL;
@@ -112,15 +116,10 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
     pl_kind plain = pl_best_plain(chunk->words, entries.count);
     size_t plain_bytes = pl_plain_size(plain, chunk->words, entries.count);
     pl_span coded = {.size = SIZE_MAX};
-    size_t largest_kept = plain_bytes;
-    if (coding == PL_CODING_MODELLED && entries.count >= PL_FEWEST_MODELLED &&
-        !try_modelled(codec, chunk, entries, &coded, error))
+    pl_kind kind = coded_kind(coding, chunk, entries.count, plain);
+    if (kind != plain && !write_coded(codec, kind, chunk, entries, &coded, error))
         return false;
-    if (coding == PL_CODING_PACKED) {
-        if (!try_packed(codec, chunk->words, entries, &coded, error))
-            return false;
-        largest_kept = head_size(plain, entries.count) + plain_bytes - 1;
-    }
+    size_t largest_kept = plain_bytes + (kind == PL_MODELLED ? 0 : head_size(plain, entries.count) - 1);
     uint8_t *start = pl_buffer_reserve(
         storage.buffer, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes), storage.workspace, error);
     if (!start)
@@ -137,7 +136,7 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
 
 bool pl_read_head(size_t words, pl_span *packet, pl_kind *found, size_t *count) {
     uint8_t byte;
-    if (!pl_take_into(packet, &byte, 1) || byte > PL_PACKED)
+    if (!pl_take_into(packet, &byte, 1) || byte > PL_QUANTA)
         return false;
     *found = byte;
     *count = words * PL_WORD;
@@ -188,6 +187,10 @@ bool pl_decode(pl_codec *codec, const pl_chunk *chunk, pl_span packet, pl_sparse
     pl_kind found;
     if (!pl_read_head(chunk->words, &packet, &found, &entries->count))
         return pl_malformed(error, "its kind or its count is impossible");
+    if (found == (chunk->quanta ? PL_MODELLED : PL_QUANTA))
+        return pl_malformed(error, "its kind belongs to another rule");
+    if (found == PL_QUANTA)
+        return pl_read_quanta(codec, chunk, packet, *entries, error);
     if (found == PL_MODELLED)
         return read_modelled(codec, chunk, packet, *entries, error);
     if (found == PL_PACKED)

@@ -12,7 +12,8 @@ typedef enum pl_kind {
     PL_BITMAP,
     PL_DENSE,
     PL_MODELLED,
-    PL_PACKED
+    PL_PACKED,
+    PL_QUANTA
 } pl_kind;
 
 enum {

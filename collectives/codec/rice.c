@@ -11,23 +11,15 @@ static void complement(uint64_t *set, size_t size) {
     set[size / 64] ^= (UINT64_C(1) << size % 64) - 1;
 }
 
-/* For geometric gaps, parameter k is best up to a mean spacing of about 2.08 * 2^k + 0.5. */
-static unsigned best_parameter(size_t count, size_t size) {
-    unsigned parameter = 0;
-    while (count && 100 * size > count * (((size_t)208 << parameter) + 50))
-        parameter++;
-    return parameter;
-}
-
 uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, size_t count,
                        uint64_t *scratch, uint8_t *out) {
     size_t words = pl_ceil_div(size, 64);
-    bool absent = best_parameter(size - count, size) > 0 || count == size;
+    bool absent = pl_rice_parameter(size - count, size) > 0 || count == size;
     if (absent) {
         complement(set, size);
         count = size - count;
     }
-    unsigned parameter = best_parameter(count, size);
+    unsigned parameter = pl_rice_parameter(count, size);
     *out++ = (uint8_t)(parameter | (absent ? COMPLEMENT : 0));
     out = pl_put_varint(out, count);
     if (count == 0)

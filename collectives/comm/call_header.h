@@ -28,7 +28,7 @@ typedef struct pl_call_header {
     uint8_t algorithm;
     uint8_t on_device; /* whether the buffers are on a GPU; ranks may differ */
     uint8_t is_broadcast;
-    uint8_t zero;
+    uint8_t dither; /* a pl_dither_code */
     uint32_t root;
 } pl_call_header;
 

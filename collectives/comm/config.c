@@ -18,6 +18,25 @@ static bool check_range(const char *name, long long value, long long high, pl_er
                    value, high);
 }
 
+static bool check_dither(const pulse_config *config, pl_error *error) {
+    if (pl_bits(config->dither) << 1 == 0)
+        return true;
+    if (pl_dither_code(config->dither) == 0)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "dither is %.9g; it must be 0, or a power of two from 1/256 to 256",
+                       config->dither);
+    if (config->mantissa_bits != 23)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "dither is %g and mantissa_bits is %d; the dithered rule sends whole quanta, "
+                       "so leave mantissa_bits at 23",
+                       config->dither, config->mantissa_bits);
+    return config->gate_scale == 1 ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT,
+                   "dither is %g and gate_scale is %.9g; the dithered rule replaces the gate, so "
+                   "leave gate_scale at 1",
+                   config->dither, config->gate_scale);
+}
+
 static bool check_config(const pulse_config *config, pl_error *error) {
     /* Test the bit pattern, since the caller's floating-point mode may treat subnormals as zero. */
     uint32_t scale = pl_bits(config->gate_scale);
@@ -27,7 +46,11 @@ static bool check_config(const pulse_config *config, pl_error *error) {
     if (config->timeout_ms < 0)
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "timeout_ms is %lld; use 0 to wait for ever",
                        (long long)config->timeout_ms);
+    if (config->reserved != 0)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "reserved is not 0; start the config from PULSE_CONFIG_INIT");
     return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
+           check_dither(config, error) &&
            check_range("codec", (int)config->codec, PULSE_CODEC_AUTO, error) &&
            check_range("algorithm", (int)config->algorithm, PULSE_ALGORITHM_SPLIT, error) &&
            check_range("threads", config->threads, MAX_THREADS, error) &&

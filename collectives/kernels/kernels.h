@@ -11,6 +11,7 @@
 #include "base/bytes.h"
 #include "base/error.h"
 #include "kernels/exponent_bucket.h"
+#include "kernels/quantum.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
 #error "pulseloco's results are exact, so it cannot be built with fast-math flags"
@@ -59,6 +60,7 @@ typedef struct pl_rule {
     float mu;
     bool add_own; /* the sums lack this rank's entries, which commit adds */
     bool stream;  /* `out` is too large to be worth caching */
+    uint8_t dither; /* a pl_dither_code; if it is not 0, the dithered rule replaces the gate */
 } pl_rule;
 
 /* How a packet's values are predicted from the weights. See docs/packet-format.md. */
@@ -93,10 +95,15 @@ typedef struct pl_kernels {
      * is not below 2^100. */
     size_t (*gate)(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
                    float *values, bool *in_range);
-    /* Writes a round's results, given the gate's mask and the sums over ranks. Returns the number
+    /* Does the same by the dithered rule, and also gives each word's quantum. The words must be
+     * consecutive blocks of one tensor, and `counter` is their first element's. */
+    size_t (*dither)(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range);
+    /* Writes a round's results, given this rank's entries and the sums over ranks. `own_values` is
+     * read only under the dithered rule, since the gate's values follow from s. Returns the number
      * of sums used, and adds the squares of the new residual to *squares. */
     size_t (*commit)(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
-                     const uint64_t *mask, const float *sums, double *squares);
+                     const float *own_values, const uint64_t *mask, const float *sums, double *squares);
     /* Adds a sparse vector to `dense`, which must hold no negative zero. */
     void (*accumulate)(float *dense, size_t words, const uint64_t *mask, const float *values);
     /* Packs the elements at the mask, and returns how many. */
@@ -183,6 +190,12 @@ static inline void pl_fetch_ahead(const void *address) {
 /* Returns a mask with a bit for each array that commit writes. */
 static inline unsigned pl_written(pl_form form) {
     return form == PL_FORM_STEP ? (1U << PL_ARRAYS) - 1 : 1U << PL_OUTPUT | 1U << PL_RESIDUAL;
+}
+
+/* Returns 1 to PL_DITHER_CODES for a power of two from 1/256 to 256, and 0 for any other value. */
+static inline uint8_t pl_dither_code(float dither) {
+    uint32_t code = (pl_bits(dither) >> 23) - (127 - 9);
+    return (pl_bits(dither) & 0x7FFFFF) == 0 && code <= PL_DITHER_CODES ? (uint8_t)code : 0;
 }
 
 static inline float pl_element(const float *array, size_t i) {

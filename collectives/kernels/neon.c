@@ -23,6 +23,14 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
 }
 
+INLINE uints spread_maximum(uints x) {
+    return splat_bits(vmaxvq_u32((uint32x4_t)x));
+}
+
+INLINE floats round_down(floats x) {
+    return (floats)vrndmq_f32((float32x4_t)x);
+}
+
 INLINE bool any(uints x) {
     return vmaxvq_u32((uint32x4_t)x) != 0;
 }

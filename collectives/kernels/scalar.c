@@ -44,12 +44,42 @@ static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t
     return count;
 }
 
+static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+    size_t count = 0;
+    for (size_t word = 0; word < words; word++) {
+        size_t first = word * PL_WORD;
+        uint32_t largest = 0;
+        for (size_t i = first; i < first + PL_WORD; i++)
+            largest = PL_MAX(largest, (uint32_t)pl_exponent(pl_load32(arrays.theta + i)));
+        quanta[word] = (uint8_t)pl_quantum_exponent(largest, rule->dither);
+        float quantum = pl_float((uint32_t)quanta[word] << 23);
+        mask[word] = 0;
+        for (size_t i = first; i < first + PL_WORD; i++) {
+            float s = pl_form_s(rule->form, arrays, i);
+            if (!pl_in_range(s) || !pl_in_range(pl_element(arrays.theta, i)))
+                *in_range = false;
+            float x = s / quantum;
+            float phase = pl_dither_phase(counter + (uint32_t)i);
+            float sent = fabsf(x) < 0x1p23F ? floorf(x + phase) * quantum : s;
+            if (sent != 0) {
+                mask[word] |= UINT64_C(1) << i % PL_WORD;
+                values[count++] = sent;
+            }
+        }
+    }
+    return count;
+}
+
 static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
+                     const float *own_values,
                      const uint64_t *mask, const float *sums, double *squares) {
     size_t used = 0;
     for (size_t i = 0; i < words * PL_WORD; i++) {
         float s = pl_form_s(rule->form, arrays, i);
-        float sent = is_set(own, i) ? shorten(s, rule->mantissa_bits) : 0;
+        float sent = 0;
+        if (is_set(own, i))
+            sent = rule->dither ? *own_values++ : shorten(s, rule->mantissa_bits);
         if (arrays.residual) {
             float residual = s - sent;
             store(arrays.residual, i, residual);
@@ -175,6 +205,7 @@ static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigne
 void pl_install_scalar(pl_kernels *kernels) {
     install_portable(kernels);
     kernels->gate = gate;
+    kernels->dither = dither;
     kernels->commit = commit;
     kernels->accumulate = accumulate;
     kernels->gather = gather;

@@ -7,6 +7,8 @@ import task
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+TEXT_TOKENS = 2048
+
 
 class Policy:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -85,6 +87,17 @@ class Policy:
             self.roll_out(problems[at : at + 64], 2, at)[0] for at in range(0, len(problems), 64)
         ]
         return torch.cat(parts).mean().item()
+
+    @torch.no_grad()
+    def text_loss(self, text: str, part: int, parts: int) -> float:
+        """The cross-entropy on one of some equal parts of the text's first TEXT_TOKENS tokens."""
+        tokens = self.tokenizer(text, truncation=True, max_length=TEXT_TOKENS)["input_ids"]
+        if len(tokens) < 2 * parts:
+            raise ValueError(f"the text has {len(tokens)} tokens, too few for {parts} trainers")
+        own = torch.tensor([tokens], device=self.device).tensor_split(parts, 1)[part]
+        loss = self.model(own, labels=own).loss.item()
+        self.widened.clear()
+        return loss
 
 
 def _sample(scores: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

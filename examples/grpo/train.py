@@ -40,8 +40,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--lr", type=float, default=1e-6, help="AdamW's")
     add("--mantissa-bits", type=int, default=23, help="PULSELoCo's")
     add("--gate-scale", type=float, default=1, help="PULSELoCo's")
+    add("--dither", type=float, default=0, help="above 0, the dithered rule in place of the gate")
     add("--seed", type=int, default=0, help="of the prompts and the sampling")
     add("--evaluate-every", type=int, default=2, help="rounds")
+    add("--text", type=Path, help="also evaluate the loss on the start of this UTF-8 file")
     add("--checkpoint-every", type=int, default=4, help="rounds; 0 for never")
     add("--interface", help="also log what this network interface sends in each outer step")
     return parser.parse_args()
@@ -67,7 +69,8 @@ class Trainer:
             self.masters.values(), arguments.lr, betas=(0.9, 0.99), weight_decay=0, fused=True
         )
         if arguments.method == "pulseloco":
-            knobs = {"mantissa_bits": arguments.mantissa_bits, "gate_scale": arguments.gate_scale}
+            names = "mantissa_bits", "gate_scale", "dither"
+            knobs = {name: getattr(arguments, name) for name in names}
             # The small codec gives the bytes of a slow link, whatever link this runs on.
             self.method: Any = methods.PULSELoCo(self.masters, codec="small", **knobs)
         else:
@@ -123,9 +126,13 @@ class Trainer:
         self.cast()
         return log | {"reward": mean_over_ranks(sum(rewards) / len(rewards), self.policy.device)}
 
-    def evaluate(self) -> float:
-        own = task.HELD_OUT[self.rank :: dist.get_world_size()]
-        return mean_over_ranks(self.policy.evaluate(own), self.policy.device)
+    def evaluate(self) -> dict[str, float]:
+        ranks = dist.get_world_size()
+        scores = {"held_out": self.policy.evaluate(task.HELD_OUT[self.rank :: ranks])}
+        if self.arguments.text:
+            text = self.arguments.text.read_text(encoding="utf-8-sig")
+            scores["text_loss"] = self.policy.text_loss(text, self.rank, ranks)
+        return {name: mean_over_ranks(each, self.policy.device) for name, each in scores.items()}
 
     def save(self, number: int) -> None:
         """Every rank saves its own state. The folder gets its name once all have."""
@@ -168,7 +175,7 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
     for number in range(done + 1 if done else 0, arguments.rounds + 1):
         log = {"round": number} | (trainer.run_round(number - 1) if number else {})
         if number % arguments.evaluate_every == 0 or number == arguments.rounds:
-            log["held_out"] = trainer.evaluate()
+            log |= trainer.evaluate()
         if trainer.rank == 0:
             report = publisher.publish(trainer.policy.model)
             log |= {

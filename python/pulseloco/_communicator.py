@@ -21,10 +21,11 @@ Op = Literal["mean", "sum"]
 
 
 class Settings(TypedDict, total=False):
-    """Keyword arguments for making a communicator. The first four must match on all ranks."""
+    """Keyword arguments for making a communicator. The first five must match on all ranks."""
 
     mantissa_bits: int
     gate_scale: float
+    dither: float
     codec: Literal["auto", "small", "fast"]
     algorithm: Literal["auto", "allgather", "split"]
     threads: int
@@ -93,6 +94,7 @@ def make_config(settings: Settings) -> _native.Config:
         threads=settings.get("threads", 0),
         timeout_ms=_milliseconds(settings.get("timeout", 1800)),
         workspace_limit=settings.get("workspace_limit", 0),
+        dither=settings.get("dither", 0),
     )
 
 

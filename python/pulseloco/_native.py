@@ -16,6 +16,7 @@ from ctypes import (
     c_int,
     c_int64,
     c_size_t,
+    c_uint32,
     c_uint64,
     c_void_p,
 )
@@ -43,6 +44,8 @@ class Config(Structure):
         (c_int64, "timeout_ms"),
         (c_size_t, "workspace_limit"),
         (c_void_p, "log log_context"),
+        (c_float, "dither"),
+        (c_uint32, "reserved"),
     )
 
 

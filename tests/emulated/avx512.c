@@ -28,8 +28,14 @@ static __m512 mask_expand(__m512 others, __mmask16 chosen, __m512 x) {
     LANEWISE(__m512, 16, chosen >> i & 1 ? x[next++] : others[i]);
 }
 
+static __m512 floor_lanes(__m512 x) {
+    LANEWISE(__m512, 16, floorf(x[i]));
+}
+
+#undef _mm512_floor_ps
 #undef _mm512_fmadd_ps
 #undef _mm512_mask_expand_ps
+#define _mm512_floor_ps floor_lanes
 #define _mm512_fmadd_ps fmadd
 #define _mm512_mask_expand_ps mask_expand
 

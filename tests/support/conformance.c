@@ -78,7 +78,7 @@ static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *ou
     run_codec_kernels(kernels, &data, &random, out);
     double squares = 0;
     out->counts[6] =
-        kernels->commit(&rule, arrays, WORDS, out->mask, out->mask, out->values, &squares);
+        kernels->commit(&rule, arrays, WORDS, out->mask, out->values, out->mask, out->values, &squares);
     return data;
 }
 

@@ -1,0 +1,162 @@
+/* The SIMD kernels that select a rank's entries: the gate, and the dithered rule. */
+#ifndef PL_SELECT_H
+#define PL_SELECT_H
+
+#include "kernels/inputs.h"
+
+enum {
+    FEW_ENTRIES = 7 /* pack_word copies up to this many entries one by one */
+};
+
+INLINE floats bf16(floats x) {
+    uints bits = (uints)x;
+    return (floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000U);
+}
+
+/* Packs one word's chosen elements, and returns their end. */
+INLINE float *pack_word(const float *word, uint64_t bits, float *next) {
+    /* With narrow vectors, a few elements are cheaper one by one. A fixed number, with the
+     * surplus landing in the slack, leaves no branch to mispredict. */
+    if (LANES < 16 && __builtin_popcountll(bits) <= FEW_ENTRIES) {
+        float *end = next + __builtin_popcountll(bits);
+        _Pragma("GCC unroll 8") for (size_t i = 0; i < FEW_ENTRIES; i++, bits &= bits - 1) next[i] =
+            pl_element(word, (size_t)__builtin_ctzll(bits | UINT64_C(1) << 63));
+        return end;
+    }
+    EACH_VECTOR(lane) {
+        store(next, compress(load(word + lane), lanes_at(bits, lane)));
+        next += count_lanes(lanes_at(bits, lane));
+    }
+    return next;
+}
+
+/* Packing runs two words behind selection. Its store addresses are then known early, so loads need
+ * not wait for them on a processor that does not speculate past stores. */
+typedef struct recent_words {
+    _Alignas(64) float words[4][PL_WORD];
+} recent_words;
+
+INLINE float *pack_behind(const recent_words *recent, size_t word, const uint64_t *mask, float *next) {
+    return word < 2 ? next : pack_word(recent->words[(word - 2) % 4], mask[word - 2], next);
+}
+
+INLINE float *pack_rest(const recent_words *recent, size_t words, const uint64_t *mask, float *next) {
+    return pack_behind(recent, words + 1, mask, pack_behind(recent, words, mask, next));
+}
+
+/* `largest` has bit patterns, shifted left to drop the sign. */
+INLINE void check_range(uints largest, bool *in_range) {
+    if (below(splat_bits(PL_LIMIT_BITS - 1), largest >> 1))
+        *in_range = false;
+}
+
+/* `form` and `shortens` are constants at each call, which leaves a loop without branches. */
+INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_arrays arrays,
+                      size_t words, uint64_t *mask, float *values, bool *in_range) {
+    const floats scale = splat(rule->gate_scale);
+    const uint32_t unit = 1U << (23 - rule->mantissa_bits);
+    uints largest = {0}; /* bit patterns, shifted to drop the sign */
+    float *next = values;
+    recent_words recent;
+    for (size_t word = 0; word < words; word++) {
+        EACH_VECTOR(lane) {
+            size_t i = word * PL_WORD + lane;
+            fetch_inputs(form, arrays, i);
+            if (form == PL_FORM_GATED)
+                fetch_ahead(arrays.theta, i);
+            floats s = form_s(form, arrays, i);
+            largest = maximum(largest, (uints)s + (uints)s);
+            lanes chosen;
+            if (form == PL_FORM_LOSSLESS) {
+                chosen = differ(s, splat(0));
+            } else {
+                floats theta = load(arrays.theta + i);
+                largest = maximum(largest, (uints)theta + (uints)theta);
+                chosen = differ(bf16(theta - scale * s), bf16(theta));
+            }
+            if (shortens) {
+                s = shorten(s, unit);
+                chosen &= differ(s, splat(0));
+            }
+            store(recent.words[word % 4] + lane, s);
+            set_lanes(mask + word, lane, chosen);
+        }
+        next = pack_behind(&recent, word, mask, next);
+    }
+    check_range(largest, in_range);
+    return (size_t)(pack_rest(&recent, words, mask, next) - values);
+}
+
+static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
+                   float *values, bool *in_range) {
+#define GATE(form, shortens) gate_as(form, shortens, rule, arrays, words, mask, values, in_range)
+    bool all_bits = rule->mantissa_bits == 23;
+    if (rule->form == PL_FORM_GATED)
+        return all_bits ? GATE(PL_FORM_GATED, false) : GATE(PL_FORM_GATED, true);
+    if (rule->form == PL_FORM_STEP)
+        return all_bits ? GATE(PL_FORM_STEP, false) : GATE(PL_FORM_STEP, true);
+    return GATE(PL_FORM_LOSSLESS, false);
+#undef GATE
+}
+
+/* Returns the largest |theta| of a word in every lane, as bits that are shifted left by one. */
+INLINE uints largest_weight(const float *theta) {
+    uints largest = {0};
+    EACH_VECTOR(lane) {
+        uints bits = (uints)load(theta + lane);
+        largest = maximum(largest, bits + bits);
+    }
+    return spread_maximum(largest);
+}
+
+/* Returns what is sent of s, given the bits of the quantum. */
+INLINE floats whole_quanta(floats s, uints quantum, uints counters) {
+    PL_MIX(counters);
+    floats phases_times_2p24 = __builtin_convertvector((ints)(counters >> 8 | 1), floats);
+    floats x = s * (floats)(pl_inverse_bits(0) - quantum);
+    /* The product is exact, so fusing it changes no bit. */
+    floats sent = round_down(fused(phases_times_2p24, splat(0x1p-24F), x)) * (floats)quantum;
+    ints has_fraction = (ints)((uints)x & 0x7FFFFFFF) < PL_WHOLE_BITS;
+    return (floats)(((ints)sent & has_fraction) | ((ints)s & ~has_fraction));
+}
+
+INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t words, uint32_t counter,
+                        uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+    uints counters;
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        counters[lane] = counter + lane;
+    const uint32_t exponent_change = pl_quantum_exponent(127, code) - 127;
+    uints largest = {0};
+    float *next = values;
+    recent_words recent;
+    for (size_t word = 0; word < words; word++) {
+        uints weight = largest_weight(arrays.theta + word * PL_WORD);
+        uints exponent = maximum(weight >> 24, splat_bits(PL_LEAST_EXPONENT)) + exponent_change;
+        quanta[word] = (uint8_t)exponent[0];
+        largest = maximum(largest, weight);
+        EACH_VECTOR(lane) {
+            size_t i = word * PL_WORD + lane;
+            fetch_inputs(form, arrays, i);
+            if (form == PL_FORM_GATED)
+                fetch_ahead(arrays.theta, i);
+            floats s = form_s(form, arrays, i);
+            largest = maximum(largest, (uints)s + (uints)s);
+            floats sent = whole_quanta(s, exponent << 23, counters);
+            counters += LANES;
+            store(recent.words[word % 4] + lane, sent);
+            set_lanes(mask + word, lane, differ(sent, splat(0)));
+        }
+        next = pack_behind(&recent, word, mask, next);
+    }
+    check_range(largest, in_range);
+    return (size_t)(pack_rest(&recent, words, mask, next) - values);
+}
+
+static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+#define DITHER(form) dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range)
+    return rule->form == PL_FORM_GATED ? DITHER(PL_FORM_GATED) : DITHER(PL_FORM_STEP);
+#undef DITHER
+}
+
+#endif
