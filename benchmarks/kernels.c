@@ -87,7 +87,8 @@ static void gate(bench *b, size_t first) {
 
 static void commit(bench *b, size_t first) {
     double squares = 0;
-    b->kernels->commit(&b->rule, arrays_at(b, first), WORDS, b->mask, b->values, b->mask, b->values, &squares);
+    b->kernels->commit(&b->rule, arrays_at(b, first), WORDS, b->mask, b->values, b->mask, b->values,
+                       &squares);
 }
 
 static void hash(bench *b) {

@@ -97,6 +97,12 @@ static bool sample_momentum(pl_backend *base, uint64_t *fingerprint, pl_error *e
     return leave_gpu(own, error);
 }
 
+/* Returns a mirror of which both sides last until the next round. */
+static pl_mirror take_for_round(pl_gpu *gpu, size_t size) {
+    void *device = pl_take_from(gpu, PL_ROUND, size);
+    return (pl_mirror){pl_take_from(gpu, PL_PINNED_ROUND, size), device, size};
+}
+
 static bool begin(pl_backend *base, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
     const pl_plan *plan = &gpu->round->plan;
@@ -109,9 +115,11 @@ static bool begin(pl_backend *base, pl_error *error) {
     size_t kept_chunks = PL_MIN(plan->windows, PL_KEPT_WINDOWS) * plan->window_chunks;
     gpu->own = pl_take_from(gpu, PL_PINNED_ROUND, kept_chunks * sizeof(pl_span));
     memset(gpu->kept_until, 0, sizeof gpu->kept_until);
-    gpu->squares.device = pl_take_from(gpu, PL_ROUND, squares);
-    gpu->squares.host = pl_take_from(gpu, PL_PINNED_ROUND, squares);
-    gpu->squares.size = squares;
+    gpu->squares = take_for_round(gpu, squares);
+    if (gpu->round->rule.dither) {
+        gpu->quanta = take_for_round(gpu, pl_ceil_div(gpu->round->tensors.extent, PL_WORD));
+        gpu->arithmetic.quanta = gpu->quanta.device;
+    }
     pl_finish(gpu);
     return leave_gpu(own, error);
 }
@@ -130,7 +138,8 @@ static void write_results(pl_gpu *gpu, double *squares) {
     size_t blocks = gpu->squares.size / sizeof(double);
     const pl_commit_args args = {gpu->geometry, gpu->arithmetic, gpu->sent, gpu->sums,
                                  gpu->squares.device};
-    pl_enqueue(queue, PL_COMMIT_KERNEL, blocks, &args);
+    pl_enqueue(queue, gpu->arithmetic.dither ? PL_DITHER_COMMIT_KERNEL : PL_COMMIT_KERNEL, blocks,
+               &args);
     pl_download(queue, gpu->squares);
     /* This wait has no deadline, since a timeout would promise that nothing has changed. */
     if (!pl_cuda_worked(cudaStreamSynchronize(queue->stream),

@@ -123,7 +123,9 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
                                       .gate_scale = rule->gate_scale,
                                       .divisor = rule->divisor,
                                       .lr = rule->lr,
-                                      .mu = rule->mu};
+                                      .mu = rule->mu,
+                                      .dither = rule->dither,
+                                      .first_counter = pl_first_counter(gpu->queue.rank)};
     gpu->keys = &on_device->keys;
     gpu->first_bad = &on_device->first_bad;
 }

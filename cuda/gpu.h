@@ -44,6 +44,7 @@ typedef struct pl_gpu {
     pl_span *own;                       /* in host memory: the packets of PL_KEPT_WINDOWS windows */
     size_t kept_until[PL_KEPT_WINDOWS]; /* for each such heap, its window plus 1; or 0 */
     pl_mirror squares;
+    pl_mirror quanta; /* under the dithered rule, for each word */
 } pl_gpu;
 
 /* Makes no CUDA call. */

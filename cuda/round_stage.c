@@ -27,9 +27,18 @@ static pl_slots take_slots(pl_gpu *gpu, size_t chunks, uint16_t *bits, pl_mirror
     return slots;
 }
 
-/* Enqueues the gate for some chunks. The selected entries stay in the slots that it returns, and
- * their bit masks go to `bits`. The host may read *tallies, one for each tile, once the queue has
- * drained. */
+/* The host needs the quanta of some chunks to code their packets. */
+static void download_quanta(pl_gpu *gpu, pl_range chunks) {
+    const pl_plan *plan = &gpu->round->plan;
+    size_t first = pl_chunk_words(plan, chunks.first).first;
+    size_t end = pl_chunk_words(plan, chunks.first + chunks.count).first;
+    pl_copy(&gpu->queue, (uint8_t *)gpu->quanta.host + first, (uint8_t *)gpu->quanta.device + first,
+            end - first);
+}
+
+/* Enqueues the selection of some chunks' entries. The selected entries stay in the slots that it
+ * returns, and their bit masks go to `bits`. The host may read *tallies, one for each tile, once
+ * the queue has drained. */
 static pl_slots gate(pl_gpu *gpu, pl_range chunks, uint16_t *bits, const pl_tally **tallies) {
     pl_mirror mirror;
     pl_slots slots = take_slots(gpu, chunks.count, bits, &mirror);
@@ -40,8 +49,11 @@ static pl_slots gate(pl_gpu *gpu, pl_range chunks, uint16_t *bits, const pl_tall
                                .selected = slots,
                                .tallies = mirror.device,
                                .first_bad = gpu->first_bad};
-    pl_enqueue(&gpu->queue, PL_GATE_KERNEL, chunks.count * gpu->geometry.tiles, &args);
+    pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? PL_DITHER_KERNEL : PL_GATE_KERNEL,
+               chunks.count * gpu->geometry.tiles, &args);
     pl_download(&gpu->queue, mirror);
+    if (gpu->arithmetic.dither && !gpu->round->packets_on_device)
+        download_quanta(gpu, chunks);
     *tallies = mirror.host;
     return slots;
 }

@@ -1,7 +1,7 @@
 #include "transfer.h"
 
 #include "modelled.h"
-#include "unpack.h"
+#include "transcode.h"
 
 void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror buffer,
                        pl_range unwanted, double effort, pl_span *out) {
@@ -17,7 +17,8 @@ void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror bu
     for (size_t i = 0; i < batch.count; i++)
         out[i] = (pl_span){host + (batch.items[i].packet - device),
                            pl_contains(unwanted, i) ? 0 : batch.items[i].size};
-    pl_model_packets(gpu, slots, batch, effort, out);
+    if (!gpu->round->rule.dither)
+        pl_model_packets(gpu, slots, batch, effort, out);
 
     pl_copier copier = {0};
     for (size_t i = 0; i < batch.count; i++) {
@@ -27,6 +28,8 @@ void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror bu
                           pl_padded_packet_size(out[i].size));
     }
     pl_flush(&gpu->queue, &copier);
+    if (gpu->round->rule.dither)
+        pl_code_quanta(gpu, batch, effort, out);
 }
 
 static bool is_own(const pl_gpu *gpu, const pl_arrival *arrival) {
@@ -90,7 +93,7 @@ void pl_inspect(pl_gpu *gpu, pl_batch batch) {
 pl_batch pl_import_packets(pl_gpu *gpu, pl_arrival *arrivals, size_t count, pl_heap_name heap) {
     /* A device payload lasts until its message has been consumed, after this stage. */
     bool read_in_place = gpu->round->packets_on_device && heap == PL_SCRATCH;
-    pl_unpack_arrivals(gpu, arrivals, count);
+    pl_transcode_arrivals(gpu, arrivals, count);
     pl_batch batch = pl_make_batch(gpu, count);
     for (size_t i = 0; i < batch.count; i++) {
         const pl_arrival *arrival = &arrivals[i];

@@ -1,5 +1,5 @@
 /* Moves packets between the device, where all are plain, and the messages, where they may be
- * packed or modelled. */
+ * of any kind. */
 #ifndef PL_CUDA_TRANSFER_H
 #define PL_CUDA_TRANSFER_H
 
@@ -7,7 +7,7 @@
 
 /* Gives each item that is not in `unwanted` a span to send, which may be read once the queue has
  * drained. The items' plain packets must be in `buffer`, and their entries still in `slots`.
- * Packets that `effort` would have packed stay plain. */
+ * Under the gate, packets that `effort` would have packed stay plain. */
 void pl_export_packets(pl_gpu *gpu, pl_slots slots, pl_batch batch, pl_mirror buffer,
                        pl_range unwanted, double effort, pl_span *out);
 

@@ -159,7 +159,7 @@ typedef struct pulse_config {
 #define PULSE_CONFIG_INIT                                                                          \
     {                                                                                              \
         sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0, PULSE_LOG_NONE, \
-            1800000, 0, NULL, NULL, 0, 0                                                                 \
+            1800000, 0, NULL, NULL, 0, 0                                                           \
     }
 
 /* ---- Communicators --------------------------------------------------------------------------- */

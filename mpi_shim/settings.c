@@ -16,6 +16,7 @@
 typedef enum variable {
     MANTISSA_BITS,
     GATE_SCALE,
+    DITHER,
     CODEC,
     ALGORITHM,
     THREADS,
@@ -28,17 +29,10 @@ typedef enum variable {
     VARIABLES
 } variable;
 
-static const char *const names[VARIABLES] = {PREFIX "MANTISSA_BITS",
-                                             PREFIX "GATE_SCALE",
-                                             PREFIX "CODEC",
-                                             PREFIX "ALGORITHM",
-                                             PREFIX "THREADS",
-                                             PREFIX "TIMEOUT_MS",
-                                             PREFIX "WORKSPACE_LIMIT",
-                                             PREFIX "LOSSLESS",
-                                             PREFIX "REPORT",
-                                             PREFIX "ISA",
-                                             PREFIX "LOG"};
+static const char *const names[VARIABLES] = {
+    PREFIX "MANTISSA_BITS", PREFIX "GATE_SCALE", PREFIX "DITHER",     PREFIX "CODEC",
+    PREFIX "ALGORITHM",     PREFIX "THREADS",    PREFIX "TIMEOUT_MS", PREFIX "WORKSPACE_LIMIT",
+    PREFIX "LOSSLESS",      PREFIX "REPORT",     PREFIX "ISA",        PREFIX "LOG"};
 
 /* An empty variable counts as unset. */
 static const char *lookup(variable which) {
@@ -82,19 +76,38 @@ static bool read_flag(shim_settings *settings, variable which) {
     return read_choice(settings, which, words, "0 or 1") % 2;
 }
 
-static float read_gate_scale(shim_settings *settings, float fallback) {
-    const char *text = lookup(GATE_SCALE);
+/* Returns NaN if the variable is not a number. */
+static float read_float(variable which, float fallback) {
+    const char *text = lookup(which);
     if (!text)
         return fallback;
     /* The program's locale may write decimals with a comma. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     char *end;
     float value = plain ? strtof_l(text, &end, plain) : strtof(text, &end);
-    if (*end || !isfinite(value) || value <= 0)
-        reject(settings, GATE_SCALE, "a finite number above 0");
     if (plain)
         freelocale(plain);
-    return value;
+    return *end ? NAN : value;
+}
+
+static void read_rule(shim_settings *settings) {
+    pulse_config *config = &settings->config;
+    config->mantissa_bits = (int)read_integer(settings, MANTISSA_BITS, config->mantissa_bits, 23,
+                                              "a whole number from 0 to 23");
+    config->gate_scale = read_float(GATE_SCALE, config->gate_scale);
+    if (!isfinite(config->gate_scale) || config->gate_scale <= 0)
+        reject(settings, GATE_SCALE, "a finite number above 0");
+    config->dither = read_float(DITHER, config->dither);
+    if (config->dither == 0)
+        return;
+    int exponent;
+    if (frexpf(config->dither, &exponent) != 0.5F || config->dither < 0x1p-8F ||
+        config->dither > 256)
+        reject(settings, DITHER, "0, or a power of two from 0.00390625 to 256");
+    if (config->mantissa_bits != 23)
+        reject(settings, MANTISSA_BITS, "unset when " PREFIX "DITHER is set");
+    if (config->gate_scale != 1)
+        reject(settings, GATE_SCALE, "unset when " PREFIX "DITHER is set");
 }
 
 shim_settings shim_read_settings(void) {
@@ -102,9 +115,7 @@ shim_settings shim_read_settings(void) {
     static const char *const algorithms[] = {"auto", "allgather", "split", NULL};
     shim_settings read = {.config = PULSE_CONFIG_INIT};
     pulse_config *config = &read.config;
-    config->mantissa_bits = (int)read_integer(&read, MANTISSA_BITS, config->mantissa_bits, 23,
-                                              "a whole number from 0 to 23");
-    config->gate_scale = read_gate_scale(&read, config->gate_scale);
+    read_rule(&read);
     if (lookup(CODEC))
         config->codec = read_choice(&read, CODEC, codecs, "auto, small or fast");
     config->algorithm = read_choice(&read, ALGORITHM, algorithms, "auto, allgather or split");

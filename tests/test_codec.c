@@ -1,5 +1,6 @@
 /* Packets: nothing is lost, and no bytes can lead the decoder astray. */
 #include <criterion/criterion.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "codec/codec.h"
@@ -13,6 +14,7 @@ typedef struct specimen {
     pl_codec codec;
     trainer data;
     pl_theta_run runs[2];
+    uint8_t quanta[PL_CHUNK_WORDS];
     pl_chunk chunk;
     pl_sparse entries;
 } specimen;
@@ -38,6 +40,21 @@ static void make_specimen(specimen *self, uint64_t seed, size_t words) {
     bool in_range;
     self->entries.count = self->codec.kernels->gate(&rule, arrays, words, self->entries.mask,
                                                     self->entries.values, &in_range);
+}
+
+/* Selects its entries anew, by the dithered rule. */
+static void dither_specimen(specimen *self, uint8_t code) {
+    self->chunk = (pl_chunk){.words = self->chunk.words, .quanta = self->quanta};
+    pl_arrays arrays = {.all = {self->data.grad, NULL, self->data.theta, self->data.residual}};
+    self->entries.count = self->codec.kernels->dither(
+        &(pl_rule){.form = PL_FORM_GATED, .dither = code}, arrays, self->chunk.words, code,
+        self->quanta, self->entries.mask, self->entries.values, &(bool){true});
+}
+
+static void make_any_specimen(specimen *self, uint64_t seed, size_t words) {
+    make_specimen(self, seed, words);
+    if (seed % 5 < 2)
+        dither_specimen(self, (uint8_t)(1 + seed % PL_DITHER_CODES));
 }
 
 static void free_sparse(pl_sparse entries) {
@@ -85,10 +102,10 @@ static bool decode(specimen *self, pl_span packet, pl_sparse *entries) {
 }
 
 Test(codec, round_trips_and_is_never_larger_than_dense) {
-    bool kinds_seen[PL_PACKED + 1] = {false};
-    for (uint64_t seed = 0; seed < 600; seed++) {
+    bool kinds_seen[PL_QUANTA + 1] = {false};
+    for (uint64_t seed = 0; seed < 1000; seed++) {
         specimen s;
-        make_specimen(&s, seed, seed % 7 == 0 ? PL_CHUNK_WORDS : 1 + seed % 97);
+        make_any_specimen(&s, seed, seed % 7 == 0 ? PL_CHUNK_WORDS : 1 + seed % 97);
         size_t sizes[PL_CODINGS];
         for (pl_coding coding = 0; coding < PL_CODINGS; coding++) {
             uint8_t *packet = encode(&s, coding, &sizes[coding]);
@@ -111,7 +128,7 @@ Test(codec, round_trips_and_is_never_larger_than_dense) {
         cr_assert_leq(sizes[PL_CODING_PLAIN], 1 + s.chunk.words * PL_WORD * sizeof(float));
         free_specimen(&s);
     }
-    for (pl_kind kind = 0; kind <= PL_PACKED; kind++)
+    for (pl_kind kind = 0; kind <= PL_QUANTA; kind++)
         cr_assert(kinds_seen[kind]);
     cr_assert_eq(failed_expectations(), 0);
 }
@@ -125,9 +142,9 @@ static bool decodes(specimen *self, uint8_t *bytes, size_t size) {
 }
 
 Test(codec, cut_or_altered_packets_are_safe) {
-    for (uint64_t seed = 0; seed < 200; seed++) {
+    for (uint64_t seed = 0; seed < 300; seed++) {
         specimen s;
-        make_specimen(&s, seed, 1 + seed * 37 % 150);
+        make_any_specimen(&s, seed, 1 + seed * 37 % 150);
         rng random = {seed};
         size_t size;
         uint8_t *packet = encode(&s, seed % PL_CODINGS, &size);
@@ -218,6 +235,60 @@ Test(codec, a_packed_packet_reads_as_documented) {
         altered[faults[i].at] = faults[i].byte;
         cr_assert_not(decodes(&s, altered, sizeof packet), "fault %zu", i);
     }
+    free_specimen(&s);
+}
+
+/* Of the numbers of quanta, zeros included, as independent draws from their own histogram. */
+static double entropy_bits(const specimen *self) {
+    enum {
+        MOST = 4096
+    };
+    size_t elements = self->chunk.words * PL_WORD;
+    size_t counts[2 * MOST] = {[MOST] = elements - self->entries.count};
+    const float *value = self->entries.values;
+    for (size_t i = 0; i < elements; i++) {
+        if (!(self->entries.mask[i / PL_WORD] >> i % PL_WORD & 1))
+            continue;
+        float quanta = ldexpf(*value++, 127 - self->quanta[i / PL_WORD]);
+        cr_assert_lt(fabsf(quanta), MOST);
+        counts[MOST + (int)quanta]++;
+    }
+    double bits = 0;
+    for (size_t k = 0; k < sizeof counts / sizeof *counts; k++)
+        bits += counts[k] ? (double)counts[k] * log2((double)elements / (double)counts[k]) : 0;
+    return bits;
+}
+
+/* From one entry in a thousand, to dozens of quanta in every element. */
+Test(codec, packets_of_quanta_are_within_15_percent_of_their_entropy) {
+    for (int octave = -2; octave <= 13; octave++) {
+        specimen s;
+        make_specimen(&s, DATA_TRAINING, PL_CHUNK_WORDS);
+        rng random = {1};
+        for (size_t i = 0; i < s.data.count; i++) {
+            s.data.grad[i] = ldexpf(2.2e-6F, octave) * random_normal(&random);
+            s.data.residual[i] = 0;
+        }
+        dither_specimen(&s, pl_dither_code(1));
+        size_t size;
+        free(encode(&s, PL_CODING_MODELLED, &size));
+        cr_expect_leq(8.0 * (double)size, 1.15 * entropy_bits(&s),
+                      "octave %d: %zu bits against %.0f", octave, 8 * size, entropy_bits(&s));
+        free_specimen(&s);
+    }
+}
+
+/* The example in docs/packet-format.md. */
+Test(codec, a_packet_of_quanta_reads_as_documented_and_only_under_its_rule) {
+    static const uint8_t packet[] = {5, 3, 0x13, 0x32, 0x15, 0x02, 0x02};
+    specimen s;
+    make_specimen(&s, 0, 1);
+    cr_assert_not(decodes(&s, copy_of(packet, sizeof packet), sizeof packet));
+    s.chunk = (pl_chunk){.words = 1, .quanta = (uint8_t[]){126}};
+    uint64_t mask = 1 << 3 | 1 << 5 | UINT64_C(1) << 40;
+    float values[3 + PL_SLACK] = {0.5F, -0.5F, 1.5F};
+    cr_assert(decodes_to(&s.codec, &s.chunk, (pl_span){packet, sizeof packet},
+                         (pl_sparse){&mask, values, 3}));
     free_specimen(&s);
 }
 

@@ -45,6 +45,13 @@ Test(comm, one_ranks_bad_setting_is_refused_on_all) {
     REFUSES(gate_scale, -1, "gate_scale is -1");
     REFUSES(gate_scale, NAN, "gate_scale is nan");
     REFUSES(gate_scale, INFINITY, "gate_scale is inf");
+    REFUSES(dither, 3, "dither is 3; it must be 0, or a power of two");
+    REFUSES(dither, -1, "dither is -1");
+    REFUSES(dither, 512, "dither is 512");
+    REFUSES(dither, 0x1p-9F, "dither is 0.001953125");
+    REFUSES(dither, 0x1p-140F, "dither is 7.17");
+    REFUSES(dither, NAN, "dither is nan");
+    REFUSES(reserved, 1, "reserved is not 0");
     REFUSES(codec, (pulse_codec)3, "codec is 3");
     REFUSES(algorithm, (pulse_algorithm)3, "algorithm is 3");
     REFUSES(threads, -1, "threads is -1");

@@ -159,6 +159,7 @@ MISTAKE(learning_rate_differs, STEP, MISMATCH, "lr differs", c->lr = 0.5F)
 MISTAKE(mu_differs, STEP, MISMATCH, "mu differs", c->mu = 0.5F)
 MISTAKE(mantissa_differs, STEP, MISMATCH, "mantissa_bits differs", c->config.mantissa_bits = 3)
 MISTAKE(gate_scale_differs, STEP, MISMATCH, "gate_scale differs", c->config.gate_scale = 2)
+MISTAKE(dither_differs, STEP, MISMATCH, "dither differs", c->config.dither = 0.5F)
 MISTAKE(codec_differs, STEP, MISMATCH, "has fast", c->config.codec = PULSE_CODEC_FAST)
 MISTAKE(algorithm_differs, STEP, MISMATCH, "has auto", c->config.algorithm = PULSE_ALGORITHM_AUTO)
 MISTAKE(theta_differs_in_its_last_bit, REDUCE, MISMATCH, "theta differs",

@@ -111,16 +111,36 @@ static const buffers *fetch_results(const arena *self) {
     return &self->host;
 }
 
-bool results_are_exact(const arena *self) {
+static size_t tensor_size(const arena *self, size_t t) {
+    if (self->settings->tensors == 0)
+        return self->count;
+    return self->settings->fused ? self->step_list[t].count : self->reduce_list[t].count;
+}
+
+/* Writes what this rank should have sent. */
+static void define_all_sent(const arena *self, float *sent) {
     const pulse_config *config = &self->settings->config;
+    const float *theta = self->host.data.theta;
+    const float *s = self->host.data.grad;
+    for (size_t t = 0, first = 0; t < PL_MAX(self->settings->tensors, 1); t++) {
+        size_t end = first + tensor_size(self, t);
+        define_quanta(theta + first, end - first, config->dither, sent + first);
+        for (size_t i = first; i < end; i++)
+            sent[i] = config->dither != 0
+                          ? define_dithered(s[i], sent[i], world_rank(), i - first)
+                          : define_sent(s[i], theta[i], config->mantissa_bits, config->gate_scale);
+        first = end;
+    }
+}
+
+bool results_are_exact(const arena *self) {
     const buffers *b = fetch_results(self);
     float *sums = self->scratch;
     bool exact = true;
+    define_all_sent(self, sums);
     for (size_t i = 0; i < self->count; i++) {
-        float s = b->data.grad[i];
-        float sent = define_sent(s, b->data.theta[i], config->mantissa_bits, config->gate_scale);
-        exact &= same(b->residual[i], s - sent);
-        sums[i] = 0 + sent;
+        exact &= same(b->residual[i], b->data.grad[i] - sums[i]);
+        sums[i] = 0 + sums[i];
     }
     world_sum_in_order(sums, self->count);
 

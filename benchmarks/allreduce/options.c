@@ -25,12 +25,14 @@ static const char usage[] =
     "  -d, --accelerator cuda        buffers on a GPU for each rank, against ncclAllReduce; then\n"
     "                                each kernel's time at the largest size\n"
     "      --json                    one JSON object, with the time of each phase\n"
-    "      --density FRACTION        visible entries, 0 to 1 or a percentage such as 20%\n"
-    "                                (the standard workload's, about 5%)\n"
+    "      --density FRACTION        entries that pass the gate, 0 to 1 or a percentage such as\n"
+    "                                20% (the standard workload's, about 5%)\n"
     "      --codec auto|small|fast   (auto)\n"
     "      --algorithm auto|allgather|split  (auto)\n"
     "      --mantissa-bits N         0 to 23 (23)\n"
     "      --gate-scale X            (1)\n"
+    "      --dither X                the dithered rule, with a power of two from 1/256 to 256;\n"
+    "                                0 for the gate (0)\n"
     "      --threads N               (this rank's share of the cores)\n"
     "      --fused                   pulse_outer_step, against subtracting, MPI_Allreduce and\n"
     "                                Nesterov\n"
@@ -46,6 +48,7 @@ enum {
     ALGORITHM,
     MANTISSA_BITS,
     GATE_SCALE,
+    DITHER,
     THREADS,
     FUSED,
     TENSORS
@@ -64,6 +67,7 @@ static const struct option known[] = {
     {"algorithm", required_argument, NULL, ALGORITHM},
     {"mantissa-bits", required_argument, NULL, MANTISSA_BITS},
     {"gate-scale", required_argument, NULL, GATE_SCALE},
+    {"dither", required_argument, NULL, DITHER},
     {"threads", required_argument, NULL, THREADS},
     {"fused", no_argument, NULL, FUSED},
     {"tensors", required_argument, NULL, TENSORS},
@@ -153,6 +157,9 @@ static const char *set_option(int key, const char *text, options *parsed) {
     case GATE_SCALE:
         config->gate_scale = (float)number(text, false);
         return unless(config->gate_scale > 0, "a number above 0");
+    case DITHER:
+        config->dither = (float)number(text, false);
+        return unless(config->dither >= 0, "0 or a power of two, such as 0.25, 1 or 4");
     case THREADS:
         config->threads = whole(text, 0, 1024);
         return unless(config->threads >= 0, "a whole number from 0 to 1024");

@@ -120,8 +120,8 @@ static bool check_overlap(const pl_tensors *tensors, extent *extents, size_t cou
     return true;
 }
 
-bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors, pl_workspace *workspace,
-                    pl_error *error) {
+bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
+                    pl_workspace *workspace, pl_error *error) {
     *tensors = (pl_tensors){.form = call->is_step ? PL_FORM_STEP : PL_FORM_LOSSLESS,
                             .is_list = call->is_list,
                             .memory = tensors->memory};

@@ -53,11 +53,11 @@ typedef struct pl_tensors {
     pl_buffer memory;
 } pl_tensors;
 
-/* Checks the call, and copies its list into `tensors`, whose memory is reused. The tensors lie end to
- * end, unless `dithered` is set and the call has weights. Then each starts at a whole word, so that
- * the rule's blocks are words. */
-bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors, pl_workspace *workspace,
-                    pl_error *error);
+/* Checks the call, and copies its list into `tensors`, whose memory is reused. The tensors lie end
+ * to end, unless `dithered` is set and the call has weights. Then each starts at a whole word, so
+ * that the rule's blocks are words. */
+bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
+                    pl_workspace *workspace, pl_error *error);
 
 /* Finds the first out-of-range element at or after `first`, and sets an error that names it. Always
  * returns false. */

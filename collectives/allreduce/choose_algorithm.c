@@ -41,8 +41,8 @@ static double packet_bytes(double entries, uint64_t elements, bool dithered) {
 }
 
 /* This uses only basic IEEE operations, so every rank reaches the same choice. */
-const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, bool dithered, int ranks,
-                                        pl_link_speed speed, double extra_trips) {
+const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, bool dithered,
+                                        int ranks, pl_link_speed speed, double extra_trips) {
     if (ranks < 3 || elements == 0)
         return &pl_allgather;
     /* With no round to go by, guess that the ranks' entries overlap much, as they do in training.
@@ -63,7 +63,8 @@ const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elem
     double gain = (bytes_saved - (double)SPLIT_OVERHEAD_BYTES * (ranks - 1)) / rate;
     /* Split also saves work, but that is no reason to send more bytes. */
     if (gain > 0)
-        gain += fmax(saved, 0) * DECODING_SECONDS + (double)elements * (ranks - 1) / ranks * ADDING_SECONDS;
+        gain += fmax(saved, 0) * DECODING_SECONDS +
+                (double)elements * (ranks - 1) / ranks * ADDING_SECONDS;
     double round_trip = pl_round_trip_seconds(speed);
     /* A guessed density may be twenty times too low, so it must not cost a dense round dearly. */
     double delay = round_trip < NEGLIGIBLE_ROUND_TRIP ? 0 : extra_trips * round_trip;

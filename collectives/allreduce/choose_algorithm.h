@@ -26,7 +26,7 @@ typedef struct pl_history {
 void pl_remember_round(pl_history *history, pl_round_totals totals);
 
 /* `extra_trips` is how many more round trips split takes on this transport. */
-const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, bool dithered, int ranks,
-                                        pl_link_speed speed, double extra_trips);
+const pl_algorithm *pl_choose_algorithm(const pl_history *history, uint64_t elements, bool dithered,
+                                        int ranks, pl_link_speed speed, double extra_trips);
 
 #endif

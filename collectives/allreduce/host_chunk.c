@@ -79,7 +79,9 @@ static bool open_job(const pl_host_round *host, pl_worker *worker, size_t index,
                   .words = words,
                   .shard = pl_shard(plan, window, plan->rank),
                   .result = host->results + index,
-                  .chunk = {.words = words.count, .gate_scale = spec->rule.gate_scale, .quanta = host->results[index].quanta}};
+                  .chunk = {.words = words.count,
+                            .gate_scale = spec->rule.gate_scale,
+                            .quanta = host->results[index].quanta}};
     size_t most = pl_chunk_words(plan, 0).count;
     work->any =
         reserve(work, &worker->sparse, 2 * most * sizeof(uint64_t) + values_size(most * PL_WORD));
@@ -150,11 +152,13 @@ static bool select_entries(job *work, pl_sparse *entries) {
         uint64_t *mask = entries->mask + iter.word;
         float *values = entries->values + entries->count;
         if (spec->rule.dither)
-            entries->count += kernels->dither(&spec->rule, iter.arrays, iter.words,
-                                              pl_first_counter(spec->plan.rank) + (uint32_t)iter.offset,
-                                              work->result->quanta + iter.word, mask, values, &in_range);
+            entries->count +=
+                kernels->dither(&spec->rule, iter.arrays, iter.words,
+                                pl_first_counter(spec->plan.rank) + (uint32_t)iter.offset,
+                                work->result->quanta + iter.word, mask, values, &in_range);
         else
-            entries->count += kernels->gate(&spec->rule, iter.arrays, iter.words, mask, values, &in_range);
+            entries->count +=
+                kernels->gate(&spec->rule, iter.arrays, iter.words, mask, values, &in_range);
         if (iter.arrays.theta && spec->plan.ranks > 1)
             fingerprint(work, &iter, block);
     }
@@ -170,7 +174,8 @@ static bool keep_values(job *work, pl_sparse entries, bool ours) {
     if (work->spec->rule.dither)
         kept = result->sent = arena_alloc(work, size);
     else if (ours && !work->spec->rule.add_own)
-        kept = pl_buffer_reserve(&result->own_values, size, work->host->in_flight, &work->worker->error);
+        kept = pl_buffer_reserve(&result->own_values, size, work->host->in_flight,
+                                 &work->worker->error);
     else
         return true;
     if (kept)
@@ -236,7 +241,8 @@ static bool add_up_in_order(job *work, const pl_span *packets) {
     for (int rank = 0; rank < plan->ranks; rank++) {
         if (rank == plan->rank) {
             pl_chunk_result *result = work->result;
-            kernels->accumulate(dense, words, result->own, result->sent ? result->sent : result->own_values.data);
+            kernels->accumulate(dense, words, result->own,
+                                result->sent ? result->sent : result->own_values.data);
             pl_buffer_release(&result->own_values, work->host->in_flight);
             continue;
         }

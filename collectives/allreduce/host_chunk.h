@@ -16,7 +16,8 @@ enum {
 typedef struct pl_chunk_result {
     uint64_t *own;        /* the mask of this rank's entries */
     pl_buffer own_values; /* only until they have been added up */
-    /* Under the dithered rule: each word's quantum, and this rank's values in place of the above. */
+    /* Under the dithered rule: each word's quantum, and this rank's values in place of the above.
+     */
     uint8_t *quanta;
     float *sent;
     pl_sparse sums;

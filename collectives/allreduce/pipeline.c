@@ -49,7 +49,7 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                       .lr = call->lr,
                       .mu = call->mu,
                       .stream = tensors->elements >= STREAM_ELEMENTS,
- .dither = gated ? pl_dither_code(config->dither) : 0};
+                      .dither = gated ? pl_dither_code(config->dither) : 0};
     self->comm->headers[own_rank(self)] =
         (pl_call_header){.round = self->comm->rounds_committed,
                          .elements = tensors->elements,
@@ -64,7 +64,7 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                          .codec = (uint8_t)config->codec,
                          .algorithm = (uint8_t)config->algorithm,
                          .on_device = call->device_backend != NULL,
- .dither = rule->dither};
+                         .dither = rule->dither};
 }
 
 void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *backend) {
@@ -82,7 +82,8 @@ void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *b
 
     pl_error *error = &comm->channel.error;
     if (error->status == PULSE_OK &&
-        pl_accept_call(call, comm->config.dither != 0, &pipeline->round.tensors, &comm->workspace, error) &&
+        pl_accept_call(call, comm->config.dither != 0, &pipeline->round.tensors, &comm->workspace,
+                       error) &&
         backend->accept(backend, &pipeline->round, call->stream, error))
         describe_round(pipeline, call);
 }
@@ -105,7 +106,8 @@ static const pl_algorithm *choose_algorithm(const pl_pipeline *self) {
         return wanted == PULSE_ALGORITHM_SPLIT ? &pl_split : &pl_allgather;
     /* Under a small budget, all-gather's further bytes cost round trips of their own. */
     double extra_trips = channel->has_lowered_budget ? 0 : channel->uses_streams ? 0.5 : 1;
-    return pl_choose_algorithm(&self->history, self->round.tensors.elements, self->round.rule.dither != 0, rank_count(self),
+    return pl_choose_algorithm(&self->history, self->round.tensors.elements,
+                               self->round.rule.dither != 0, rank_count(self),
                                channel->agreed_speed, extra_trips);
 }
 

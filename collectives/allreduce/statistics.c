@@ -52,7 +52,8 @@ void pl_log_commit(pulse_comm *comm) {
         comm->allreduce->warned_of_density = true;
         pl_log(comm, PULSE_LOG_WARN,
                "%.0f%% of the entries are visible, as at pre-training learning rates. Results are "
-               "exact, but such rounds cost about as much as dense ones, which the setting `dither` avoids. This is said once.",
+               "exact, but such rounds cost about as much as dense ones, which the setting "
+               "`dither` avoids. This is said once.",
                sent);
     }
 }

@@ -37,7 +37,7 @@ typedef struct pl_chunk {
     size_t words;
     const pl_theta_run *runs; /* its weights, end to end; none unless the gate is used */
     size_t run_count;
-    float gate_scale; /* a hint to the encoder */
+    float gate_scale;      /* a hint to the encoder */
     const uint8_t *quanta; /* under the dithered rule, for each word; otherwise NULL */
 } pl_chunk;
 

@@ -89,15 +89,17 @@ static bool write_coded(pl_codec *codec, pl_kind kind, const pl_chunk *chunk, pl
                         pl_span *packet, pl_error *error) {
     size_t words = chunk->words;
     size_t bound = kind == PL_QUANTA ? pl_quanta_bound(entries.count)
-                   : kind == PL_PACKED ? pl_packed_bound(words, entries.count)
-                   : pl_positions_bound(words, entries.count) + pl_values_bound(entries.count);
-    uint8_t *start = pl_buffer_reserve(&codec->packet, PL_HEAD_BOUND + bound, codec->workspace, error);
+                   : kind == PL_PACKED
+                       ? pl_packed_bound(words, entries.count)
+                       : pl_positions_bound(words, entries.count) + pl_values_bound(entries.count);
+    uint8_t *start =
+        pl_buffer_reserve(&codec->packet, PL_HEAD_BOUND + bound, codec->workspace, error);
     if (!start)
         return false;
     uint8_t *body = pl_write_head(start, kind, entries.count);
-    uint8_t *end = kind == PL_QUANTA ? pl_write_quanta(codec, chunk, entries, body, error)
+    uint8_t *end = kind == PL_QUANTA   ? pl_write_quanta(codec, chunk, entries, body, error)
                    : kind == PL_PACKED ? pl_write_packed(codec, words, entries, body, error)
-                   : write_modelled(codec, chunk, entries, body, error);
+                                       : write_modelled(codec, chunk, entries, body, error);
     if (end)
         *packet = (pl_span){start, (size_t)(end - start)};
     return end != NULL;
@@ -119,7 +121,8 @@ bool pl_encode(pl_codec *codec, pl_coding coding, const pl_chunk *chunk, pl_spar
     pl_kind kind = coded_kind(coding, chunk, entries.count, plain);
     if (kind != plain && !write_coded(codec, kind, chunk, entries, &coded, error))
         return false;
-    size_t largest_kept = plain_bytes + (kind == PL_MODELLED ? 0 : head_size(plain, entries.count) - 1);
+    size_t largest_kept =
+        plain_bytes + (kind == PL_MODELLED ? 0 : head_size(plain, entries.count) - 1);
     uint8_t *start = pl_buffer_reserve(
         storage.buffer, PL_HEAD_BOUND + PL_MIN(coded.size, plain_bytes), storage.workspace, error);
     if (!start)

@@ -28,7 +28,8 @@ typedef struct lists {
 
 static bool make_lists(pl_codec *codec, size_t count, lists *all, pl_error *error) {
     size_t room = count + PL_SLACK;
-    uint32_t *first = pl_buffer_reserve(&codec->symbols, 5 * room * sizeof *first, codec->workspace, error);
+    uint32_t *first =
+        pl_buffer_reserve(&codec->symbols, 5 * room * sizeof *first, codec->workspace, error);
     if (first)
         *all = (lists){first, first + room, first + 2 * room, first + 3 * room, first + 4 * room};
     return first != NULL;
@@ -44,8 +45,8 @@ static unsigned bits_to_count_to(size_t size) {
 }
 
 /* Writes a subset that is usually empty, with its count. */
-static void put_exceptions(pl_bit_writer *writer, const uint32_t *members, size_t count, size_t size,
-                           uint32_t *scratch) {
+static void put_exceptions(pl_bit_writer *writer, const uint32_t *members, size_t count,
+                           size_t size, uint32_t *scratch) {
     pl_put_bits(writer, count > 0, 1);
     if (count == 0)
         return;
@@ -87,7 +88,8 @@ static unsigned choose_parameter(const uint32_t *excesses, size_t count) {
     for (unsigned parameter = 0; parameter <= MAX_PARAMETER && any_bits >> parameter; parameter++) {
         uint32_t bits = 0;
         for (size_t i = 0; i < sampled; i++)
-            bits += escapes(sample[i], parameter) ? ESCAPE_BITS + 4 : parameter + 1 + (sample[i] >> parameter);
+            bits += escapes(sample[i], parameter) ? ESCAPE_BITS + 4
+                                                  : parameter + 1 + (sample[i] >> parameter);
         best = bits < fewest ? parameter : best;
         fewest = PL_MIN(bits, fewest);
     }
@@ -149,8 +151,8 @@ static bool take_large(pl_bit_reader *reader, float *values, lists all, size_t l
     if (!take_exceptions(reader, all.escaped, &escaped, large, all.scratch))
         return false;
     unsigned parameter = pl_take_bits(reader, PARAMETER_BITS);
-    if (parameter > MAX_PARAMETER ||
-        !pl_take_numbers(reader, all.excesses, large - escaped, parameter, LONGEST_UNARY << parameter))
+    if (parameter > MAX_PARAMETER || !pl_take_numbers(reader, all.excesses, large - escaped,
+                                                      parameter, LONGEST_UNARY << parameter))
         return false;
     for (size_t i = 0, passed = 0; i < large; i++) {
         float *value = &values[all.large[i]];

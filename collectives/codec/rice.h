@@ -5,7 +5,8 @@
 
 #include "kernels/kernels.h"
 
-/* Returns the best parameter for the gaps between `count` of `size` items. For geometric gaps, k is best up to a mean spacing of about 2.08 * 2^k + 0.5. */
+/* Returns the best parameter for the gaps between `count` of `size` items. For geometric gaps, k is
+ * best up to a mean spacing of about 2.08 * 2^k + 0.5. */
 static inline unsigned pl_rice_parameter(size_t count, size_t size) {
     unsigned parameter = 0;
     while (count && 100 * size > count * (((size_t)208 << parameter) + 50))
@@ -13,8 +14,8 @@ static inline unsigned pl_rice_parameter(size_t count, size_t size) {
     return parameter;
 }
 
-/* In both functions below, `set` and `scratch` each have size / 64 + 2 words. In `set`, the bits from
- * `size` to the end of that word are zero. */
+/* In both functions below, `set` and `scratch` each have size / 64 + 2 words. In `set`, the bits
+ * from `size` to the end of that word are zero. */
 
 /* Writes the subset, which has `count` members, and returns the end. It may change `set`. The
  * output is at most 16 bytes plus the lesser of 20 bits per member and 1.25 bits per item, and 8

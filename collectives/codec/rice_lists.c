@@ -6,7 +6,8 @@ enum {
     STEP = 56 /* bits that are written or read at once */
 };
 
-void pl_put_numbers(pl_bit_writer *writer, const uint32_t *numbers, size_t count, unsigned parameter) {
+void pl_put_numbers(pl_bit_writer *writer, const uint32_t *numbers, size_t count,
+                    unsigned parameter) {
     pl_bit_writer own = *writer; /* a copy can stay in registers */
     for (size_t i = 0; parameter > 0 && i < count; i++)
         pl_put_bits(&own, numbers[i] & ((1U << parameter) - 1), parameter);

@@ -19,13 +19,14 @@ static inline uint32_t pl_take_bits(pl_bit_reader *reader, unsigned width) {
     return (uint32_t)(bits & ((UINT64_C(1) << width) - 1));
 }
 
-void pl_put_numbers(pl_bit_writer *writer, const uint32_t *numbers, size_t count, unsigned parameter);
+void pl_put_numbers(pl_bit_writer *writer, const uint32_t *numbers, size_t count,
+                    unsigned parameter);
 /* Returns false if the bits run out, or a number is not below `limit`. */
 bool pl_take_numbers(pl_bit_reader *reader, uint32_t *numbers, size_t count, unsigned parameter,
                      uint32_t limit);
 
-/* A subset is `count` rising `members` below `size`, and the reader must know both numbers. It takes
- * at most 20 bits for each member. `scratch` has room for `count` items. */
+/* A subset is `count` rising `members` below `size`, and the reader must know both numbers. It
+ * takes at most 20 bits for each member. `scratch` has room for `count` items. */
 void pl_put_subset(pl_bit_writer *writer, const uint32_t *members, size_t count, size_t size,
                    uint32_t *scratch);
 /* Returns false if the bits are malformed. */

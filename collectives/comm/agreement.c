@@ -11,8 +11,9 @@ static const char *const forms[] = {"a lossless pulse_allreduce (theta is NULL)"
                                     "a gated pulse_allreduce", "pulse_outer_step", NULL};
 static const char *const collectives[] = {"a round", "a broadcast", NULL};
 static const char *const ops[] = {"PULSE_MEAN", "PULSE_SUM", NULL};
-static const char *const dithers[] = {"0", "0.00390625", "0.0078125", "0.015625", "0.03125", "0.0625",
-    "0.125", "0.25", "0.5", "1", "2", "4", "8", "16", "32", "64", "128", "256", NULL};
+static const char *const dithers[] = {
+    "0", "0.00390625", "0.0078125", "0.015625", "0.03125", "0.0625", "0.125", "0.25", "0.5", "1",
+    "2", "4",          "8",         "16",       "32",      "64",     "128",   "256",  NULL};
 
 typedef struct field {
     const char *name;

@@ -26,10 +26,11 @@ static bool check_dither(const pulse_config *config, pl_error *error) {
                        "dither is %.9g; it must be 0, or a power of two from 1/256 to 256",
                        config->dither);
     if (config->mantissa_bits != 23)
-        return pl_fail(error, PULSE_ERROR_ARGUMENT,
-                       "dither is %g and mantissa_bits is %d; the dithered rule sends whole quanta, "
-                       "so leave mantissa_bits at 23",
-                       config->dither, config->mantissa_bits);
+        return pl_fail(
+            error, PULSE_ERROR_ARGUMENT,
+            "dither is %g and mantissa_bits is %d; the dithered rule sends whole quanta, "
+            "so leave mantissa_bits at 23",
+            config->dither, config->mantissa_bits);
     return config->gate_scale == 1 ||
            pl_fail(error, PULSE_ERROR_ARGUMENT,
                    "dither is %g and gate_scale is %.9g; the dithered rule replaces the gate, so "

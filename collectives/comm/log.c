@@ -27,10 +27,11 @@ void pl_log_settings(const pulse_comm *comm) {
     const pulse_config *config = &comm->config;
     pl_log(comm, PULSE_LOG_INFO,
            "version %s, ranks %d, isa %s, threads %d, codec %s, algorithm %s, mantissa_bits %d, "
-           "gate_scale %g",
+           "gate_scale %g, dither %g",
            pulse_version(), pulse_comm_size(comm), comm->environment.kernels->name,
            pl_pool_threads(comm->pool), pl_codec_names[config->codec],
-           pl_algorithm_names[config->algorithm], config->mantissa_bits, config->gate_scale);
+           pl_algorithm_names[config->algorithm], config->mantissa_bits, config->gate_scale,
+           config->dither);
 }
 
 void pl_log_failure(const pulse_comm *comm) {

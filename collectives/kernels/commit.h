@@ -32,8 +32,8 @@ INLINE void store_word(float *to, const floats *vectors) {
 }
 
 INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arrays, size_t words,
-                        const uint64_t *own, const float *own_values, const uint64_t *mask, const float *sums,
-                        double *squares) {
+                        const uint64_t *own, const float *own_values, const uint64_t *mask,
+                        const float *sums, double *squares) {
     const uint32_t unit = 1U << (23 - rule.mantissa_bits);
     /* Multiplying by the inverse gives the same bits as dividing only if the divisor is a power of
      * two. */
@@ -71,7 +71,8 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
             next += count_lanes(summed);
 
             lanes chosen = get_lanes(own + word, lane);
-            floats sent = dithered ? expand(load(own_values), chosen) : keep(shorten(s, unit), chosen);
+            floats sent =
+                dithered ? expand(load(own_values), chosen) : keep(shorten(s, unit), chosen);
             if (dithered)
                 own_values += count_lanes(chosen);
             g = add_own ? g + sent : g;
@@ -111,8 +112,10 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
 }
 
 static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
-                     const float *own_values, const uint64_t *mask, const float *sums, double *squares) {
-#define COMMIT(form, dithered) commit_as(form, dithered, *rule, arrays, words, own, own_values, mask, sums, squares)
+                     const float *own_values, const uint64_t *mask, const float *sums,
+                     double *squares) {
+#define COMMIT(form, dithered)                                                                     \
+    commit_as(form, dithered, *rule, arrays, words, own, own_values, mask, sums, squares)
     if (rule->form == PL_FORM_GATED)
         return rule->dither ? COMMIT(PL_FORM_GATED, true) : COMMIT(PL_FORM_GATED, false);
     if (rule->form == PL_FORM_STEP)

@@ -58,8 +58,8 @@ typedef struct pl_rule {
     float divisor; /* R for a mean, 1 for a sum */
     float lr;
     float mu;
-    bool add_own; /* the sums lack this rank's entries, which commit adds */
-    bool stream;  /* `out` is too large to be worth caching */
+    bool add_own;   /* the sums lack this rank's entries, which commit adds */
+    bool stream;    /* `out` is too large to be worth caching */
     uint8_t dither; /* a pl_dither_code; if it is not 0, the dithered rule replaces the gate */
 } pl_rule;
 
@@ -103,7 +103,8 @@ typedef struct pl_kernels {
      * read only under the dithered rule, since the gate's values follow from s. Returns the number
      * of sums used, and adds the squares of the new residual to *squares. */
     size_t (*commit)(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
-                     const float *own_values, const uint64_t *mask, const float *sums, double *squares);
+                     const float *own_values, const uint64_t *mask, const float *sums,
+                     double *squares);
     /* Adds a sparse vector to `dense`, which must hold no negative zero. */
     void (*accumulate)(float *dense, size_t words, const uint64_t *mask, const float *values);
     /* Packs the elements at the mask, and returns how many. */

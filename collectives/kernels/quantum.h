@@ -1,5 +1,5 @@
-/* The integer arithmetic of the dithered rule, which docs/algorithm.md defines. Device code includes
- * this too.
+/* The integer arithmetic of the dithered rule, which docs/algorithm.md defines. Device code
+ * includes this too.
  *
  * A quantum is a normal power of two, so it is kept as a float's exponent field, in one byte. */
 #ifndef PL_QUANTUM_H
@@ -27,7 +27,7 @@ PL_HOST_DEVICE uint32_t pl_inverse_bits(uint32_t quantum_exponent) {
 }
 
 /* Applies MurmurHash3's finaliser to a 32-bit variable, or to a vector of them. */
-#define PL_MIX(x) \
+#define PL_MIX(x)                                                                                  \
     ((x) = ((x) ^ (x) >> 16) * 0x85EBCA6BU, (x) = ((x) ^ (x) >> 13) * 0xC2B2AE35U, (x) ^= (x) >> 16)
 
 /* An element's *counter* is this plus its index in its tensor, modulo 2^32. */

@@ -72,8 +72,8 @@ static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32
 }
 
 static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
-                     const float *own_values,
-                     const uint64_t *mask, const float *sums, double *squares) {
+                     const float *own_values, const uint64_t *mask, const float *sums,
+                     double *squares) {
     size_t used = 0;
     for (size_t i = 0; i < words * PL_WORD; i++) {
         float s = pl_form_s(rule->form, arrays, i);

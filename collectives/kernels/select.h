@@ -36,11 +36,13 @@ typedef struct recent_words {
     _Alignas(64) float words[4][PL_WORD];
 } recent_words;
 
-INLINE float *pack_behind(const recent_words *recent, size_t word, const uint64_t *mask, float *next) {
+INLINE float *pack_behind(const recent_words *recent, size_t word, const uint64_t *mask,
+                          float *next) {
     return word < 2 ? next : pack_word(recent->words[(word - 2) % 4], mask[word - 2], next);
 }
 
-INLINE float *pack_rest(const recent_words *recent, size_t words, const uint64_t *mask, float *next) {
+INLINE float *pack_rest(const recent_words *recent, size_t words, const uint64_t *mask,
+                        float *next) {
     return pack_behind(recent, words + 1, mask, pack_behind(recent, words, mask, next));
 }
 
@@ -120,8 +122,9 @@ INLINE floats whole_quanta(floats s, uints quantum, uints counters) {
     return (floats)(((ints)sent & has_fraction) | ((ints)s & ~has_fraction));
 }
 
-INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t words, uint32_t counter,
-                        uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t words,
+                        uint32_t counter, uint8_t *quanta, uint64_t *mask, float *values,
+                        bool *in_range) {
     uints counters;
     for (uint32_t lane = 0; lane < LANES; lane++)
         counters[lane] = counter + lane;
@@ -154,7 +157,8 @@ INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t wo
 
 static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
                      uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
-#define DITHER(form) dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range)
+#define DITHER(form)                                                                               \
+    dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range)
     return rule->form == PL_FORM_GATED ? DITHER(PL_FORM_GATED) : DITHER(PL_FORM_STEP);
 #undef DITHER
 }

@@ -1,8 +1,9 @@
-/* The commit kernel, the only one of a round that writes to the caller's arrays. */
+/* The commit kernels, the only ones of a round that write to the caller's arrays. */
 #ifndef PL_CUDA_COMMIT_CUH
 #define PL_CUDA_COMMIT_CUH
 
 #include "kernels/arithmetic.cuh"
+#include "kernels/dither.cuh"
 
 enum {
     COMMIT_ROWS =
@@ -43,13 +44,25 @@ PL_DEVICE double sum_squares(const float *held, unsigned count) {
     return sum * up * up;
 }
 
+/* Takes from a lane's four s of a row what the dithered rule sent. `sent` has a bit for each. */
+PL_DEVICE void subtract_quanta(const dense_tile *dense, const pl_arithmetic *rule, warp_tile own,
+                               unsigned row, unsigned sent, float *s) {
+    if ((sent & 15) == 0)
+        return;
+    unsigned quantum = __ldca(rule->quanta + word_of_row(own, row));
+    unsigned counter = counter_of_row(dense, rule, own, row);
+    PL_UNROLL
+    for (unsigned k = 0; k < 4; k++)
+        s[k] = __fsub_rn(s[k], whole_quanta(s[k], quantum, counter + k));
+}
+
 /* Returns the sum of the squares of this lane's new residuals. */
-PL_DEVICE double commit_warp_tile(dense_tile dense, const pl_arithmetic *rule, warp_tile own,
-                                  unsigned sent, const packet_tile *packet) {
+PL_DEVICE double commit_warp_tile(dense_tile dense, bool dithered, const pl_arithmetic *rule,
+                                  warp_tile own, unsigned sent, const packet_tile *packet) {
     enum {
         COUNT = 4 * COMMIT_ROWS
     };
-    bool gated = rule->form != PL_GPU_LOSSLESS;
+    bool gated = dithered || rule->form != PL_GPU_LOSSLESS;
     bool step = rule->form == PL_GPU_STEP;
     double squares = 0;
     PL_NO_UNROLL
@@ -69,12 +82,16 @@ PL_DEVICE double commit_warp_tile(dense_tile dense, const pl_arithmetic *rule, w
         PL_UNROLL
         for (unsigned i = 0; i < COUNT; i++) {
             float s = form_s(rule, input[i], theta[i], residual[i]);
-            residual[i] = __fsub_rn(s, has(sent >> 4 * row, i) ? shorten(s, rule->unit) : 0);
+            bool was_gated = !dithered && has(sent >> 4 * row, i);
+            residual[i] = __fsub_rn(s, was_gated ? shorten(s, rule->unit) : 0);
             /* Most sums are zero, and division is slow. */
             float g = out[i] != 0 ? __fdiv_rn(out[i], rule->divisor) : 0;
             out[i] = step ? __fadd_rn(__fmul_rn(rule->mu, momentum[i]), g) : g;
             theta[i] = __fmaf_rn(-rule->lr, __fmaf_rn(rule->mu, out[i], g), theta[i]);
         }
+        PL_UNROLL
+        for (unsigned r = 0; dithered && r < COMMIT_ROWS; r++)
+            subtract_quanta(&dense, rule, own, row + r, sent >> 4 * (row + r), residual + 4 * r);
         squares += sum_squares(residual, COUNT);
         PL_UNROLL
         for (unsigned r = 0; r < COMMIT_ROWS; r++) {
@@ -92,14 +109,22 @@ PL_DEVICE double commit_warp_tile(dense_tile dense, const pl_arithmetic *rule, w
 
 /* Writes the round's results: the new residual, and either the reduced values or the Nesterov
  * step. */
-PL_KERNEL(COMMIT_BLOCKS) commit_kernel(const pl_commit_args args) {
+PL_DEVICE void commit_tile(const pl_commit_args args, bool dithered) {
     warp_tile own = own_warp_tile(&args.geometry, launch_index(args.geometry.tiles));
     unsigned sent =
         args.arithmetic.form != PL_GPU_LOSSLESS ? args.sent[own.slot * PL_LANES + own.lane] : 0;
     packet_tile packet = find_entries(args.sums + own.chunk, own);
     dense_tile dense = find_dense(&args.geometry, own);
-    write_squares(args.squares, WITH_CONSTANT_ACCESS(commit_warp_tile, dense, &args.arithmetic, own,
-                                                     sent, &packet));
+    write_squares(args.squares, WITH_CONSTANT_ACCESS(commit_warp_tile, dense, dithered,
+                                                     &args.arithmetic, own, sent, &packet));
+}
+
+PL_KERNEL(COMMIT_BLOCKS) commit_kernel(const pl_commit_args args) {
+    commit_tile(args, false);
+}
+
+PL_KERNEL(COMMIT_BLOCKS) dither_commit_kernel(const pl_commit_args args) {
+    commit_tile(args, true);
 }
 
 #endif

@@ -59,11 +59,18 @@ PL_DEVICE dense_tile find_dense(const pl_geometry *geometry, warp_tile own) {
     return dense;
 }
 
-/* Returns an element's address, searching from `tensor` onwards, or NULL for padding. */
-PL_DEVICE float *search_element(const pl_gpu_tensor *tensor, unsigned array, uint64_t element) {
+/* Returns the first tensor, from `tensor` onwards, that ends after an element. */
+PL_DEVICE const pl_gpu_tensor *search_tensor(const pl_gpu_tensor *tensor, uint64_t element) {
     while (element >= tensor->end)
         tensor++;
-    return tensor->arrays[array] ? tensor->arrays[array] + (element - tensor->first) : NULL;
+    return tensor;
+}
+
+/* Returns an element's address, searching from `tensor` onwards, or NULL for padding. */
+PL_DEVICE float *search_element(const pl_gpu_tensor *tensor, unsigned array, uint64_t element) {
+    tensor = search_tensor(tensor, element);
+    bool exists = tensor->arrays[array] && element >= tensor->first;
+    return exists ? tensor->arrays[array] + (element - tensor->first) : NULL;
 }
 
 PL_DEVICE void load_vector(const float *from, float *four) {

@@ -1,4 +1,5 @@
-/* The gate kernel, which selects the entries that this rank sends. */
+/* The kernels that select the entries that this rank sends: by the gate, or by the dithered rule.
+ */
 #ifndef PL_CUDA_GATE_CUH
 #define PL_CUDA_GATE_CUH
 
@@ -7,6 +8,7 @@
 #endif
 
 #include "kernels/arithmetic.cuh"
+#include "kernels/dither.cuh"
 #include "kernels/hash.cuh"
 
 enum {
@@ -58,14 +60,43 @@ typedef struct selection {
     unsigned count; /* entries that the whole warp sends */
 } selection;
 
-/* Gates a warp tile, packs the selected entries into the warp's staging area, and adds theta to the
+/* Replaces s by what the gate would send, and returns a bit for each element that it does send. */
+PL_DEVICE unsigned gate_rows(const pl_arithmetic *rule, const float *theta, float *s) {
+    unsigned sent = 0;
+    PL_UNROLL
+    for (unsigned i = 0; i < 4 * GATE_ROWS; i++) {
+        float moved = __fsub_rn(theta[i], __fmul_rn(rule->gate_scale, s[i]));
+        s[i] = shorten(s[i], rule->unit);
+        bool visible = (rule->form == PL_GPU_LOSSLESS) | differ_in_bf16(moved, theta[i]);
+        sent |= (unsigned)(visible & (s[i] != 0)) << i;
+    }
+    return sent;
+}
+
+/* Does the same by the dithered rule, for the rows from `first` on, and stores their quanta. */
+PL_DEVICE unsigned dither_rows(const dense_tile *dense, const pl_arithmetic *rule, warp_tile own,
+                               unsigned first, const float *theta, float *s) {
+    PL_UNROLL
+    for (unsigned r = 0; r < GATE_ROWS; r++) {
+        unsigned quantum = find_quantum(theta + 4 * r, rule->dither);
+        if (own.lane % WORD_LANES == 0 && has_row(own, first + r))
+            rule->quanta[word_of_row(own, first + r)] = (uint8_t)quantum;
+        unsigned counter = counter_of_row(dense, rule, own, first + r);
+        PL_UNROLL
+        for (unsigned k = 0; k < 4; k++)
+            s[4 * r + k] = whole_quanta(s[4 * r + k], quantum, counter + k);
+    }
+    return non_zeros(s, 4 * GATE_ROWS);
+}
+
+/* Selects a warp tile's entries, packs them into the warp's staging area, and adds theta to the
  * hash in `sums`. */
-PL_DEVICE selection gate_warp_tile(dense_tile dense, const pl_arithmetic *rule,
-                                   const pl_hash_keys *keys, warp_tile own, run_sums *sums) {
+PL_DEVICE selection select_warp_tile(dense_tile dense, bool dithered, const pl_arithmetic *rule,
+                                     const pl_hash_keys *keys, warp_tile own, run_sums *sums) {
     enum {
         COUNT = 4 * GATE_ROWS
     };
-    bool gated = rule->form != PL_GPU_LOSSLESS;
+    bool gated = dithered || rule->form != PL_GPU_LOSSLESS;
     selection found = {0, 0, 0};
     PL_NO_UNROLL
     for (unsigned row = 0; row < PL_ROWS; row += GATE_ROWS) {
@@ -80,14 +111,8 @@ PL_DEVICE selection gate_warp_tile(dense_tile dense, const pl_arithmetic *rule,
             s[i] = form_s(rule, s[i], theta[i], residual[i]);
         found.out_of_range |= out_of_range(s, theta, COUNT) << 4 * row;
 
-        unsigned sent = 0;
-        PL_UNROLL
-        for (unsigned i = 0; i < COUNT; i++) {
-            float moved = __fsub_rn(theta[i], __fmul_rn(rule->gate_scale, s[i]));
-            s[i] = shorten(s[i], rule->unit);
-            bool visible = !gated | differ_in_bf16(moved, theta[i]);
-            sent |= (unsigned)(visible & (s[i] != 0)) << i;
-        }
+        unsigned sent =
+            dithered ? dither_rows(&dense, rule, own, row, theta, s) : gate_rows(rule, theta, s);
         ranking set = rank_members(sent, own);
         compress(&set, GATE_ROWS, s, own_staging() + found.count);
         found.sent |= sent << 4 * row;
@@ -99,15 +124,15 @@ PL_DEVICE selection gate_warp_tile(dense_tile dense, const pl_arithmetic *rule,
     return found;
 }
 
-/* Does error feedback, the range check, the gate, compaction and theta's hash, in one pass over
+/* Does error feedback, the range check, selection, compaction and theta's hash, in one pass over
  * memory. */
-PL_KERNEL(GATE_BLOCKS) gate_kernel(const pl_gate_args args) {
+PL_DEVICE void select_tile(const pl_gate_args args, bool dithered) {
     __shared__ run_sums sums;
     warp_tile own =
         own_warp_tile(&args.geometry, args.first_chunk + launch_index(args.geometry.tiles));
     dense_tile dense = find_dense(&args.geometry, own);
-    selection found =
-        WITH_CONSTANT_ACCESS(gate_warp_tile, dense, &args.arithmetic, args.keys, own, &sums);
+    selection found = WITH_CONSTANT_ACCESS(select_warp_tile, dense, dithered, &args.arithmetic,
+                                           args.keys, own, &sums);
     store_entries(&args.selected, own, found.sent, found.count);
     if (found.out_of_range)
         atomicMin(args.first_bad, own.first + offset_of(own, __ffs((int)found.out_of_range) - 1));
@@ -118,6 +143,15 @@ PL_KERNEL(GATE_BLOCKS) gate_kernel(const pl_gate_args args) {
         tally.hash = finish_hash(args.keys, &sums, hashed_size(&args.arithmetic, own));
     if (threadIdx.x == 0)
         args.tallies[blockIdx.x] = tally;
+}
+
+/* Each rule has a kernel of its own, so that neither needs registers for the other. */
+PL_KERNEL(GATE_BLOCKS) gate_kernel(const pl_gate_args args) {
+    select_tile(args, false);
+}
+
+PL_KERNEL(GATE_BLOCKS) dither_kernel(const pl_gate_args args) {
+    select_tile(args, true);
 }
 
 #endif

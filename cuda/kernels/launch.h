@@ -104,8 +104,8 @@ typedef struct pl_item {
 typedef struct pl_tally {
     uint64_t hash;
     uint32_t count;
-    /* add_up_kernel: entries that any rank sent. gate_kernel: warps that saw a value out of
-     * range. */
+    /* add_up_kernel: entries that any rank sent. The kernels that select: warps that saw a value
+     * out of range. */
     uint32_t other;
 } pl_tally;
 
@@ -154,6 +154,10 @@ typedef struct pl_arithmetic {
     float divisor;
     float lr;
     float mu;
+    /* The rest are for the dithered rule. */
+    uint32_t dither; /* a pl_dither_code */
+    uint32_t first_counter;
+    uint8_t *quanta; /* for each word of the round; dither_kernel writes them */
 } pl_arithmetic;
 
 /* The selected entries of every warp tile in a launch. Each field's comment gives its length per
@@ -231,6 +235,8 @@ typedef struct pl_sync_args {
     X(PL_GATE_KERNEL, gate_kernel, pl_gate_args)                                                   \
     X(PL_ADD_UP_KERNEL, add_up_kernel, pl_add_up_args)                                             \
     X(PL_COMMIT_KERNEL, commit_kernel, pl_commit_args)                                             \
+    X(PL_DITHER_KERNEL, dither_kernel, pl_gate_args)                                               \
+    X(PL_DITHER_COMMIT_KERNEL, dither_commit_kernel, pl_commit_args)                               \
     X(PL_PACK_KERNEL, pack_kernel, pl_packet_args)                                                 \
     X(PL_INSPECT_KERNEL, inspect_kernel, pl_packet_args)                                           \
     X(PL_DIGEST_KERNEL, digest_kernel, pl_digest_args)                                             \

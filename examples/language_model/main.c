@@ -1,5 +1,6 @@
-/* Pretrains a small language model, and fine-tunes it twice on the same batches: with dense DiLoCo,
- * and with PULSELoCo. The two runs differ only in their outer step. */
+/* Pretrains a small language model, and trains it further three times on the same batches: with
+ * dense DiLoCo, with PULSELoCo's gate, and with the dithered rule. The runs differ only in their
+ * outer step. */
 #include <pulseloco_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,12 +17,21 @@ enum {
 static const float OUTER_LR = 0.7F;
 static const float OUTER_MOMENTUM = 0.9F;
 
+typedef enum method {
+    DENSE,
+    GATE,
+    DITHER,
+    METHODS
+} method;
+
+static const char *const names[METHODS] = {"dense DiLoCo", "the gate", "dithered"};
+
 typedef struct job {
     int rank;
     int ranks;
     options settings;
     corpus text;
-    pulse_comm *comm;
+    pulse_comm *comms[METHODS]; /* dense DiLoCo has none */
 } job;
 
 typedef struct trainer {
@@ -116,17 +126,17 @@ static void dense_outer_step(const job *run, trainer *self, outcome *total) {
     total->bytes += 2.0 * (run->ranks - 1) / run->ranks * sizeof self->theta;
 }
 
-static void pulse_step(const job *run, trainer *self, outcome *total) {
+static void pulse_step(const job *run, pulse_comm *comm, trainer *self, outcome *total) {
     check(run, pulse_outer_step(self->theta, self->local, self->momentum, self->residual,
-                                PARAMETERS, OUTER_LR, OUTER_MOMENTUM, run->comm));
+                                PARAMETERS, OUTER_LR, OUTER_MOMENTUM, comm));
     pulse_stats stats = PULSE_STATS_INIT;
-    check(run, pulse_comm_get_stats(run->comm, &stats));
+    check(run, pulse_comm_get_stats(comm, &stats));
     total->entries += (double)stats.entries_sent;
     total->bytes += (double)stats.bytes_sent;
 }
 
-static outcome fine_tune(const job *run, trainer *self, const float *pretrained, const char *name,
-                         void (*outer_step)(const job *, trainer *, outcome *)) {
+static outcome fine_tune(const job *run, trainer *self, const float *pretrained, method which,
+                         float lr) {
     unsigned short seed[3] = {2, (unsigned short)run->rank, (unsigned short)(run->rank * 7919)};
     int rounds = run->settings.rounds;
     outcome total = {0};
@@ -136,37 +146,43 @@ static outcome fine_tune(const job *run, trainer *self, const float *pretrained,
     for (int round = 1; round <= rounds; round++) {
         for (int step = 0; step < run->settings.inner_steps; step++) {
             compute_gradient(run, self, FINE_TUNING, seed);
-            adamw_step(&self->optimizer, self->local, self->gradient, run->settings.lr);
+            adamw_step(&self->optimizer, self->local, self->gradient, lr);
         }
-        outer_step(run, self, &total);
+        if (which == DENSE)
+            dense_outer_step(run, self, &total);
+        else
+            pulse_step(run, run->comms[which], self, &total);
         if (!time_to_report(round, rounds))
             continue;
         total.loss = held_out_loss(run, self);
         double bytes = mean_over_ranks(run, total.bytes);
         if (run->rank == 0)
-            printf("%-13s round %4d/%d    held-out loss %.4f   %7.2f MB sent\n", name, round,
-                   rounds, total.loss, bytes / 1e6);
+            printf("%-13s round %4d/%d    held-out loss %.4f   %7.2f MB sent\n", names[which],
+                   round, rounds, total.loss, bytes / 1e6);
     }
     total.entries = mean_over_ranks(run, total.entries);
     total.bytes = mean_over_ranks(run, total.bytes);
     return total;
 }
 
-static void print_comparison(const job *run, double before, outcome dense, outcome pulse) {
-    double all = (double)PARAMETERS * run->settings.rounds;
-    printf("\n%-30s %14s %12s\n", "", "dense DiLoCo", "PULSELoCo");
-    printf("%-30s %14.4f %12.4f\n", "held-out loss before", before, before);
-    printf("%-30s %14.4f %12.4f\n", "held-out loss after", dense.loss, pulse.loss);
-    printf("%-30s %13.1f%% %11.1f%%\n", "density (entries sent)", 100 * dense.entries / all,
-           100 * pulse.entries / all);
-    printf("%-30s %14.2f %12.2f\n\n", "MB sent by a rank", dense.bytes / 1e6, pulse.bytes / 1e6);
-    if (dense.loss < before)
-        printf("PULSELoCo recovered %.1f%% of dense DiLoCo's gain in held-out loss.\n",
-               100 * (before - pulse.loss) / (before - dense.loss));
-    else
-        printf("Dense DiLoCo did not lower the held-out loss, so there is no gain to compare.\n");
-    if (run->ranks > 1)
-        printf("It sent %.1f times fewer bytes than a dense ring.\n", dense.bytes / pulse.bytes);
+static void print_comparison(const job *run, double before, const outcome *outcomes) {
+    const outcome *dense = &outcomes[DENSE];
+    printf("\n%-13s %14s %18s %13s %14s %12s\n", "", "held-out loss", "of DiLoCo's gain",
+           "entries sent", "MB by a rank", "fewer bytes");
+    printf("%-13s %14.4f\n", "before", before);
+    for (method which = 0; which < METHODS; which++) {
+        const outcome *own = &outcomes[which];
+        printf("%-13s %14.4f ", names[which], own->loss);
+        if (dense->loss < before)
+            printf("%17.1f%%", 100 * (before - own->loss) / (before - dense->loss));
+        else
+            printf("%18s", "it gained none");
+        printf(" %12.2f%% %14.2f", 100 * own->entries / PARAMETERS / run->settings.rounds,
+               own->bytes / 1e6);
+        if (run->ranks > 1)
+            printf(" %11.1fx", dense->bytes / own->bytes);
+        printf("\n");
+    }
 }
 
 /* Rank 0 reads, so that the files need not be on every host, and may be a pipe. */
@@ -185,31 +201,43 @@ static bool share_text(job *run) {
     return true;
 }
 
+static bool connect_ranks(job *run) {
+    pulse_config dithered = PULSE_CONFIG_INIT;
+    dithered.codec = run->settings.config.codec;
+    dithered.dither = run->settings.dither;
+    if (pulse_comm_from_mpi(MPI_COMM_WORLD, &run->settings.config, &run->comms[GATE]) == PULSE_OK &&
+        pulse_comm_from_mpi(MPI_COMM_WORLD, &dithered, &run->comms[DITHER]) == PULSE_OK)
+        return true;
+    if (run->rank == 0)
+        fprintf(stderr, "finetune: %s\n", pulse_last_error());
+    return false;
+}
+
 static int compare(job *run) {
     static trainer self;
     static float pretrained[PARAMETERS];
-    if (pulse_comm_from_mpi(MPI_COMM_WORLD, &run->settings.config, &run->comm) != PULSE_OK) {
-        if (run->rank == 0)
-            fprintf(stderr, "finetune: %s\n", pulse_last_error());
-        return 1;
-    }
-    if (!share_text(run))
+    if (!connect_ranks(run) || !share_text(run))
         return 1;
     pulse_stats stats = PULSE_STATS_INIT;
-    check(run, pulse_comm_get_stats(run->comm, &stats));
+    check(run, pulse_comm_get_stats(run->comms[GATE], &stats));
     if (run->rank == 0)
         printf("pulseloco %s on %s kernels; ranks: %d; %d parameters; %zu bytes of text\n"
-               "fine-tuning: AdamW at lr %g, %d steps a round, BF16 forward pass\n\n",
-               pulse_version(), stats.isa, run->ranks, PARAMETERS, run->text.size, run->settings.lr,
-               run->settings.inner_steps);
+               "AdamW, %d steps a round, BF16 forward pass, dither %g\n\n",
+               pulse_version(), stats.isa, run->ranks, PARAMETERS, run->text.size,
+               run->settings.inner_steps, run->settings.dither);
 
     pretrain(run, &self);
     memcpy(pretrained, self.local, sizeof pretrained);
     double before = held_out_loss(run, &self);
-    outcome dense = fine_tune(run, &self, pretrained, "dense DiLoCo", dense_outer_step);
-    outcome pulse = fine_tune(run, &self, pretrained, "PULSELoCo", pulse_step);
-    if (run->rank == 0)
-        print_comparison(run, before, dense, pulse);
+    for (const float *lr = run->settings.rates; *lr > 0; lr++) {
+        if (run->rank == 0)
+            printf("\nAt a learning rate of %g:\n", *lr);
+        outcome outcomes[METHODS];
+        for (method which = 0; which < METHODS; which++)
+            outcomes[which] = fine_tune(run, &self, pretrained, which, *lr);
+        if (run->rank == 0)
+            print_comparison(run, before, outcomes);
+    }
     return 0;
 }
 
@@ -223,7 +251,8 @@ int main(int argc, char **argv) {
     int status = parse_options(argc, argv, run.rank == 0, &run.settings);
     if (status < 0)
         status = compare(&run);
-    pulse_comm_destroy(run.comm);
+    pulse_comm_destroy(run.comms[GATE]);
+    pulse_comm_destroy(run.comms[DITHER]);
     free(run.text.bytes);
     MPI_Finalize();
     return status;

@@ -7,15 +7,18 @@
 
 static const char usage[] =
     "usage: mpirun -n RANKS finetune [OPTION...] [TEXT_FILE...]\n"
-    "Pretrains a byte-level language model, then fine-tunes it with dense DiLoCo and with\n"
-    "PULSELoCo. Without a file it reads licences from /usr/share/common-licenses.\n"
+    "Pretrains a byte-level language model, then trains it further with dense DiLoCo, with\n"
+    "PULSELoCo's gate and with the dithered rule. Without a file it reads licences from\n"
+    "/usr/share/common-licenses.\n"
     "\n"
     "  --pretraining-steps N   (1000)\n"
-    "  --rounds N              outer rounds of each fine-tuning (300)\n"
+    "  --rounds N              outer rounds of each run (300)\n"
     "  --inner-steps N         AdamW steps a round (8)\n"
-    "  --lr X                  AdamW's learning rate in fine-tuning (3e-6)\n"
-    "  --mantissa-bits N       (23)\n"
-    "  --gate-scale X          (1)\n";
+    "  --lr X                  AdamW's learning rate in those runs (first 3e-6, as in\n"
+    "                          fine-tuning, and then 3e-4, as in pre-training)\n"
+    "  --mantissa-bits N       the gate's (23)\n"
+    "  --gate-scale X          the gate's (1)\n"
+    "  --dither X              the dithered rule's, a power of two from 1/256 to 256 (1)\n";
 
 static const struct option known[] = {
     {"pretraining-steps", required_argument, NULL, 'p'},
@@ -24,6 +27,7 @@ static const struct option known[] = {
     {"lr", required_argument, NULL, 'l'},
     {"mantissa-bits", required_argument, NULL, 'm'},
     {"gate-scale", required_argument, NULL, 'g'},
+    {"dither", required_argument, NULL, 'd'},
     {"help", no_argument, NULL, 'h'},
     {0},
 };
@@ -33,9 +37,13 @@ static const char *set_option(int letter, const char *text, options *parsed) {
     char *end;
     double value = strtod(text, &end);
     bool number = end != text && !*end && value >= 0 && value < 1e9;
-    if (letter == 'l' || letter == 'g') {
-        *(letter == 'l' ? &parsed->lr : &parsed->config.gate_scale) = (float)value;
-        return number && value > 0 ? NULL : "a number above 0";
+    if (letter == 'l')
+        parsed->rates[1] = 0;
+    if (letter == 'l' || letter == 'g' || letter == 'd') {
+        *(letter == 'l'   ? parsed->rates
+          : letter == 'g' ? &parsed->config.gate_scale
+                          : &parsed->dither) = (float)value;
+        return number && (float)value > 0 ? NULL : "a number above 0";
     }
     bool may_be_zero = letter == 'p' || letter == 'm';
     if (!number || value != floor(value) || (value == 0 && !may_be_zero))
@@ -51,7 +59,8 @@ int parse_options(int argc, char **argv, bool speaks, options *parsed) {
     *parsed = (options){.pretraining_steps = 1000,
                         .rounds = 300,
                         .inner_steps = 8,
-                        .lr = 3e-6F,
+                        .rates = {3e-6F, 3e-4F},
+                        .dither = 1,
                         .config = PULSE_CONFIG_INIT};
     /* The ranks share a machine, but the bytes that they report should be a slow link's. */
     parsed->config.codec = PULSE_CODEC_SMALL;

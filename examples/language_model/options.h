@@ -8,8 +8,9 @@ typedef struct options {
     int pretraining_steps;
     int rounds;
     int inner_steps;
-    float lr;
-    pulse_config config;
+    float rates[3]; /* AdamW's learning rates to try, ending with 0 */
+    float dither;
+    pulse_config config; /* the gate's */
     char **paths;
     int path_count;
 } options;

@@ -55,12 +55,13 @@ static bool over_callbacks(void) {
 static void each_path(member *self) {
     static const data_kind kinds[] = {DATA_RARE, DATA_TRAINING, DATA_DENSE};
     take_gpu(self->rank);
-    for (int i = 0; i < 6; i++) {
+    for (int i = 0; i < 10; i++) {
         trial plan = plain_trial(9000 + (size_t)i);
         plan.place = &on_gpu;
         plan.rounds = 1;
         plan.data = kinds[i % 3];
-        plan.call = (trial_call)(i / 2);
+        plan.call = (trial_call)(i / 2 % 3);
+        use_dither(&plan, i < 6 ? 0 : 1);
         plan.tensors = i % 2 ? 5 : 0;
         plan.config.codec = i % 3 == 1 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
         run_trial(self->comm, &plan);
@@ -75,14 +76,15 @@ static bool through_every_kernel(void) {
 /* With each kind of packet, made by a GPU and by a processor. */
 static void full_chunks(nccl_rank *self) {
     static const data_kind kinds[] = {DATA_RARE, DATA_TRAINING, DATA_HALF, DATA_DENSE};
-    for (int i = 0; i < 12; i++) {
+    for (int i = 0; i < 16; i++) {
         trial plan = plain_trial(2 * 65536 - (size_t)i % 2);
         plan.seed = (uint64_t)i;
         plan.rounds = 1;
         plan.data = kinds[i % 4];
-        plan.call = (trial_call)(i % 3);
-        plan.place = i < 8 && self->rank == 1 ? &on_host : &on_gpu;
-        plan.config.codec = i < 4 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
+        plan.call = (trial_call)(i < 12 ? i % 3 : i % 2);
+        use_dither(&plan, i < 12 ? 0 : 1);
+        plan.place = i % 12 < 8 && self->rank == 1 ? &on_host : &on_gpu;
+        plan.config.codec = i % 12 < 4 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
         plan.config.algorithm = i % 3 ? PULSE_ALGORITHM_ALLGATHER : PULSE_ALGORITHM_SPLIT;
         run_trial(self->comm, &plan);
     }
@@ -125,7 +127,10 @@ static bool as_few_bytes(void) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.codec = PULSE_CODEC_SMALL;
     config.algorithm = PULSE_ALGORITHM_SPLIT;
-    return run_team((team){.ranks = 3, .body = host_then_gpu, .config = &config});
+    const team three = {.ranks = 3, .body = host_then_gpu, .config = &config};
+    bool passed = run_team(three);
+    config.dither = 1;
+    return run_team(three) && passed;
 }
 
 static void *allocate_managed(size_t size) {

@@ -85,6 +85,27 @@ static void round_is(int gated, MPI_Comm comm) {
         check_dense(MPI_SUM, comm);
 }
 
+/* Each call is a tensor of its own, so blocks and phases count from the start of its slice. */
+static void dithered(void) {
+    static float quanta[N];
+    static float sent[N];
+    const int cuts[] = {0, 1001, N};
+    CHECK(pulse_shim_bind(out, theta, residual, N) == 1);
+    draw(DATA_TRAINING);
+    for (int part = 0; part < 2; part++) {
+        int first = cuts[part];
+        int count = cuts[part + 1] - first;
+        MPI_Allreduce(grad + first, out + first, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        define_quanta(theta + first, (size_t)count, 0.25F, quanta + first);
+        for (int i = first; i < first + count; i++) {
+            sent[i] = define_dithered(grad[i], quanta[i], rank, (size_t)(i - first));
+            old_residual[i] = grad[i] - sent[i];
+        }
+    }
+    sum_in_rank_order(sent, MPI_COMM_WORLD);
+    CHECK(same(out, ideal) && same(residual, old_residual));
+}
+
 static void without_preload(void) {
     CHECK(pulse_shim_bind(out, theta, residual, N) == 0);
     round_is(0, MPI_COMM_WORLD);
@@ -253,7 +274,8 @@ int main(int argc, char **argv) {
     } scenarios[] = {SCENARIO(without_preload), SCENARIO(gate),           SCENARIO(pass_through),
                      SCENARIO(communicators),   SCENARIO(not_finite),     SCENARIO(weights_differ),
                      SCENARIO(errors_return),   SCENARIO(only_one_binds), SCENARIO(lossless),
-                     SCENARIO(one_is_late),     SCENARIO(never_bind),     SCENARIO(starve)};
+                     SCENARIO(one_is_late),     SCENARIO(never_bind),     SCENARIO(starve),
+                     SCENARIO(dithered)};
     int too_early = pulse_shim_bind(out, theta, residual, N);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);

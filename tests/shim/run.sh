@@ -15,6 +15,7 @@ for scenario in gate pass_through communicators not_finite errors_return; do
   expect 0 "$scenario passed" shimmed 3 "$program" $scenario
 done
 expect 0 'gate passed' shimmed 1 "$program" gate
+expect 0 'dithered passed' shimmed 3 PULSELOCO_DITHER=0.25 "$program" dithered
 expect 0 'starve passed' shimmed 1 PULSELOCO_THREADS=1 "$program" starve
 expect 0 'codec fast, algorithm split, mantissa_bits 2' shimmed 2 PULSELOCO_MANTISSA_BITS=2 \
   PULSELOCO_CODEC=fast PULSELOCO_ALGORITHM=split PULSELOCO_THREADS=2 PULSELOCO_LOG=info \
@@ -36,7 +37,10 @@ expect failure 'every rank must bind' shimmed 2 PULSELOCO_TIMEOUT_MS=500 "$progr
 expect failure 'only some ranks have bound' shimmed 2 PULSELOCO_LOSSLESS=1 "$program" only_one_binds
 expect failure 'nobody hung' shimmed 2 PULSELOCO_TIMEOUT_MS=500 "$program" one_is_late
 expect failure 'workspace_limit of 100 bytes' shimmed 1 PULSELOCO_WORKSPACE_LIMIT=100 "$program" gate
-for setting in MANTISSA_BITS=24 GATE_SCALE=1,5 CODEC=tiny THREADS=2x LOSSLESS=maybe ISA=z80; do
+expect failure 'GATE_SCALE is "2"; it must be unset when PULSELOCO_DITHER' shimmed 1 \
+  PULSELOCO_DITHER=1 PULSELOCO_GATE_SCALE=2 "$program" gate
+for setting in MANTISSA_BITS=24 GATE_SCALE=1,5 DITHER=3 DITHER=512 DITHER=on CODEC=tiny THREADS=2x \
+  LOSSLESS=maybe ISA=z80; do
   expect failure "PULSELOCO_${setting%=*} is \"${setting#*=}\"" shimmed 1 "PULSELOCO_$setting" \
     "$program" gate
 done

@@ -18,6 +18,7 @@ typedef struct results {
     size_t counts[7];
     uint64_t hash;
     uint64_t mask[WORDS];
+    uint8_t quanta[WORDS + 3];
     uint64_t near[PL_CLASSES * WORDS];
     uint64_t stream[WORDS + 2];
     uint64_t deposited[WORDS];
@@ -54,6 +55,13 @@ static void run_codec_kernels(const pl_kernels *kernels, const trainer *data, rn
     EXPECT(memcmp((void *)out->joined, (void *)out->values, count * sizeof(float)) == 0);
 }
 
+static size_t select_entries(const pl_kernels *kernels, const pl_rule *rule, pl_arrays arrays,
+                             size_t words, uint32_t counter, results *out, bool *in_range) {
+    return rule->dither ? kernels->dither(rule, arrays, words, counter, out->quanta, out->mask,
+                                          out->values, in_range)
+                        : kernels->gate(rule, arrays, words, out->mask, out->values, in_range);
+}
+
 static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *out) {
     rng random = {seed};
     trainer data = make_trainer((int)seed, COUNT, seed % DATA_KINDS);
@@ -66,10 +74,14 @@ static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *ou
                     .stream = random_below(&random, 2)};
     bool lossless = rule.form == PL_FORM_LOSSLESS;
     rule.mantissa_bits = lossless || random_below(&random, 2) ? 23 : (int)random_below(&random, 23);
+    if (!lossless && rule.mantissa_bits == 23 && random_below(&random, 2))
+        rule.dither = (uint8_t)(1 + random_below(&random, PL_DITHER_CODES));
     pl_arrays arrays = {.all = {rule.form == PL_FORM_STEP ? data.local : data.grad, data.out,
                                 lossless ? NULL : data.theta, lossless ? NULL : data.residual}};
     bool in_range = true;
-    out->counts[0] = kernels->gate(&rule, arrays, WORDS, out->mask, out->values, &in_range);
+    uint32_t counter =
+        -(uint32_t)random_below(&random, (size_t)4 * COUNT); /* which may wrap around */
+    out->counts[0] = select_entries(kernels, &rule, arrays, WORDS, counter, out, &in_range);
     memset(out->values + out->counts[0], 0, PL_SLACK * sizeof(float));
     EXPECT(in_range);
     out->hash = kernels->hash(data.theta, random_below(&random, COUNT * sizeof(float)));
@@ -77,24 +89,24 @@ static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *ou
     kernels->accumulate(out->dense, WORDS, out->mask, out->values);
     run_codec_kernels(kernels, &data, &random, out);
     double squares = 0;
-    out->counts[6] =
-        kernels->commit(&rule, arrays, WORDS, out->mask, out->values, out->mask, out->values, &squares);
+    out->counts[6] = kernels->commit(&rule, arrays, WORDS, out->mask, out->values, out->mask,
+                                     out->values, &squares);
     return data;
 }
 
-static void check_range_limit(const pl_kernels *kernels) {
+static void check_range_limit(const pl_kernels *kernels, uint8_t dither) {
     static const uint32_t values[] = {PL_LIMIT_BITS - 1, PL_LIMIT_BITS, 0x7F800000, 0x7FC00000,
                                       0x7FFFFFFF};
-    const pl_rule rule = {.form = PL_FORM_GATED, .mantissa_bits = 23, .gate_scale = 1};
+    const pl_rule rule = {
+        .form = PL_FORM_GATED, .mantissa_bits = 23, .gate_scale = 1, .dither = dither};
     for (size_t i = 0; i < (size_t)PL_WORD * 5 * 4; i++) {
         size_t kind = i / PL_WORD;
         float inputs[3][PL_WORD] = {0};
         inputs[kind & 1][i % PL_WORD] = pl_float(values[kind / 4] | (uint32_t)(kind & 2) << 30);
-        uint64_t mask;
-        float packed[PL_WORD + PL_SLACK];
+        results unread;
         bool in_range = true;
-        kernels->gate(&rule, (pl_arrays){.all = {inputs[0], NULL, inputs[1], inputs[2]}}, 1, &mask,
-                      packed, &in_range);
+        select_entries(kernels, &rule, (pl_arrays){.all = {inputs[0], NULL, inputs[1], inputs[2]}},
+                       1, 0, &unread, &in_range);
         EXPECT(in_range == (kind / 4 == 0));
     }
 }
@@ -132,7 +144,8 @@ bool kernels_match_scalar(const pl_kernels *kernels) {
     int failures = failed_expectations();
     pl_kernels scalar;
     pl_install_scalar(&scalar);
-    check_range_limit(kernels);
+    check_range_limit(kernels, 0);
+    check_range_limit(kernels, PL_DITHER_CODES);
     check_patches(kernels, &scalar);
     for (uint64_t seed = 0; seed < 400; seed++) {
         results *both = allocate(2, sizeof *both);

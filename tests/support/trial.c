@@ -20,6 +20,7 @@ typedef struct model {
     float *arrays[ARRAYS]; /* this rank's */
     float *residuals;      /* every rank's */
     float *inputs;
+    float *quanta; /* for each element, under the dithered rule */
     uint64_t sent;
     uint64_t in_union;
     double squares;
@@ -66,7 +67,27 @@ trial random_trial(uint64_t seed, size_t max_count) {
     plan.nonblocking = random_below(&random, 3) == 0;
     plan.odd_fp_modes = random_below(&random, 2);
     plan.misalign = random_below(&random, 2) ? 0 : random_below(&random, 32);
+    if (random_below(&random, 5) < 2)
+        use_dither(&plan,
+                   ldexpf(1, random_below(&random, 2) ? 0 : (int)random_below(&random, 17) - 8));
     return plan;
+}
+
+void use_dither(trial *plan, float dither) {
+    plan->config.dither = dither;
+    plan->config.mantissa_bits = 23;
+    plan->config.gate_scale = 1;
+}
+
+/* The dithered rule looks at blocks, so give some an outlier, and some nothing but zeros. */
+static void vary_blocks(rng *random, float *theta, size_t count) {
+    for (size_t at = random_below(random, 1000); at < count; at += 1 + random_below(random, 2000)) {
+        size_t run = random_below(random, 300);
+        if (run % 2)
+            memset(theta + at, 0, PL_MIN(run, count - at) * sizeof *theta);
+        else
+            theta[at] = ldexpf(random_normal(random), (int)run / 8);
+    }
 }
 
 static void draw_inputs(const trial *plan, rng *random, size_t ranks, model *ideal) {
@@ -78,7 +99,8 @@ static void draw_inputs(const trial *plan, rng *random, size_t ranks, model *ide
     }
 }
 
-static float define_sum(const trial *plan, size_t rank, size_t ranks, size_t i, model *ideal) {
+static float define_sum(const trial *plan, size_t rank, size_t ranks, const tensor *t, size_t i,
+                        model *ideal) {
     float theta = ideal->arrays[THETA][i];
     float total = 0;
     bool any = false;
@@ -87,7 +109,9 @@ static float define_sum(const trial *plan, size_t rank, size_t ranks, size_t i, 
         if (plan->call != TRIAL_LOSSLESS) {
             float *residual = &ideal->residuals[r * plan->count + i];
             float s = (plan->call == TRIAL_STEP ? theta - sent : sent) + *residual;
-            sent = define_sent(s, theta, plan->config.mantissa_bits, plan->config.gate_scale);
+            sent = plan->config.dither != 0
+                       ? define_dithered(s, ideal->quanta[i], (int)r, i - t->first)
+                       : define_sent(s, theta, plan->config.mantissa_bits, plan->config.gate_scale);
             *residual = s - sent;
         }
         total += sent;
@@ -98,12 +122,13 @@ static float define_sum(const trial *plan, size_t rank, size_t ranks, size_t i, 
     return total;
 }
 
-static void define_round(const trial *plan, size_t rank, size_t ranks, model *ideal) {
+static void define_tensor(const trial *plan, size_t rank, size_t ranks, const tensor *t,
+                          model *ideal) {
     float **arrays = ideal->arrays;
-    ideal->sent = ideal->in_union = 0;
-    ideal->squares = 0;
-    for (size_t i = 0; i < plan->count; i++) {
-        float total = define_sum(plan, rank, ranks, i, ideal);
+    define_quanta(arrays[THETA] + t->first, t->count, plan->config.dither,
+                  ideal->quanta + t->first);
+    for (size_t i = t->first; i < t->first + t->count; i++) {
+        float total = define_sum(plan, rank, ranks, t, i, ideal);
         float g = plan->op == PULSE_MEAN ? total / (float)ranks : total;
         ideal->squares += (double)arrays[RESIDUAL][i] * arrays[RESIDUAL][i];
         if (plan->call == TRIAL_STEP) {
@@ -233,13 +258,16 @@ void run_trial(pulse_comm *comm, const trial *plan) {
     rng random = {~plan->seed};
     tensor *tensors = make_tensors(plan, &random, tensor_count);
     model ideal = {.residuals = allocate(ranks * plan->count, sizeof(float)),
-                   .inputs = allocate(ranks * plan->count, sizeof(float))};
+                   .inputs = allocate(ranks * plan->count, sizeof(float)),
+                   .quanta = allocate(plan->count, sizeof(float))};
     ideal.arrays[INPUT] = ideal.inputs + rank * plan->count;
     ideal.arrays[OUTPUT] = allocate(plan->count, sizeof(float));
     ideal.arrays[THETA] = allocate(plan->count, sizeof(float));
     ideal.arrays[RESIDUAL] = ideal.residuals + rank * plan->count;
     for (size_t i = 0; i < plan->count; i++)
         ideal.arrays[THETA][i] = random_weight(&random, plan->data);
+    if (plan->config.dither != 0)
+        vary_blocks(&random, ideal.arrays[THETA], plan->count);
     for (size_t at = 0; plan->data == DATA_TINY && at < ranks * plan->count; at++)
         ideal.residuals[at] = plan->call == TRIAL_LOSSLESS ? 0 : random_weight(&random, DATA_TINY);
     load_array(plan, tensors, tensor_count, OUTPUT, ideal.arrays[OUTPUT]);
@@ -250,9 +278,12 @@ void run_trial(pulse_comm *comm, const trial *plan) {
         draw_inputs(plan, &random, ranks, &ideal);
         load_array(plan, tensors, tensor_count, INPUT, ideal.arrays[INPUT]);
         run_round(comm, plan, tensors, tensor_count);
-        define_round(plan, rank, ranks, &ideal);
-        for (size_t t = 0; t < tensor_count; t++)
+        ideal.sent = ideal.in_union = 0;
+        ideal.squares = 0;
+        for (size_t t = 0; t < tensor_count; t++) {
+            define_tensor(plan, rank, ranks, &tensors[t], &ideal);
             compare(plan, &tensors[t], &ideal);
+        }
         compare_stats(comm, plan, &ideal);
     }
 
@@ -264,4 +295,5 @@ void run_trial(pulse_comm *comm, const trial *plan) {
     free(ideal.arrays[THETA]);
     free(ideal.residuals);
     free(ideal.inputs);
+    free(ideal.quanta);
 }

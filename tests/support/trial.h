@@ -52,6 +52,9 @@ trial plain_trial(size_t count);
 /* Everything drawn from the seed. */
 trial random_trial(uint64_t seed, size_t max_count);
 
+/* Makes a trial use the dithered rule. */
+void use_dither(trial *plan, float dither);
+
 /* Collective. Leaves the trial's settings on the communicator. */
 void run_trial(pulse_comm *comm, const trial *plan);
 
