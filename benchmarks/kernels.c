@@ -85,6 +85,14 @@ static void gate(bench *b, size_t first) {
                      &in_range);
 }
 
+static void dither(bench *b, size_t first) {
+    const pl_rule rule = {.form = PL_FORM_GATED, .dither = pl_dither_code(1)};
+    uint8_t quanta[WORDS];
+    bool in_range;
+    b->kernels->dither(&rule, arrays_at(b, first), WORDS, (uint32_t)first, quanta, b->other_mask,
+                       b->other_values, &in_range);
+}
+
 static void commit(bench *b, size_t first) {
     double squares = 0;
     b->kernels->commit(&b->rule, arrays_at(b, first), WORDS, b->mask, b->values, b->mask, b->values,
@@ -230,6 +238,7 @@ static void time_kernels(bench *b) {
     memset(b->residual, 0, CHUNK * sizeof(float));
     b->count = b->kernels->gate(&b->rule, arrays_at(b, 0), WORDS, b->mask, b->values, &in_range);
     from_memory(b, "gate", gate, read_three, 3);
+    from_memory(b, "dither", dither, read_three, 3);
     from_memory(b, "commit", commit, update_two, 4);
     in_cache(b, "hash", hash);
     in_cache(b, "accumulate", accumulate);

@@ -18,7 +18,11 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 HERE = Path(__file__).resolve().parent
-VARIANTS = {"defaults": [], "mantissa_bits = 0": ["--mantissa-bits", "0"]}
+VARIANTS = {
+    "defaults": [],
+    "mantissa_bits = 0": ["--mantissa-bits", "0"],
+    "dither = 1": ["--dither", "1"],
+}
 GIGABIT = 1000  # in Mbit/s, as all rates here are
 
 Result = dict[str, Any]  # one size's figures, from pulseloco-bench --json

@@ -32,10 +32,13 @@ def parse_arguments() -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--fused", action="store_true", help="the whole outer step")
     mode.add_argument("--outer-step", action="store_true", help="OuterOptimizer.step(), with stats")
+    parser.add_argument("--dither", type=float, default=0, help="with --outer-step")
     parser.add_argument("--meet", help="under Open MPI, a new file that all ranks can reach")
     arguments = parser.parse_args()
     if arguments.iterations < 1 or arguments.warmup < 0:
         parser.error("--iterations must be at least 1, and --warmup at least 0")
+    if arguments.dither and not arguments.outer_step:
+        parser.error("--dither needs --outer-step, since the PyTorch operations have only the gate")
     return arguments
 
 
@@ -178,7 +181,7 @@ def main() -> None:
     first_theta = 0.027 * torch.randn(arguments.elements)
     torch.manual_seed(1 + dist.get_rank())
     first_local = first_theta - 2.2e-6 * torch.randn(arguments.elements)
-    settings: Settings = {"threads": arguments.threads}
+    settings: Settings = {"threads": arguments.threads, "dither": arguments.dither}
     if arguments.codec:
         settings["codec"] = arguments.codec
     measure = time_optimizer if arguments.outer_step else time_rounds

@@ -125,7 +125,7 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
                                       .lr = rule->lr,
                                       .mu = rule->mu,
                                       .dither = rule->dither,
-                                      .first_counter = pl_first_counter(gpu->queue.rank)};
+                                      .first_counter = rule->first_counter};
     gpu->keys = &on_device->keys;
     gpu->first_bad = &on_device->first_bad;
 }

@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="the folder for checkpoints")
     parser.add_argument("--rounds", type=int, default=20, help="the round to stop after")
     parser.add_argument("--timeout", type=float, default=600, help="seconds to wait for a site")
+    parser.add_argument("--dither", type=float, default=0, help="above 0, the dithered rule")
     arguments = parser.parse_args()
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=arguments.timeout))
@@ -63,7 +64,9 @@ def main() -> None:
 
     model, teacher = make_models()
     inner = torch.optim.AdamW(model.parameters(), lr=3e-6)
-    outer = OuterOptimizer(model.named_parameters(), timeout=arguments.timeout)
+    outer = OuterOptimizer(
+        model.named_parameters(), dither=arguments.dither, timeout=arguments.timeout
+    )
 
     folder = arguments.run / f"rank-{rank}"
     folder.mkdir(parents=True, exist_ok=True)

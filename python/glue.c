@@ -20,6 +20,10 @@ void pulse_python_set_names_hash(pulse_comm *comm, uint64_t hash) {
     comm->allreduce->names_hash = hash;
 }
 
+void pulse_python_replay_as(pulse_comm *comm, int rank) {
+    comm->allreduce->pipeline.replayed_rank = rank;
+}
+
 void pulse_python_set_interrupt_check(pulse_python_interrupt_check check) {
     pl_swap_interrupt_source((pl_interrupt_source){check});
 }

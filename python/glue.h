@@ -16,6 +16,9 @@ PULSE_API pulse_status pulse_python_refuse(pulse_comm *comm, const char *message
 /* Later rounds fail with PULSE_ERROR_MISMATCH unless all ranks have set the same. */
 PULSE_API void pulse_python_set_names_hash(pulse_comm *comm, uint64_t hash);
 
+/* Makes a communicator of one rank select the entries that `rank` of a larger one would. */
+PULSE_API void pulse_python_replay_as(pulse_comm *comm, int rank);
+
 typedef bool (*pulse_python_interrupt_check)(void *unused);
 
 /* Until it is called with NULL, waits on this thread give up once `check` returns true. */

@@ -152,7 +152,8 @@ static void conserve_alone(member *self) {
             EXPECT_OK(pulse_allreduce(t.grad, t.out, t.theta, t.residual, t.count, PULSE_SUM,
                                       self->comm));
             for (size_t i = 0; i < t.count; i++)
-                EXPECT(plan.config.dither != 0 ? t.residual[i] == before[i] - t.out[i] : (double)t.out[i] + t.residual[i] == before[i]);
+                EXPECT(plan.config.dither != 0 ? t.residual[i] == before[i] - t.out[i]
+                                               : (double)t.out[i] + t.residual[i] == before[i]);
         }
         free_trainer(&t);
     }

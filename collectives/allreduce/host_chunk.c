@@ -154,7 +154,7 @@ static bool select_entries(job *work, pl_sparse *entries) {
         if (spec->rule.dither)
             entries->count +=
                 kernels->dither(&spec->rule, iter.arrays, iter.words,
-                                pl_first_counter(spec->plan.rank) + (uint32_t)iter.offset,
+                                spec->rule.first_counter + (uint32_t)iter.offset,
                                 work->result->quanta + iter.word, mask, values, &in_range);
         else
             entries->count +=

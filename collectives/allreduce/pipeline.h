@@ -18,6 +18,7 @@ typedef struct pl_pipeline {
     pl_limits limits;
     pl_metadata metadata; /* its totals belong to the current round */
     pl_buffer spans;      /* the arrays of `packets` */
+    int replayed_rank;    /* when Python replays a round alone, the rank that it had; else 0 */
     pl_history history;
     pl_coding_costs costs;
     /* Tests set this, to mix codings whatever the link's speed. It takes effect if above 0. */

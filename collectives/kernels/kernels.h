@@ -61,6 +61,7 @@ typedef struct pl_rule {
     bool add_own;   /* the sums lack this rank's entries, which commit adds */
     bool stream;    /* `out` is too large to be worth caching */
     uint8_t dither; /* a pl_dither_code; if it is not 0, the dithered rule replaces the gate */
+    uint32_t first_counter; /* this rank's, for the dithered rule's phases */
 } pl_rule;
 
 /* How a packet's values are predicted from the weights. See docs/packet-format.md. */

@@ -3,7 +3,7 @@
 `pulseloco.torch` is for PyTorch, `pulseloco.sync` for patches, `Communicator` for NumPy and MPI.
 """
 
-from pulseloco._communicator import Communicator, Round, Settings, Stats
+from pulseloco._communicator import Communicator, Round, Stats
 from pulseloco._errors import (
     AbortedError,
     ArgumentError,
@@ -24,6 +24,7 @@ from pulseloco._errors import (
     WrongBaseError,
 )
 from pulseloco._native import core as _core
+from pulseloco._settings import Settings
 
 __version__: str = _core.pulse_version().decode()
 

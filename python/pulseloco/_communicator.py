@@ -5,32 +5,25 @@ import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from typing_extensions import Unpack
 
 from pulseloco import _buffers, _connection, _native, _signals
 from pulseloco._errors import AbortedError, ArgumentError, MismatchError, PulseError, StateError
 from pulseloco._native import core
+from pulseloco._settings import (
+    ALGORITHMS,
+    CHANGEABLE,
+    Adjustable,
+    Settings,
+    changeable_in,
+    choose,
+    make_config,
+)
 
-CODECS = ("small", "fast", "auto")
-ALGORITHMS = ("auto", "allgather", "split")
 OPS = ("mean", "sum")
 Op = Literal["mean", "sum"]
-
-
-class Settings(TypedDict, total=False):
-    """Keyword arguments for making a communicator. The first five must match on all ranks."""
-
-    mantissa_bits: int
-    gate_scale: float
-    dither: float
-    codec: Literal["auto", "small", "fast"]
-    algorithm: Literal["auto", "allgather", "split"]
-    threads: int
-    timeout: float | timedelta | None
-    workspace_limit: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,42 +53,6 @@ class Stats:
     @property
     def density(self) -> float:
         return self.entries_sent / max(self.elements, 1)
-
-
-def _choose(name: str, value: object, choices: tuple[str, ...]) -> int:
-    if value not in choices:
-        raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
-    return choices.index(value)
-
-
-def _milliseconds(timeout: float | timedelta | None) -> int:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if seconds is not None and not 0 < seconds < 2**31:
-        raise ArgumentError(f"timeout is {timeout}; give seconds above 0, or None for no limit")
-    return 0 if seconds is None else max(round(1000 * seconds), 1)
-
-
-def make_config(settings: Settings) -> _native.Config:
-    for name, value in settings.items():
-        if name not in Settings.__annotations__:
-            raise TypeError(
-                f"{name} is not one of the settings: {', '.join(Settings.__annotations__)}"
-            )
-        # ctypes would silently wrap a number that is too large.
-        bits = 63 if name == "workspace_limit" else 31
-        if name != "timeout" and isinstance(value, int | float) and not 0 <= value < 2**bits:
-            raise ArgumentError(f"{name} is {value}, which is out of range")
-    return _native.Config(
-        size=ctypes.sizeof(_native.Config),
-        mantissa_bits=settings.get("mantissa_bits", 23),
-        gate_scale=settings.get("gate_scale", 1),
-        codec=_choose("codec", settings.get("codec", "auto"), CODECS),
-        algorithm=_choose("algorithm", settings.get("algorithm", "auto"), ALGORITHMS),
-        threads=settings.get("threads", 0),
-        timeout_ms=_milliseconds(settings.get("timeout", 1800)),
-        workspace_limit=settings.get("workspace_limit", 0),
-        dither=settings.get("dither", 0),
-    )
 
 
 class Round:
@@ -238,12 +195,14 @@ def _make_alone(config: _native.Config) -> ctypes.c_void_p:
     return handle
 
 
-class Communicator:
+class Communicator(Adjustable):
     """Runs the C library's rounds on float32 arrays or tensors, without copying them.
 
     Make one with `from_mpi` or `alone`. Every buffer argument may also be a list, for one round
     over many tensors.
     """
+
+    _writable = ("rank", "size")
 
     def __init__(
         self,
@@ -259,6 +218,21 @@ class Communicator:
         self._finalizer = _connection.finalize(self, self._connection.close_without_waiting)
         self.rank: int = core.pulse_comm_rank(handle)
         self.size: int = core.pulse_comm_size(handle)
+        self._settings = self._applied = changeable_in(self._config())
+
+    def _config(self) -> _native.Config:
+        config = _native.Config(size=ctypes.sizeof(_native.Config))
+        core.pulse_comm_get_config(self._handle, ctypes.byref(config))
+        return config
+
+    def _apply_settings(self) -> None:
+        if self._settings == self._applied:
+            return
+        config, wanted = self._config(), make_config(self._settings)
+        for name in CHANGEABLE:
+            setattr(config, name, getattr(wanted, name))
+        self._connection.call(core.pulse_comm_set_config, self._handle, ctypes.byref(config))
+        self._applied = self._settings
 
     @classmethod
     @_signals.deferred
@@ -314,9 +288,9 @@ class Communicator:
         A single rank shares no socket with the parent, and needs only threads of its own.
         """
         if self._connection.is_inherited and self.size == 1:
-            config = _native.Config(size=ctypes.sizeof(_native.Config))
-            core.pulse_comm_get_config(self._handle, ctypes.byref(config))
-            Communicator.__init__(self, _make_alone(config))
+            settings = self._settings
+            Communicator.__init__(self, _make_alone(self._config()))
+            self._settings = settings
         self._connection.require_this_process()
 
     @property
@@ -357,6 +331,7 @@ class Communicator:
     ) -> Round:
         written = columns if call == "outer_step" else ("out", "residual")
         with self._failing_together():
+            self._apply_settings()
             rows = _tabulate(columns, written, names)
             buffers = [buffer for row in rows for buffer in row if buffer]
             gpu = _buffers.common_gpu(buffers)
@@ -400,7 +375,7 @@ class Communicator:
             "residual": residual,
         }
         with self._failing_together():
-            scalars = (_choose("op", op, OPS),)
+            scalars = (choose("op", op, OPS),)
         return self._begin("allreduce", scalars, columns, names)
 
     @_signals.deferred

@@ -147,6 +147,7 @@ CORE_FUNCTIONS = {
     "round_abort": "p",
     "python_refuse": "ps",
     "python_set_names_hash": "pu:",
+    "python_replay_as": "pi:",
     "python_set_interrupt_check": "p:",
     "python_wait_briefly": "pp",
     "python_request_abort": "p:",

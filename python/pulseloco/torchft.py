@@ -16,6 +16,7 @@ from pulseloco._errors import (
     PulseError,
     RangeError,
 )
+from pulseloco._settings import Adjustable
 from pulseloco.torch import _state
 from pulseloco.torch._optimizer import NamedParameters, OuterOptimizer
 
@@ -38,13 +39,15 @@ class _Progress:
     parameters: _state.Tensors
 
 
-class ManagedOuterOptimizer:
+class ManagedOuterOptimizer(Adjustable):
     """Takes the place of torchft's DiLoCo. `group` is the process group that the manager was given.
 
     The other arguments go to an OuterOptimizer, which is kept as `optimizer`. `timeout` is by
     default the shorter of the manager's and the group's. The manager must have
     `use_async_quorum=False`, as for torchft's own DiLoCo.
     """
+
+    _writable = ("optimizer",)
 
     def __init__(
         self, manager: Any, group: Any, named_parameters: NamedParameters, **options: Any
@@ -66,6 +69,12 @@ class ManagedOuterOptimizer:
         manager.register_state_dict_fn(
             "pulseloco", self._received.update, lambda: self.optimizer._shared_state()
         )
+
+    def _get_setting(self, name: str) -> object:
+        return getattr(self.optimizer, name)
+
+    def _set_setting(self, name: str, value: Any) -> None:
+        setattr(self.optimizer, name, value)
 
     @_signals.deferred
     def step(self) -> bool:

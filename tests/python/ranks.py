@@ -81,6 +81,23 @@ def gate(s, theta):
     return torch.where((theta - s).bfloat16() != theta.bfloat16(), s, 0)
 
 
+def _mix(x):
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def dithered(s, theta, dither, rank):
+    """For updates that are far below 2^23 quanta."""
+    count = theta.numel()
+    blocks = torch.nn.functional.pad(theta.reshape(-1), (0, -count % 64)).view(-1, 64)
+    exponents = blocks.abs().amax(1).frexp().exponent.repeat_interleave(64)[:count]
+    quanta = torch.ldexp(torch.full((count,), dither / 256), exponents).view(theta.shape)
+    hashed = _mix(np.arange(count, dtype=np.uint32) + _mix(np.array([rank + 1], np.uint32)))
+    phases = torch.from_numpy((hashed >> 8 | 1).astype(np.float32) / 2**24).view(theta.shape)
+    return (s / quanta + phases).floor() * quanta
+
+
 def _fma(a, x, y):
     """With 64 bits of mantissa, which leaves rounding twice all but impossible."""
     wide = np.longdouble(np.float32(a)) * x.numpy().astype(np.longdouble) + y.numpy()
@@ -94,13 +111,17 @@ class Definition:
         self.theta = theta.detach().to("cpu", copy=True)
         self.momentum = torch.zeros_like(self.theta)
         self.residuals = {}
+        self.dither = 0
 
     def reduce(self, grads):
         total = torch.zeros_like(self.theta)
-        for trainer, grad in grads.items():
+        for rank, (trainer, grad) in enumerate(grads.items()):
             s = grad + self.residuals.get(trainer, 0)
-            self.residuals[trainer] = s - gate(s, self.theta)
-            total += gate(s, self.theta)
+            sent = (
+                dithered(s, self.theta, self.dither, rank) if self.dither else gate(s, self.theta)
+            )
+            self.residuals[trainer] = s - sent
+            total += sent
         return total / len(grads)
 
     def step(self, weights):

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from pulseloco import _communicator, _errors, _native, _weights
+from pulseloco import _communicator, _errors, _native, _settings, _weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -164,8 +164,8 @@ def test_constants(expect_in_c):
         "PULSE_F32_AS_BF16": _weights.F32_AS_BF16,
     }
     for prefix, names in (
-        ("PULSE_CODEC_", _communicator.CODECS),
-        ("PULSE_ALGORITHM_", _communicator.ALGORITHMS),
+        ("PULSE_CODEC_", _settings.CODECS),
+        ("PULSE_ALGORITHM_", _settings.ALGORITHMS),
         ("PULSE_", _communicator.OPS),
     ):
         expected |= {prefix + name.upper(): number for number, name in enumerate(names)}

@@ -40,6 +40,7 @@ class Trainer:
 
     def define(self, turn, trainers):
         for ideal in self.ideal.values():
+            ideal.dither = self.outer.dither
             ideal.step(
                 {who: ideal.theta - noise(100 * turn + who, ideal.theta.shape) for who in trainers}
             )
@@ -86,6 +87,34 @@ def exact_across_a_resume(rank, _):
 
 def test_exact_across_a_resume():
     run(exact_across_a_resume, 3)
+
+
+def change_the_rule(rank, _):
+    trainer = Trainer(rank, dither=1)
+    outer, densities = trainer.outer, []
+    for turn, dither in enumerate([1, 1 / 16, 0, 4]):
+        outer.dither = dither
+        trainer.run(turn, range(2))
+        densities.append(outer.stats.density)
+    assert densities[0] < 0.01 and densities[1] > 0.05
+    for name, value, error, words in [
+        ("dither", 2, pulseloco.MismatchError, "dither differs"),
+        ("dither", 3, pulseloco.ArgumentError, "power of two"),
+        ("gate_scale", 2, pulseloco.ArgumentError, "dither is 4 and gate_scale is 2"),
+    ]:
+        before = getattr(outer, name)
+        setattr(outer, name, value if rank else before)
+        with pytest.raises(error, match=words):
+            outer.step()
+        setattr(outer, name, before)
+    trainer.run(4, range(2))
+    for name in "timeout", "ditter":
+        with pytest.warns(UserWarning, match=f"setting {name} .* has no effect"):
+            setattr(outer, name, 1)
+
+
+def test_the_rule_may_change_between_steps():
+    run(change_the_rule, 2)
 
 
 def without_tags(rank, _):
@@ -175,14 +204,14 @@ class Mortal:
                 time.sleep(10)
             kind = message[self.KIND_AT - self.VOTE_SIZE]
             if kind == self.YES and peer not in Mortal.fate:
-                message[:12].view(torch.int32).sub_(self.VOTE_SIZE)
+                message[:12].numpy().view("i4")[:] -= self.VOTE_SIZE
         return self.group.send(tensors, peer, tag)
 
 
-def survive(rank, folder, reaches):
+def survive(rank, folder, reaches, dither=0):
     send = _streams.Streams._send
     _streams.Streams._send = lambda self, group, peer: send(self, Mortal(group), peer)
-    trainer = Trainer(rank, algorithm="allgather", timeout=10)
+    trainer = Trainer(rank, algorithm="allgather", timeout=10, dither=dither)
     trainer.run(0, range(3))
     if rank == 2:
         Mortal.fate = reaches
@@ -211,7 +240,12 @@ def killed_in_the_vote(rank, folder):
     survive(rank, folder, (1,))
 
 
-@pytest.mark.parametrize("body", [killed_mid_round, killed_in_the_vote])
+def killed_in_a_dithered_vote(rank, folder):
+    """Rank 1 replays the round alone, and must use its own phases for that."""
+    survive(rank, folder, (0,), dither=0.25)
+
+
+@pytest.mark.parametrize("body", [killed_mid_round, killed_in_the_vote, killed_in_a_dithered_vote])
 def test_survivors_lose_nothing(body):
     run(body, 3, killed=[2])
 

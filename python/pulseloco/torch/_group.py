@@ -21,8 +21,9 @@ import torch.distributed as dist
 from typing_extensions import Unpack
 
 from pulseloco import _connection, _native, _signals
-from pulseloco._communicator import Communicator, Settings, make_config
+from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
+from pulseloco._settings import Settings, make_config
 from pulseloco.torch import _nccl, _streams
 from pulseloco.torch._streams import FOR_EVER
 

@@ -10,8 +10,10 @@ import torch
 from typing_extensions import Unpack
 
 from pulseloco import _signals, sync
-from pulseloco._communicator import Communicator, Round, Settings, Stats, make_config
+from pulseloco._communicator import Communicator, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
+from pulseloco._native import core
+from pulseloco._settings import Adjustable, Settings, make_config
 from pulseloco.torch import _group, _state
 from pulseloco.torch._state import Tensors, local
 
@@ -63,13 +65,15 @@ def _gather(comm: Communicator, own: _Status) -> list[_Status]:
     return [_Status(*row) for row in _STATUS_BYTES.iter_unpack(table.astype(np.uint8).tobytes())]
 
 
-class OuterOptimizer:
+class OuterOptimizer(Adjustable):
     """PULSELoCo's outer step. Make it before training, and call `step` after every few inner steps.
 
     All ranks must start from the same weights, or call `regroup(group)` first. Frozen parameters
     are left out. With `offload`, θ, the momentum and the residual stay in host memory. The other
     keyword arguments are those of `Settings`.
     """
+
+    _writable = ("lr", "momentum", "steps", "stats")
 
     def __init__(
         self,
@@ -111,6 +115,7 @@ class OuterOptimizer:
         self._mark = 0
         self._committed_mark = 0
         self._attempted_mark = 0
+        self._attempted_as = 0, settings  # the rank and the settings of that attempt
 
     @property
     def theta(self) -> Mapping[str, torch.Tensor]:
@@ -157,7 +162,9 @@ class OuterOptimizer:
         The parameters must not change until the round ends. To train meanwhile, use a `Reducer`.
         """
         self._require_idle()
-        pending, copies = self._begin_on(self._connect(), self._theta, self._momentum)
+        comm = self._connect()
+        comm._settings = self._settings
+        pending, copies = self._begin_on(comm, self._theta, self._momentum)
 
         def finish(stats: Stats) -> None:
             self.steps += 1
@@ -166,12 +173,12 @@ class OuterOptimizer:
             _state.write_back(*copies)
 
         pending._after.append(finish)
-        self._attempted_mark = self._mark
+        self._attempted_mark, self._attempted_as = self._mark, (comm.rank, self._settings)
         return pending
 
     @_signals.deferred
     def step(self) -> Stats:
-        """Collective. Move θ by the gated mean of θ - local, and set the parameters to it.
+        """Collective. Move θ by the sparse mean of θ - local, and set the parameters to it.
 
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
@@ -230,7 +237,9 @@ class OuterOptimizer:
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
         self.lr, self.momentum = ahead.lr, ahead.momentum
         if others_committed:
-            with Communicator.alone(**self._settings) as alone:
+            rank, settings = self._attempted_as
+            with Communicator.alone(**settings) as alone:
+                core.pulse_python_replay_as(alone._handle, rank)
                 self._begin_on(alone, old_theta, scratch_momentum)[0]._write()
         elif is_stale:
             for residual in self._residual.values():

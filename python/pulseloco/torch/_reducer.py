@@ -7,19 +7,22 @@ import torch
 from typing_extensions import Unpack
 
 from pulseloco import _connection, _signals
-from pulseloco._communicator import Communicator, Op, Round, Settings, Stats, make_config
+from pulseloco._communicator import Communicator, Op, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
+from pulseloco._settings import Adjustable, Settings, make_config
 from pulseloco.torch import _group, _state
 from pulseloco.torch._state import Tensors, local
 
 NamedTensors = Mapping[str, torch.Tensor]
 
 
-class Reducer:
+class Reducer(Adjustable):
     """Replaces `dist.all_reduce` on pseudo-gradients, θ - local, and keeps a residual per name.
 
     The other keyword arguments are those of `Settings`. Checkpoint its state on every rank.
     """
+
+    _writable = ("stats",)
 
     def __init__(self, group: Any = None, *, op: Op = "mean", **settings: Unpack[Settings]) -> None:
         make_config(settings)
@@ -84,6 +87,7 @@ class Reducer:
     def _begin(self, grads: NamedTensors, theta: NamedTensors, *, copy: bool) -> Round:
         index = self._free_communicator(grads)
         comm = self._comms[index]
+        comm._settings = self._settings
         with comm._failing_together():
             ties = _state.ties_of(grads)
             common_names = _state.common_names(ties, among=[*theta, *grads])

@@ -1,0 +1,113 @@
+"""A communicator's settings: as keyword arguments, as attributes, and as the C library's struct."""
+
+import ctypes
+import warnings
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, cast
+
+from pulseloco import _native
+from pulseloco._errors import ArgumentError
+
+CODECS = ("small", "fast", "auto")
+ALGORITHMS = ("auto", "allgather", "split")
+
+
+class Settings(TypedDict, total=False):
+    """Keyword arguments for making a communicator. The first five must match on all ranks."""
+
+    mantissa_bits: int
+    gate_scale: float
+    dither: float
+    codec: Literal["auto", "small", "fast"]
+    algorithm: Literal["auto", "allgather", "split"]
+    threads: int
+    timeout: float | timedelta | None
+    workspace_limit: int
+
+
+def choose(name: str, value: object, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+def _milliseconds(timeout: float | timedelta | None) -> int:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not 0 < seconds < 2**31:
+        raise ArgumentError(f"timeout is {timeout}; give seconds above 0, or None for no limit")
+    return 0 if seconds is None else max(round(1000 * seconds), 1)
+
+
+def make_config(settings: Settings) -> _native.Config:
+    for name, value in settings.items():
+        if name not in Settings.__annotations__:
+            raise TypeError(
+                f"{name} is not one of the settings: {', '.join(Settings.__annotations__)}"
+            )
+        # ctypes would silently wrap a number that is too large.
+        bits = 63 if name == "workspace_limit" else 31
+        if name != "timeout" and isinstance(value, int | float) and not 0 <= value < 2**bits:
+            raise ArgumentError(f"{name} is {value}, which is out of range")
+    return _native.Config(
+        size=ctypes.sizeof(_native.Config),
+        mantissa_bits=settings.get("mantissa_bits", 23),
+        gate_scale=settings.get("gate_scale", 1),
+        codec=choose("codec", settings.get("codec", "auto"), CODECS),
+        algorithm=choose("algorithm", settings.get("algorithm", "auto"), ALGORITHMS),
+        threads=settings.get("threads", 0),
+        timeout_ms=_milliseconds(settings.get("timeout", 1800)),
+        workspace_limit=settings.get("workspace_limit", 0),
+        dither=settings.get("dither", 0),
+    )
+
+
+CHANGEABLE = ("mantissa_bits", "gate_scale", "dither", "codec", "algorithm")
+
+
+def changeable_in(config: _native.Config) -> Settings:
+    found = {name: getattr(config, name) for name in CHANGEABLE}
+    found.update(codec=CODECS[config.codec], algorithm=ALGORITHMS[config.algorithm])
+    return cast(Settings, found)
+
+
+def _attribute(name: str) -> Any:
+    return property(
+        lambda self: self._get_setting(name), lambda self, value: self._set_setting(name, value)
+    )
+
+
+class Adjustable:
+    """Has an attribute for each setting that may change between rounds."""
+
+    _settings: Settings
+    _writable: tuple[str, ...] = ()  # a subclass's own public attributes
+
+    mantissa_bits: int = _attribute("mantissa_bits")
+    gate_scale: float = _attribute("gate_scale")
+    dither: float = _attribute("dither")
+    codec: str = _attribute("codec")
+    algorithm: str = _attribute("algorithm")
+
+    def _get_setting(self, name: str) -> object:
+        return (changeable_in(make_config({})) | self._settings).get(name)
+
+    def _set_setting(self, name: str, value: Any) -> None:
+        change: Any = {name: value}
+        make_config(change)
+        self._settings = self._settings | change
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_ours = (
+            type(self).__module__.partition(".")[0] == "pulseloco"
+        )  # a user's subclass has its own
+        is_known = name in self._writable or name.startswith("_") or hasattr(self, name)
+        if is_ours and not is_known:
+            remedy = (
+                "pass it as a keyword argument"
+                if name in Settings.__annotations__
+                else f"the settings that may change are {', '.join(CHANGEABLE)}"
+            )
+            warnings.warn(
+                f"setting {name} on a {type(self).__name__} has no effect; {remedy}", stacklevel=2
+            )
+        super().__setattr__(name, value)
