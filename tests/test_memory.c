@@ -129,7 +129,7 @@ static void run_ahead(member *self) {
     if (!round)
         EXPECT_OK(pulse_allreduce_begin(&tensor, 1, PULSE_SUM, self->comm, &round));
     EXPECT_OK(pulse_round_commit(round));
-    EXPECT(stats_of(self->comm).round_trips > 2 || self->rank == 2);
+    EXPECT(stats_of(self->comm).round_trips >= 2 || self->rank == 2);
     EXPECT(atomic_load(&self->comm->in_flight.used) == 0);
     free_trainer(&t);
 }

@@ -31,7 +31,7 @@ static const char usage[] =
     "      --algorithm auto|allgather|split  (auto)\n"
     "      --mantissa-bits N         0 to 23 (23)\n"
     "      --gate-scale X            (1)\n"
-    "      --dither X                the dithered rule, with a power of two from 1/256 to 256;\n"
+    "      --dither X                the dithered rule, with a power of two such as 0.25 or 4;\n"
     "                                0 for the gate (0)\n"
     "      --threads N               (this rank's share of the cores)\n"
     "      --fused                   pulse_outer_step, against subtracting, MPI_Allreduce and\n"

@@ -18,7 +18,7 @@ static const char usage[] =
     "                          fine-tuning, and then 3e-4, as in pre-training)\n"
     "  --mantissa-bits N       the gate's (23)\n"
     "  --gate-scale X          the gate's (1)\n"
-    "  --dither X              the dithered rule's, a power of two from 1/256 to 256 (1)\n";
+    "  --dither X              the dithered rule's, a power of two such as 0.25 or 4 (1)\n";
 
 static const struct option known[] = {
     {"pretraining-steps", required_argument, NULL, 'p'},

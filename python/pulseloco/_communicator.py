@@ -14,12 +14,12 @@ from pulseloco._errors import AbortedError, ArgumentError, MismatchError, PulseE
 from pulseloco._native import core
 from pulseloco._settings import (
     ALGORITHMS,
-    CHANGEABLE,
+    RULE,
     Adjustable,
     Settings,
-    changeable_in,
     choose,
     make_config,
+    rule_in,
 )
 
 OPS = ("mean", "sum")
@@ -202,8 +202,6 @@ class Communicator(Adjustable):
     over many tensors.
     """
 
-    _writable = ("rank", "size")
-
     def __init__(
         self,
         handle: ctypes.c_void_p,
@@ -218,7 +216,7 @@ class Communicator(Adjustable):
         self._finalizer = _connection.finalize(self, self._connection.close_without_waiting)
         self.rank: int = core.pulse_comm_rank(handle)
         self.size: int = core.pulse_comm_size(handle)
-        self._settings = self._applied = changeable_in(self._config())
+        self._settings = self._applied = rule_in(self._config())
 
     def _config(self) -> _native.Config:
         config = _native.Config(size=ctypes.sizeof(_native.Config))
@@ -229,7 +227,7 @@ class Communicator(Adjustable):
         if self._settings == self._applied:
             return
         config, wanted = self._config(), make_config(self._settings)
-        for name in CHANGEABLE:
+        for name in RULE:
             setattr(config, name, getattr(wanted, name))
         self._connection.call(core.pulse_comm_set_config, self._handle, ctypes.byref(config))
         self._applied = self._settings
@@ -313,7 +311,8 @@ class Communicator(Adjustable):
             yield
         except Exception as error:
             with contextlib.suppress(PulseError):
-                message = (str(error) or repr(error)).encode(errors="replace")
+                text = (str(error) or repr(error)).removeprefix(f"rank {self.rank}: ")
+                message = text.encode(errors="replace")
                 self._connection.call(core.pulse_python_refuse, self._handle, message)
             raise
 

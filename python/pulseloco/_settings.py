@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, cast
 
@@ -10,10 +11,14 @@ from pulseloco._errors import ArgumentError
 
 CODECS = ("small", "fast", "auto")
 ALGORITHMS = ("auto", "allgather", "split")
+DITHERS = (0, *(2.0**power for power in range(-8, 9)))
 
 
 class Settings(TypedDict, total=False):
-    """Keyword arguments for making a communicator. The first five must match on all ranks."""
+    """Keyword arguments for making a communicator.
+
+    All but `threads`, `timeout` and `workspace_limit` must match on all ranks.
+    """
 
     mantissa_bits: int
     gate_scale: float
@@ -48,6 +53,11 @@ def make_config(settings: Settings) -> _native.Config:
         bits = 63 if name == "workspace_limit" else 31
         if name != "timeout" and isinstance(value, int | float) and not 0 <= value < 2**bits:
             raise ArgumentError(f"{name} is {value}, which is out of range")
+    # Checked here too, since the cast to float32 could turn a wrong value into a right one.
+    if (dither := settings.get("dither", 0)) not in DITHERS:
+        raise ArgumentError(
+            f"dither is {dither!r}; it must be 0, or a power of two from 1/256 to 256"
+        )
     return _native.Config(
         size=ctypes.sizeof(_native.Config),
         mantissa_bits=settings.get("mantissa_bits", 23),
@@ -57,17 +67,19 @@ def make_config(settings: Settings) -> _native.Config:
         threads=settings.get("threads", 0),
         timeout_ms=_milliseconds(settings.get("timeout", 1800)),
         workspace_limit=settings.get("workspace_limit", 0),
-        dither=settings.get("dither", 0),
+        dither=dither,
     )
 
 
-CHANGEABLE = ("mantissa_bits", "gate_scale", "dither", "codec", "algorithm")
+RULE = ("mantissa_bits", "gate_scale", "dither")  # the settings that may change between rounds
 
 
-def changeable_in(config: _native.Config) -> Settings:
-    found = {name: getattr(config, name) for name in CHANGEABLE}
-    found.update(codec=CODECS[config.codec], algorithm=ALGORITHMS[config.algorithm])
-    return cast(Settings, found)
+def rule_in(config: _native.Config) -> Settings:
+    return cast(Settings, {name: getattr(config, name) for name in RULE})
+
+
+def without_rule(settings: Settings) -> Settings:
+    return cast(Settings, {name: value for name, value in settings.items() if name not in RULE})
 
 
 def _attribute(name: str) -> Any:
@@ -79,17 +91,15 @@ def _attribute(name: str) -> Any:
 class Adjustable:
     """Has an attribute for each setting that may change between rounds."""
 
-    _settings: Settings
-    _writable: tuple[str, ...] = ()  # a subclass's own public attributes
+    _settings: Settings = Settings()  # replaced, never changed in place
+    _misnomers: Mapping[str, str] = {}  # what users may set in vain, and what to set in its place
 
     mantissa_bits: int = _attribute("mantissa_bits")
     gate_scale: float = _attribute("gate_scale")
     dither: float = _attribute("dither")
-    codec: str = _attribute("codec")
-    algorithm: str = _attribute("algorithm")
 
     def _get_setting(self, name: str) -> object:
-        return (changeable_in(make_config({})) | self._settings).get(name)
+        return (rule_in(make_config({})) | self._settings).get(name)
 
     def _set_setting(self, name: str, value: Any) -> None:
         change: Any = {name: value}
@@ -97,16 +107,10 @@ class Adjustable:
         self._settings = self._settings | change
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_ours = (
-            type(self).__module__.partition(".")[0] == "pulseloco"
-        )  # a user's subclass has its own
-        is_known = name in self._writable or name.startswith("_") or hasattr(self, name)
-        if is_ours and not is_known:
-            remedy = (
-                "pass it as a keyword argument"
-                if name in Settings.__annotations__
-                else f"the settings that may change are {', '.join(CHANGEABLE)}"
-            )
+        is_ours = type(self).__module__.startswith("pulseloco.")  # a subclass may use any name
+        is_fixed = name in Settings.__annotations__ and name not in RULE
+        if is_ours and (is_fixed or name in self._misnomers):
+            remedy = "pass it as a keyword argument" if is_fixed else f"set {self._misnomers[name]}"
             warnings.warn(
                 f"setting {name} on a {type(self).__name__} has no effect; {remedy}", stacklevel=2
             )

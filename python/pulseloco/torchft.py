@@ -16,7 +16,7 @@ from pulseloco._errors import (
     PulseError,
     RangeError,
 )
-from pulseloco._settings import Adjustable
+from pulseloco._settings import RULE, Adjustable
 from pulseloco.torch import _state
 from pulseloco.torch._optimizer import NamedParameters, OuterOptimizer
 
@@ -47,7 +47,7 @@ class ManagedOuterOptimizer(Adjustable):
     `use_async_quorum=False`, as for torchft's own DiLoCo.
     """
 
-    _writable = ("optimizer",)
+    _misnomers = {"lr": "optimizer.lr", "momentum": "optimizer.momentum"}
 
     def __init__(
         self, manager: Any, group: Any, named_parameters: NamedParameters, **options: Any
@@ -66,9 +66,11 @@ class ManagedOuterOptimizer(Adjustable):
         self._received: dict[str, Any] = {}  # the state that this replica is to be healed with
         self._has_committed = False
         self._quorum_was_interrupted = False
-        manager.register_state_dict_fn(
-            "pulseloco", self._received.update, lambda: self.optimizer._shared_state()
-        )
+        manager.register_state_dict_fn("pulseloco", self._received.update, self._healing_state)
+
+    def _healing_state(self) -> dict[str, Any]:
+        rule = {name: getattr(self, name) for name in RULE}
+        return self.optimizer._shared_state() | {"rule": rule}
 
     def _get_setting(self, name: str) -> object:
         return getattr(self.optimizer, name)
@@ -190,6 +192,8 @@ class ManagedOuterOptimizer(Adjustable):
             key: _state.renamed(state.get(key, {}), own._ties, any_prefix=True)
             for key in ("theta", "momentum", "shards")
         }
+        if own.steps < state["steps"]:
+            own._settings = own._settings | state["rule"]
         if (
             progress is None
             or progress.steps != state["steps"]

@@ -99,8 +99,7 @@ def change_the_rule(rank, _):
     assert densities[0] < 0.01 and densities[1] > 0.05
     for name, value, error, words in [
         ("dither", 2, pulseloco.MismatchError, "dither differs"),
-        ("dither", 3, pulseloco.ArgumentError, "power of two"),
-        ("gate_scale", 2, pulseloco.ArgumentError, "dither is 4 and gate_scale is 2"),
+        ("gate_scale", 2, pulseloco.ArgumentError, "^rank 1: dither is 4 and gate_scale is 2"),
     ]:
         before = getattr(outer, name)
         setattr(outer, name, value if rank else before)
@@ -108,9 +107,27 @@ def change_the_rule(rank, _):
             outer.step()
         setattr(outer, name, before)
     trainer.run(4, range(2))
-    for name in "timeout", "ditter":
+    for value in 3, 1e-50, 1 + 1e-9, "1":
+        with pytest.raises(pulseloco.ArgumentError, match="power of two"):
+            outer.dither = value
+    for name in "timeout", "mu":
         with pytest.warns(UserWarning, match=f"setting {name} .* has no effect"):
             setattr(outer, name, 1)
+    if rank:
+        outer = OuterOptimizer(make_parameters())
+    outer.regroup(None)
+    assert outer.dither == 4 and outer.step().entries_sent < 1000
+
+
+def test_a_subclass_may_have_attributes_with_the_names_of_settings():
+    class Logged(OuterOptimizer):
+        def __init__(self, parameters, gate_scale):
+            self.gate_scale, self.algorithm = gate_scale, "diloco"
+            super().__init__(parameters, gate_scale=gate_scale)
+
+    outer = Logged(make_parameters(), 4)
+    outer.step()
+    assert (outer.gate_scale, outer.algorithm) == (4, "diloco")
 
 
 def test_the_rule_may_change_between_steps():

@@ -13,7 +13,7 @@ from pulseloco import _signals, sync
 from pulseloco._communicator import Communicator, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._native import core
-from pulseloco._settings import Adjustable, Settings, make_config
+from pulseloco._settings import RULE, Adjustable, Settings, make_config, without_rule
 from pulseloco.torch import _group, _state
 from pulseloco.torch._state import Tensors, local
 
@@ -45,9 +45,12 @@ class _Status(NamedTuple):
     committed_mark: int = 0
     lr: float = 0
     momentum: float = 0
+    mantissa_bits: int = 0
+    gate_scale: float = 0
+    dither: float = 0
 
 
-_STATUS_BYTES = struct.Struct("<QQQdd")
+_STATUS_BYTES = struct.Struct("<QQQddQdd")
 
 
 def _random_mark() -> int:
@@ -73,7 +76,7 @@ class OuterOptimizer(Adjustable):
     keyword arguments are those of `Settings`.
     """
 
-    _writable = ("lr", "momentum", "steps", "stats")
+    _misnomers = {"mu": "momentum"}
 
     def __init__(
         self,
@@ -125,7 +128,7 @@ class OuterOptimizer(Adjustable):
     def _connect(self) -> Communicator:
         if self._comm is None:
             self._comm = self._membership.connect(
-                self._parameters.values(), self._group, self._settings
+                self._parameters.values(), self._group, without_rule(self._settings)
             )
         if not self._mark:
             # This takes a round of its own, since a rank must know the mark even if its step fails.
@@ -194,14 +197,16 @@ class OuterOptimizer(Adjustable):
         """Collective over the new group. Continue in it from the state of the rank with most steps.
 
         Ranks that have that state keep all their progress. A rank that is joining gets θ, the
-        momentum and their two rates, and starts from there with a zero residual. Survivors should
+        momentum, their two rates and the rule, and starts with a zero residual. Survivors should
         call this straight after a failed step, and step again only if `steps` has not gone up.
         """
         if self._comm is not None and self._comm._connection.has_round:
             self._comm._connection.abandon_round(hurried=True)
-        comm = self._membership.connect(self._parameters.values(), group, self._settings)
+        settings = without_rule(self._settings)  # which a newcomer has yet to learn
+        comm = self._membership.connect(self._parameters.values(), group, settings)
         try:
-            own = _Status(_random_mark(), self.steps, self._committed_mark, self.lr, self.momentum)
+            rates, rule = (self.lr, self.momentum), (getattr(self, name) for name in RULE)
+            own = _Status(_random_mark(), self.steps, self._committed_mark, *rates, *rule)
             statuses = _gather(comm, own)
             self._catch_up(comm, statuses)
         except BaseException:
@@ -246,6 +251,9 @@ class OuterOptimizer(Adjustable):
                 residual.zero_()
         if is_stale or others_committed:
             self._restart_from_theta()
+        if self.steps < ahead.steps:
+            for name in RULE:
+                setattr(self, name, getattr(ahead, name))
         self.steps = ahead.steps
         self._committed_mark, self._attempted_mark = ahead.committed_mark, 0
 

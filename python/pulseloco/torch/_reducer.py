@@ -22,8 +22,6 @@ class Reducer(Adjustable):
     The other keyword arguments are those of `Settings`. Checkpoint its state on every rank.
     """
 
-    _writable = ("stats",)
-
     def __init__(self, group: Any = None, *, op: Op = "mean", **settings: Unpack[Settings]) -> None:
         make_config(settings)
         self.stats: Stats | None = None
