@@ -117,8 +117,8 @@ typedef enum pulse_log_level {
  * the communicator. */
 typedef void (*pulse_log_fn)(void *context, pulse_log_level level, const char *line);
 
-/* Start from PULSE_CONFIG_INIT. The first four settings and `dither` must be equal on all ranks,
- * except that PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
+/* Start from PULSE_CONFIG_INIT. mantissa_bits, gate_scale, codec, algorithm and dither must be
+ * equal on all ranks, except that PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
 typedef struct pulse_config {
     size_t size; /* set by PULSE_CONFIG_INIT, so that the struct can grow */
 
@@ -332,6 +332,22 @@ PULSE_API pulse_status pulse_allreduce_begin(const pulse_allreduce_tensor *tenso
 PULSE_API pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *tensors,
                                               size_t tensor_count, float lr, float mu,
                                               pulse_comm *comm, pulse_round **round);
+
+/* Collective. Like pulse_outer_step_begin, but training may go on in `local` until commit, and no
+ * copy of it is made. theta, momentum and residual stay frozen.
+ *
+ *     this call:          residual = s = (theta - local) + residual;   local = theta - s
+ *     commit:             the outer step;   local = theta + what training has added to it since
+ *     failure or abort:   residual = s - (theta - (theta - s)), and local stays as it is
+ *
+ * So a round that is not committed loses nothing: its updates are in local, for the next step. If
+ * this rank's arguments or values are refused, nothing is written.
+ *
+ * If a tensor's local is NULL, its residual must already be s. It then takes the outer step and no
+ * more, which suits local weights that are kept in another type or place. */
+PULSE_API pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *tensors,
+                                                size_t tensor_count, float lr, float mu,
+                                                pulse_comm *comm, pulse_round **round);
 
 /* Advances the round, and sets *done once its communication has succeeded or failed. It does not
  * wait for other ranks, unless the transport itself blocks and allows no background thread. */

@@ -97,6 +97,12 @@ PULSE_API pulse_status pulse_cuda_outer_step_begin(const pulse_outer_step_tensor
                                                    pulse_comm *comm, pulse_round **round,
                                                    cudaStream_t stream);
 
+/* This waits for `stream`, unless every local is NULL. Training may then go on in `stream`. */
+PULSE_API pulse_status pulse_cuda_outer_step_overlap(const pulse_outer_step_tensor *tensors,
+                                                     size_t tensor_count, float lr, float mu,
+                                                     pulse_comm *comm, pulse_round **round,
+                                                     cudaStream_t stream);
+
 /* Makes a pulse_sync whose tensors are on the current device, aligned to their elements. Every call
  * of pulseloco_sync.h then takes such tensors, runs after the work that is already in `stream`, and
  * is complete when it returns. Patches stay in host memory, and have the same bytes as the host

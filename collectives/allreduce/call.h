@@ -10,6 +10,7 @@ typedef struct pl_call {
     bool is_step;     /* `list` has pulse_outer_step_tensor, not pulse_allreduce_tensor */
     bool is_list;     /* error messages give the tensor's index */
     bool lacks_round; /* a nonblocking call was given NULL for `round` */
+    bool overlaps;    /* training goes on in `local`, which may be NULL, during this step */
     const void *list;
     size_t count;
     pulse_op op;
@@ -37,8 +38,16 @@ static inline pl_call pl_step_call(const pulse_outer_step_tensor *tensors, size_
                      .mu = mu};
 }
 
+static inline pl_call pl_overlapped(pl_call call) {
+    call.overlaps = true;
+    return call;
+}
+
 typedef struct pl_tensor {
     pl_arrays arrays;
+    /* In an overlapped step, the caller's local weights, or NULL. The round's own input is then
+     * theta, which makes s the residual. */
+    float *local;
     size_t first; /* the index of its first element, with all tensors laid out in a row */
     size_t count;
 } pl_tensor;
@@ -46,7 +55,7 @@ typedef struct pl_tensor {
 typedef struct pl_tensors {
     pl_form form;
     bool is_list;
-    const pl_tensor *items;
+    pl_tensor *items;
     size_t count;
     size_t elements;
     size_t extent; /* the length of that row, which is `elements` plus any gaps */

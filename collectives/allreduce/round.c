@@ -56,6 +56,34 @@ static pl_progress drive(pulse_round *round, bool wait) {
     return progress;
 }
 
+/* Starts an overlapped step, after which the round reads and writes no local weights. */
+static void take_gradient(pulse_round *round, pl_error *error) {
+    pl_backend *backend = round->comm->allreduce->pipeline.backend;
+    pl_tensors *tensors = &round->comm->allreduce->pipeline.round.tensors;
+    bool has_local = false;
+    for (size_t i = 0; i < tensors->count; i++)
+        has_local |= tensors->items[i].local != NULL;
+    round->holds_gradient = has_local && backend->overlap_pass(backend, PL_CHECK_RANGE, error) &&
+                            backend->overlap_pass(backend, PL_TAKE_GRADIENT, error);
+    for (size_t i = 0; i < tensors->count; i++)
+        tensors->items[i].arrays.input = tensors->items[i].arrays.theta;
+}
+
+/* Ends an overlapped step that will not be committed, so that a later step counts nothing twice. */
+static void return_gradient(pulse_round *round) {
+    if (!round->holds_gradient)
+        return;
+    round->holds_gradient = false;
+    pl_backend *backend = round->comm->allreduce->pipeline.backend;
+    fenv_t modes = enter_default_modes();
+    pl_error error = {0};
+    if (!backend->overlap_pass(backend, PL_RETURN_GRADIENT, &error)) {
+        round->comm->channel.error = error;
+        round->comm->channel.broken = true;
+    }
+    fesetenv(&modes);
+}
+
 static void advance(pulse_round *round, bool wait) {
     if (round->comm->round_state != PL_COMMUNICATING)
         return;
@@ -67,6 +95,7 @@ static void advance(pulse_round *round, bool wait) {
     } else if (progress == PL_STOPPED) {
         comm->round_state = PL_FAILED;
         pl_agree_on_round_number(comm);
+        return_gradient(round);
         /* Free what this round allocated, so that it does not make a smaller round fail too. */
         if (comm->channel.error.status == PULSE_ERROR_MEMORY)
             pl_allreduce_release(comm->allreduce);
@@ -93,6 +122,8 @@ static void accept_call(pulse_comm *comm, const pl_call *call) {
     /* Buffers that were sized for another round would count against the limit, and be of no use. */
     if (comm->config.workspace_limit && tensors->elements != last_elements)
         pl_allreduce_release_buffers(state);
+    if (error->status == PULSE_OK && call->overlaps)
+        take_gradient(&state->round, error);
 }
 
 static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
@@ -170,6 +201,12 @@ pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *tensors, size
     return pl_begin_round(comm, pl_step_call(tensors, tensor_count, true, lr, mu), round);
 }
 
+pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *tensors, size_t tensor_count,
+                                      float lr, float mu, pulse_comm *comm, pulse_round **round) {
+    return pl_begin_round(comm, pl_overlapped(pl_step_call(tensors, tensor_count, true, lr, mu)),
+                          round);
+}
+
 static pulse_status check_open(const pulse_round *round) {
     if (!round)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "round is NULL");
@@ -200,6 +237,17 @@ pulse_status pulse_round_wait(pulse_round *round) {
     return test_or_wait(round, true);
 }
 
+static bool write_results(pulse_round *round, double *squares, pl_error *error) {
+    pl_backend *backend = round->comm->allreduce->pipeline.backend;
+    if (!round->holds_gradient)
+        return backend->commit(backend, squares, error);
+    if (!backend->overlap_pass(backend, PL_MEASURE_PROGRESS, error))
+        return false;
+    round->holds_gradient = false;
+    return backend->commit(backend, squares, error) &&
+           backend->overlap_pass(backend, PL_ADD_PROGRESS, error);
+}
+
 pulse_status pulse_round_commit(pulse_round *round) {
     pulse_status status = test_or_wait(round, true);
     if (status != PULSE_OK)
@@ -211,8 +259,7 @@ pulse_status pulse_round_commit(pulse_round *round) {
     pl_error error = {0};
     /* Disable interrupts, which would leave the results half written. */
     pl_interrupt_source source = pl_swap_interrupt_source((pl_interrupt_source){0});
-    pl_backend *backend = comm->allreduce->pipeline.backend;
-    bool written = backend->commit(backend, &squares, &error);
+    bool written = write_results(round, &squares, &error);
     pl_swap_interrupt_source(source);
     if (written) {
         comm->allreduce->stats.residual_norm = sqrt(squares);
@@ -224,6 +271,7 @@ pulse_status pulse_round_commit(pulse_round *round) {
         comm->channel.error = error;
         comm->channel.broken = true;
         comm->round_state = PL_FAILED;
+        return_gradient(round);
     }
     fesetenv(&modes);
     return pl_report(&error);
@@ -236,12 +284,12 @@ pulse_status pulse_round_abort(pulse_round *round) {
     if (status != PULSE_OK)
         return status;
     pulse_comm *comm = round->comm;
+    bool had_failed = comm->round_state == PL_FAILED;
     if (comm->round_state == PL_COMMUNICATING) {
         atomic_store(&comm->allreduce->pipeline.abort_asked, true);
         advance(round, true);
-        if (comm->channel.broken)
-            status = pl_report(&comm->channel.error);
     }
+    return_gradient(round);
     comm->round_state = PL_IDLE;
-    return status;
+    return comm->channel.broken && !had_failed ? pl_report(&comm->channel.error) : PULSE_OK;
 }

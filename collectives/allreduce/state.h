@@ -8,6 +8,7 @@
 /* The handle of the communicator's one round, whose state is comm->round_state. */
 struct pulse_round {
     pulse_comm *comm;
+    bool holds_gradient; /* an overlapped step has moved the pseudo-gradient into the residual */
     /* While a background thread runs the pipeline, the caller's thread may use only the atomic
      * fields of the round and the pipeline to reach it. */
     bool in_background;

@@ -5,6 +5,7 @@
 #include "kernels/commit.cuh"
 #include "kernels/gate.cuh"
 #include "kernels/modelled.cuh"
+#include "kernels/overlap.cuh"
 #include "kernels/patching.cuh"
 
 #define FUNCTION_OF(number, function, args) (const void *)(function),

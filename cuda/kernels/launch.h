@@ -197,6 +197,16 @@ typedef struct pl_commit_args {
     double *squares;      /* for each block */
 } pl_commit_args;
 
+typedef struct pl_overlap_args {
+    uint32_t pass; /* a pl_overlap_pass */
+    const float *theta;
+    float *local;
+    float *residual;
+    uint64_t first; /* the tensor's first element, numbered across all tensors */
+    uint64_t count;
+    unsigned long long *first_bad;
+} pl_overlap_args;
+
 typedef struct pl_packet_args {
     pl_geometry geometry;
     pl_item *items;
@@ -246,6 +256,7 @@ typedef struct pl_sync_args {
     X(PL_NUMBER_KERNEL, number_kernel, pl_model_args)                                              \
     X(PL_SCATTER_KERNEL, scatter_kernel, pl_model_args)                                            \
     X(PL_RESOLVE_KERNEL, resolve_kernel, pl_model_args)                                            \
+    X(PL_OVERLAP_KERNEL, overlap_kernel, pl_overlap_args)                                          \
     X(PL_COPY_KERNEL, copy_kernel, pl_sync_args)                                                   \
     X(PL_TILE_HASH_KERNEL, tile_hash_kernel, pl_sync_args)                                         \
     X(PL_HISTOGRAM_KERNEL, histogram_kernel, pl_sync_args)                                         \
