@@ -328,10 +328,11 @@ class Communicator(Adjustable):
     def _begin(
         self, call: str, scalars: tuple[Any, ...], columns: dict[str, Any], names: Sequence[str]
     ) -> Round:
-        written = columns if call == "outer_step" else ("out", "residual")
+        written = ("out", "residual") if call == "allreduce_begin" else columns
+        optional = {"allreduce_begin": ("theta", "residual"), "outer_step_overlap": ("local",)}
         with self._failing_together():
             self._apply_settings()
-            rows = _tabulate(columns, written, names)
+            rows = _tabulate(columns, written, optional.get(call, ()), names)
             buffers = [buffer for row in rows for buffer in row if buffer]
             gpu = _buffers.common_gpu(buffers)
             if gpu is not None and not self._has_allocator:
@@ -345,9 +346,9 @@ class Communicator(Adjustable):
         handle = ctypes.c_void_p()
         arguments = (table, len(table), *scalars, self._handle, ctypes.byref(handle))
         if gpu is None:
-            begin = getattr(core, f"pulse_{call}_begin")
+            begin = getattr(core, f"pulse_{call}")
         else:
-            begin = getattr(_native.cuda(), f"pulse_cuda_{call}_begin")
+            begin = getattr(_native.cuda(), f"pulse_cuda_{call}")
             arguments += (_buffers.current_stream(gpu),)
         self._connection.begin_round(begin, arguments, handle, buffers)
         return Round(self, handle, names)
@@ -375,7 +376,7 @@ class Communicator(Adjustable):
         }
         with self._failing_together():
             scalars = (choose("op", op, OPS),)
-        return self._begin("allreduce", scalars, columns, names)
+        return self._begin("allreduce_begin", scalars, columns, names)
 
     @_signals.deferred
     def begin_outer_step(
@@ -388,10 +389,15 @@ class Communicator(Adjustable):
         lr: float = 0.7,
         mu: float = 0.9,
         names: Sequence[str] = (),
+        overlap: bool = False,
     ) -> Round:
-        """Collective. Begin `outer_step`. No buffer may be written until the round ends."""
+        """Collective. Begin `outer_step`. No buffer may be written until the round ends.
+
+        With `overlap` this is pulse_outer_step_overlap, and training may go on in `local`.
+        """
         columns = {"theta": theta, "local": local, "momentum": momentum, "residual": residual}
-        return self._begin("outer_step", (float(lr), float(mu)), columns, names)
+        call = "outer_step_overlap" if overlap else "outer_step_begin"
+        return self._begin(call, (float(lr), float(mu)), columns, names)
 
     @_signals.deferred
     def allreduce(
@@ -425,7 +431,7 @@ class Communicator(Adjustable):
 
 
 def _tabulate(
-    columns: dict[str, Any], written: Any, names: Sequence[str]
+    columns: dict[str, Any], written: Any, optional: Sequence[str], names: Sequence[str]
 ) -> list[list[_buffers.Buffer | None]]:
     """Check the arguments, and return a row of four buffers for each tensor."""
     first, *_ = columns
@@ -439,7 +445,7 @@ def _tabulate(
             name = f"{column}[{index}]" if count > 1 else column
             if names:
                 name = f"{names[index]}.{column}"
-            if value is None and (first != "grad" or column in ("grad", "out")):
+            if value is None and column not in optional:
                 raise ArgumentError(f"{name} is None")
             buffer = (
                 None if value is None else _buffers.view(value, name, written=column in written)

@@ -36,7 +36,7 @@ def choose(name: str, value: object, choices: tuple[str, ...]) -> int:
     return choices.index(value)
 
 
-def _milliseconds(timeout: float | timedelta | None) -> int:
+def milliseconds(timeout: float | timedelta | None) -> int:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if seconds is not None and not 0 < seconds < 2**31:
         raise ArgumentError(f"timeout is {timeout}; give seconds above 0, or None for no limit")
@@ -65,7 +65,7 @@ def make_config(settings: Settings) -> _native.Config:
         codec=choose("codec", settings.get("codec", "auto"), CODECS),
         algorithm=choose("algorithm", settings.get("algorithm", "auto"), ALGORITHMS),
         threads=settings.get("threads", 0),
-        timeout_ms=_milliseconds(settings.get("timeout", 1800)),
+        timeout_ms=milliseconds(settings.get("timeout", 1800)),
         workspace_limit=settings.get("workspace_limit", 0),
         dither=dither,
     )

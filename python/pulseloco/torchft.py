@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from pulseloco import _signals, sync
 from pulseloco._errors import (
@@ -18,7 +19,8 @@ from pulseloco._errors import (
 )
 from pulseloco._settings import RULE, Adjustable
 from pulseloco.torch import _state
-from pulseloco.torch._optimizer import NamedParameters, OuterOptimizer
+from pulseloco.torch._optimizer import OuterOptimizer
+from pulseloco.torch._parameters import NamedParameters
 
 __all__ = ["ManagedOuterOptimizer"]
 
@@ -59,6 +61,10 @@ class ManagedOuterOptimizer(Adjustable):
             raise ArgumentError("the group must be torchft's ProcessGroupGloo or ProcessGroupNCCL")
         if group is not _innermost_wrapper(manager._pg):
             raise ArgumentError("the group must be the one that the Manager was given")
+        if options.get("overlap"):
+            raise ArgumentError(
+                "overlap is not supported under torchft, which votes on whole steps"
+            )
         options.setdefault("timeout", min(manager._timeout, group._timeout))
         self.optimizer = OuterOptimizer(named_parameters, **options)
         self._manager = manager
@@ -110,7 +116,14 @@ class ManagedOuterOptimizer(Adjustable):
 
     def state_dict(self) -> dict[str, Any]:
         """This replica's state. Save it on every replica, beside the model's and the manager's."""
-        return self.optimizer.state_dict()
+        return self.optimizer._state_as(self._lasting_rank(), 0)
+
+    def _lasting_rank(self) -> int:
+        """Return a number for this replica that, unlike its rank, is the same in every quorum."""
+        for shard in self.optimizer._parameters.shards.values():
+            if hasattr(shard.parameter, "device_mesh"):
+                return int(shard.parameter.device_mesh.mesh.min())
+        return dist.get_rank() if dist.is_initialized() else 0
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a state that any rank saved, since ranks change with the quorum.
@@ -179,9 +192,11 @@ class ManagedOuterOptimizer(Adjustable):
 
     def _copy_progress(self) -> _Progress:
         own, host = self.optimizer, torch.device("cpu")
+        own._refresh()
+        own._parameters.is_fresh = False  # so that healing's load is not taken for a new start
         parameters = {
-            name: _state.dense(_state.local(each), host, copy=True)
-            for name, each in own._parameters.items()
+            name: _state.dense(shard.weights, host, copy=True)
+            for name, shard in own._parameters.shards.items()
         }
         return _Progress(own.steps, sync.digest(own.theta), parameters)
 
@@ -189,7 +204,7 @@ class ManagedOuterOptimizer(Adjustable):
         """Load another replica's state. Local progress is kept only if it began at the same θ."""
         own = self.optimizer
         state = dict(state) | {
-            key: _state.renamed(state.get(key, {}), own._ties, any_prefix=True)
+            key: _state.renamed(state.get(key, {}), own._parameters.ties, any_prefix=True)
             for key in ("theta", "momentum", "shards")
         }
         if own.steps < state["steps"]:
@@ -202,8 +217,9 @@ class ManagedOuterOptimizer(Adjustable):
             own.load_state_dict(state, residual="zero")
             return
         self.load_state_dict({**state, "residual": own.state_dict()["residual"]})
-        for name, parameter in own._parameters.items():
-            _state.local(parameter).copy_(progress.parameters[name])
+        for name, shard in own._parameters.shards.items():
+            shard.weights.copy_(progress.parameters[name])
+        own._parameters.update_model(progress.parameters)
 
     def _follow_quorum(self) -> None:
         own, group = self.optimizer, self._group.parent
@@ -212,6 +228,6 @@ class ManagedOuterOptimizer(Adjustable):
                 "there are spare replicas, and world_size_mode=FIXED_WITH_SPARES is not supported "
                 "with them; use WorldSizeMode.DYNAMIC"
             )
-        if own._group is not group:
+        if own._stepper.group is not group:
             own.close()
-            own._group = group
+            own._stepper.group = group

@@ -1,7 +1,21 @@
 """PULSELoCo on torch.distributed process groups, for CPU and CUDA tensors."""
 
+from typing import TYPE_CHECKING, Any
+
 from pulseloco.torch._group import connect
+from pulseloco.torch._join import join_sites
 from pulseloco.torch._optimizer import OuterOptimizer
 from pulseloco.torch._reducer import Reducer
 
-__all__ = ["OuterOptimizer", "Reducer", "connect"]
+if TYPE_CHECKING:
+    from pulseloco.torch._planner import LoadPlanner
+
+__all__ = ["LoadPlanner", "OuterOptimizer", "Reducer", "connect", "join_sites"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "LoadPlanner":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from pulseloco.torch._planner import LoadPlanner
+
+    return LoadPlanner

@@ -24,7 +24,7 @@ from pulseloco import _connection, _native, _signals
 from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
-from pulseloco.torch import _nccl, _streams
+from pulseloco.torch import _nccl, _site, _streams
 from pulseloco.torch._streams import FOR_EVER
 
 FIRST_TAG = 0x504C0000
@@ -277,17 +277,17 @@ class Membership:
     """Makes the communicators of an OuterOptimizer or a Reducer, and remembers its rank."""
 
     def __init__(self, group: Any) -> None:
-        self._rank = 0
+        self._place = 0, 1
         self._closes = 0
         self._latest: _connection.Connection | None = None  # the owner may not have stored it yet
         if group is None:
-            self.rank_in(group)
+            self.place_in(group)
 
-    def rank_in(self, group: Any) -> int:
-        """Return the rank in the group, or the last one known if the world has been destroyed."""
+    def place_in(self, group: Any) -> tuple[int, int]:
+        """Return the rank and the group's size, or the last known if the world is destroyed."""
         if (group := resolve(group)) is not None:
-            self._rank = int(group.rank())
-        return self._rank
+            self._place = int(group.rank()), int(group.size())
+        return self._place
 
     def connect(
         self, tensors: Iterable[torch.Tensor], group: Any, settings: Settings
@@ -306,7 +306,7 @@ class Membership:
             comm.close()
             raise StateError(closed)
         if group is None:
-            self._rank = comm.rank
+            self._place = comm.rank, comm.size
         return comm
 
     def close(self) -> None:
@@ -326,8 +326,14 @@ def _gpu_for(tensors: Iterable[torch.Tensor], group: Any) -> int:
 
 def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings) -> Communicator:
     """Like `connect`, within a deferred call. A group that needs a GPU uses that of `tensors`."""
-    group = resolve(group)
+    group = resolve(_site.process_group(group))
     if group is None:
+        if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+            warnings.warn(
+                f"WORLD_SIZE is {size}, but there is no process group, so each rank trains alone. "
+                "Call torch.distributed.init_process_group first",
+                stacklevel=2,
+            )
         return Communicator.alone(**settings)
     if group.size() > 1 and any(group is each for each in _inherited):
         raise StateError(

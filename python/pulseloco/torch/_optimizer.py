@@ -1,82 +1,62 @@
-"""OuterOptimizer: DiLoCo's whole outer step, with its state and its recovery from failures."""
+"""OuterOptimizer: DiLoCo's whole outer step, and when each part of it is taken."""
 
-import secrets
-import struct
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from typing_extensions import Unpack
 
-from pulseloco import _signals, sync
-from pulseloco._communicator import Communicator, Round, Stats
+from pulseloco import _signals
+from pulseloco._communicator import Round, Stats
 from pulseloco._errors import ArgumentError, StateError
-from pulseloco._native import core
-from pulseloco._settings import RULE, Adjustable, Settings, make_config, without_rule
-from pulseloco.torch import _group, _state
-from pulseloco.torch._state import Tensors, local
-
-NamedParameters = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
-
-
-def _trainable(pairs: list[tuple[str, torch.Tensor]]) -> Tensors:
-    if not all(isinstance(pair, tuple) and isinstance(pair[0], str) for pair in pairs):
-        raise ArgumentError("state is kept by name, so pass model.named_parameters()")
-    if len(dict(pairs)) < len(pairs):
-        raise ArgumentError("two parameters have one name")
-    trainable = {
-        name: tensor
-        for name, tensor in pairs
-        if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
-    }
-    if not trainable:
-        raise ArgumentError("there are no parameters to train")
-    for name, tensor in trainable.items():
-        _state.require_float32(name, tensor)
-    return trainable
+from pulseloco._settings import RULE, Adjustable, Settings, make_config
+from pulseloco.torch import _checkpoint, _masters, _outer_state, _param_groups, _site, _state
+from pulseloco.torch._parameters import NamedParameters, Parameters
+from pulseloco.torch._status import Position, Rates, Status, random_mark
+from pulseloco.torch._stepper import Attempt, Stepper
 
 
-class _Status(NamedTuple):
-    """What a rank tells the others on a new communicator."""
-
-    new_mark: int  # random, and not 0; rank 0's becomes the communicator's mark
-    steps: int = 0
-    committed_mark: int = 0
-    lr: float = 0
-    momentum: float = 0
-    mantissa_bits: int = 0
-    gate_scale: float = 0
-    dither: float = 0
+def _check_schedule(every: int | None, overlap: int) -> None:
+    if every is not None and not (isinstance(every, int) and every >= 1):
+        raise ArgumentError(f"every is {every!r}; it must be a number of inner steps, 1 or more")
+    if overlap and every is None:
+        raise ArgumentError("overlap needs every=, the number of inner steps in an outer step")
+    if not (isinstance(overlap, int) and 0 <= overlap <= (every or 0)):
+        raise ArgumentError(f"overlap is {overlap!r}; it must be from 0 to every, which is {every}")
 
 
-_STATUS_BYTES = struct.Struct("<QQQddQdd")
+def _first_groups(key: str) -> Any:
+    return property(
+        lambda self: self.param_groups[0][key],
+        lambda self, value: self.param_groups[0].update({key: value}),
+    )
 
 
-def _random_mark() -> int:
-    return 1 + secrets.randbits(63)
-
-
-def _gather(comm: Communicator, own: _Status) -> list[_Status]:
-    """Collective. All-gather the ranks' statuses in one round, since each round costs a round trip.
-
-    Each rank fills its own row of a table of bytes, and the tables are summed.
-    """
-    table = np.zeros((comm.size, _STATUS_BYTES.size), np.float32)
-    table[comm.rank] = list(_STATUS_BYTES.pack(*own))
-    comm.allreduce(table, op="sum")
-    return [_Status(*row) for row in _STATUS_BYTES.iter_unpack(table.astype(np.uint8).tobytes())]
-
-
-class OuterOptimizer(Adjustable):
+class OuterOptimizer(Adjustable, torch.optim.Optimizer):
     """PULSELoCo's outer step. Make it before training, and call `step` after every few inner steps.
 
-    All ranks must start from the same weights, or call `regroup(group)` first. Frozen parameters
-    are left out. With `offload`, θ, the momentum and the residual stay in host memory. The other
-    keyword arguments are those of `Settings`.
+    All ranks must start from the same weights, or call `regroup(group)` first.
+
+    Args:
+        named_parameters: The model, which is best, or its parameters by name. Frozen ones are left
+            out.
+        group: What connects this rank to the other sites: a process group, by default the world;
+            a mesh's dimension, as in `mesh["site"]`; or the result of `join_sites`. With the last
+            two, the replicas within a site share the work and the state.
+        every: The inner steps in an outer step, for `after_inner_step`.
+        overlap: The inner steps for which `after_inner_step` lets an exchange run in the
+            background. The model then takes its outer steps in `every // overlap` fragments.
+        masters: For a BF16 model, its FP32 master weights: the inner optimizer that has them, a
+            list of them, or a mapping from the parameters' names.
+        average_buffers: Whether each outer step sets floating-point buffers to the sites' mean.
+        offload: Whether θ, the momentum and the residual stay in host memory.
+        settings: Those of `Settings`.
     """
 
     _misnomers = {"mu": "momentum"}
+
+    lr: float = _first_groups("lr")
+    momentum: float = _first_groups("momentum")
 
     def __init__(
         self,
@@ -85,112 +65,185 @@ class OuterOptimizer(Adjustable):
         momentum: float = 0.9,
         group: Any = None,
         *,
+        every: int | None = None,
+        overlap: int = 0,
+        masters: _masters.Source = None,
+        average_buffers: bool = False,
         offload: bool = False,
         **settings: Unpack[Settings],
     ) -> None:
         make_config(settings)
-        self.lr = lr
-        self.momentum = momentum
+        _check_schedule(every, overlap)
+        if average_buffers and not isinstance(named_parameters, torch.nn.Module):
+            raise ArgumentError("average_buffers needs the model itself, not its parameters")
         self.steps = 0
         self.stats: Stats | None = None
-        self._group = _group.track(group)
-        self._membership = _group.Membership(group)
         self._settings = settings
-        given = named_parameters
-        pairs = list(given.items() if isinstance(given, Mapping) else given)
-        trainable = _trainable(pairs)
-        self._ties = _state.ties_of(trainable)
-        self._common_names = _state.common_names(self._ties, among=dict(pairs))
-        self._parameters = {name: trainable[name] for name in self._common_names}
-        self._names_hash = _state.hash_names(self._common_names.values())
-        self._theta = {
-            name: _state.dense(
-                local(each), torch.device("cpu") if offload else each.device, copy=True
-            )
-            for name, each in self._parameters.items()
-        }
-        self._momentum = {name: torch.zeros_like(theta) for name, theta in self._theta.items()}
-        self._residual = {name: torch.zeros_like(theta) for name, theta in self._theta.items()}
-        self._comm: Communicator | None = None
-        # Ranks that lose a peer may disagree on whether a round was committed. Each communicator
-        # has a random id, its mark, so that ranks can tell afterwards whether they mean the same
-        # round.
-        self._mark = 0
-        self._committed_mark = 0
-        self._attempted_mark = 0
-        self._attempted_as = 0, settings  # the rank and the settings of that attempt
+        self._every, self._overlap, self._averages_buffers = every, overlap, average_buffers
+        self._parameters = Parameters(named_parameters, masters, _site.site_of(group), offload)
+        self._stepper = Stepper(self._parameters, _site.process_group(group), settings)
+        self._fragment = 0  # the next to take its step
+        self._clock = 0  # inner steps since this outer step began
+        self._attempt: Attempt | None = None
+        self._in_background: Round | None = None
+        super().__init__([{"params": []}], {"lr": lr, "momentum": momentum})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     @property
     def theta(self) -> Mapping[str, torch.Tensor]:
-        """The shared weights, as of the last step. Do not write to them."""
-        return self._theta
+        """This rank's part of the shared weights, as of the last step. Do not write to them."""
+        return {name: shard.theta for name, shard in self._parameters.shards.items()}
 
-    def _connect(self) -> Communicator:
-        if self._comm is None:
-            self._comm = self._membership.connect(
-                self._parameters.values(), self._group, without_rule(self._settings)
-            )
-        if not self._mark:
-            # This takes a round of its own, since a rank must know the mark even if its step fails.
-            self._mark = _gather(self._comm, _Status(_random_mark()))[0].new_mark
-        return self._comm
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Local, and the same on all ranks. Move some of the parameters to a group of their own.
 
-    def _require_idle(self) -> None:
-        if self._comm is not None and self._comm._connection.has_round:
-            raise StateError("a round is open; commit or abort it first")
+        "params" has tensors or names. "lr", "momentum", "dither", "mantissa_bits" and "gate_scale"
+        override the optimizer's. `lr` and `momentum`, the attributes, are the first group's.
+        """
+        if self.param_groups:
+            self._refresh()
+        groups = self.param_groups
+        groups.append(
+            _param_groups.make_group(param_group, self.defaults, groups, self._parameters)
+        )
+        _param_groups.sort_parameters(groups, self._parameters)
 
-    def _begin_on(
-        self, comm: Communicator, theta: Tensors, momentum: Tensors
-    ) -> tuple[Round, list[Any]]:
-        with comm._failing_together():
-            targets = [local(each) for each in self._parameters.values()]
-            pairs = zip(targets, theta.values(), strict=True)
-            weights = [_state.dense(target, own.device, copy=False) for target, own in pairs]
-        columns = [
-            list(theta.values()),
-            weights,
-            list(momentum.values()),
-            list(self._residual.values()),
-        ]
-        with comm._comparing_names(self._names_hash):
-            pending = comm.begin_outer_step(
-                *columns, lr=self.lr, mu=self.momentum, names=list(theta)
-            )
-        return pending, [targets, weights]
+    def _refresh(self) -> None:
+        self._parameters.refresh()
+        _param_groups.sort_parameters(self.param_groups, self._parameters)
+
+    def _rates(self) -> tuple[Rates, ...]:
+        rule = {name: getattr(self, name) for name in RULE}
+        return tuple(_param_groups.rates_of(group, rule) for group in self.param_groups)
+
+    def _new_attempt(
+        self, names: list[str] | None, result: Position, weight: float | None
+    ) -> Attempt:
+        self._parameters.require_masters()
+        scale = self._stepper.prepare(self._rates(), weight)
+        divided = _param_groups.divide(self.param_groups, self._parameters.trained(names))
+        return Attempt(divided, self._rates(), result, scale)
+
+    def _note_committed(self, attempt: Attempt, stats: Stats) -> None:
+        self.steps, self._fragment = attempt.result
+        self.stats, self._attempt = stats, None
+        self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
+        self._stepper.committed_mark = attempt.mark
+        self._parameters.note_stepped(attempt.all_names())
+        self._parameters.update_model(attempt.all_names())
+        self._stepper.watcher.note_synchronised()
 
     @_signals.deferred
-    def begin(self) -> Round:
-        """Collective. Start the step, for a framework that votes before it commits.
+    def begin(self, *, weight: float | None = None) -> Round:
+        """Collective. Start `step`, for a framework that votes before it commits.
 
-        The parameters must not change until the round ends. To train meanwhile, use a `Reducer`.
+        The parameters must not change until the round ends. To train meanwhile, use `overlap`.
         """
-        self._require_idle()
-        comm = self._connect()
-        comm._settings = self._settings
-        pending, copies = self._begin_on(comm, self._theta, self._momentum)
+        if self._attempt is not None and self._attempt.is_overlapped:
+            if self._in_background is None:
+                self._begin_fragment(weight)
+            self._end_fragment()
+        self._stepper.require_idle()
+        self._refresh()
+        attempt = self._new_attempt(None, Position(self.steps + 1), weight)
+        pending = self._stepper.begin(attempt, buffers=self._averages_buffers)
+        self._attempt = attempt
 
         def finish(stats: Stats) -> None:
-            self.steps += 1
-            self.stats = stats
-            self._committed_mark, self._attempted_mark = self._mark, 0
-            _state.write_back(*copies)
+            self._clock = 0
+            self._note_committed(attempt, stats)
 
         pending._after.append(finish)
-        self._attempted_mark, self._attempted_as = self._mark, (comm.rank, self._settings)
         return pending
 
     @_signals.deferred
-    def step(self) -> Stats:
+    def step(self, *, weight: float | None = None) -> Stats:  # type: ignore[override]
         """Collective. Move θ by the sparse mean of θ - local, and set the parameters to it.
+
+        If all sites give a `weight`, such as their number of tokens, the mean is weighted. With
+        `overlap`, this first ends the exchange that is under way, so call it when training ends.
 
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
         """
-        return self.begin()._complete()
+        return (self.begin() if weight is None else self.begin(weight=weight))._complete()
 
-    def _restart_from_theta(self) -> None:
-        for name, parameter in self._parameters.items():
-            local(parameter).copy_(self._theta[name])
+    @_signals.deferred
+    def after_inner_step(self, *, weight: float | None = None) -> Stats | None:
+        """Collective. Count an inner step, and start or end whatever exchange is due.
+
+        Returns the statistics of an exchange that has ended. `weight` is used by one that starts,
+        as in `step`. A failure loses nothing, and the next call tries again.
+        """
+        if self._every is None:
+            raise StateError("after_inner_step needs every=, the inner steps in an outer step")
+        self._clock += 1
+        if not self._overlap:
+            return self.step(weight=weight) if self._clock >= self._every else None
+        stats = None
+        if self._in_background is None and self._clock >= self._start_of_fragment():
+            self._begin_fragment(weight)
+        if self._in_background and self._clock >= self._start_of_fragment() + self._overlap:
+            stats = self._end_fragment()
+            if self._clock >= self._start_of_fragment():
+                self._begin_fragment(weight)
+        return stats
+
+    def _fragment_count(self) -> int:
+        fitting = (self._every or 1) // self._overlap if self._overlap else 1
+        return max(min(fitting, len(self._parameters.shards)), 1)
+
+    def _start_of_fragment(self) -> int:
+        count = self._fragment_count()
+        return min(self._fragment + 1, count) * (self._every or 1) // count
+
+    def _after_fragment(self) -> Position:
+        is_last = self._fragment + 1 >= self._fragment_count()
+        return Position(self.steps + 1) if is_last else Position(self.steps, self._fragment + 1)
+
+    def _begin_fragment(self, weight: float | None) -> None:
+        self._stepper.require_idle()
+        self._refresh()
+        fragments = self._parameters.fragments(self._fragment_count())
+        names = fragments[min(self._fragment, len(fragments) - 1)]
+        attempt = self._new_attempt(names, self._after_fragment(), weight)
+        if self._attempt is not None and self._attempt.is_folded:
+            attempt = self._attempt  # whose round failed, or was cut short by a checkpoint
+        else:
+            shards = [self._parameters.shards[name] for name in attempt.all_names()]
+            attempt.is_overlapped = True
+            attempt.is_folded = all(each.is_in_range() for each in shards)
+            for shard in shards if attempt.is_folded else ():
+                shard.take_gradient(attempt.scale)
+            self._attempt, self._parameters.is_fresh = attempt, False
+        self._parameters.update_model(attempt.all_names())
+        self._stepper.watcher.note_written()
+        buffers = self._averages_buffers and attempt.result.fragment == 0
+        self._in_background = self._stepper.begin(attempt, buffers=buffers)
+
+    def _end_fragment(self) -> Stats:
+        pending, self._in_background = self._in_background, None
+        attempt = self._attempt
+        assert pending is not None and attempt is not None
+        with pending:
+            pending._wait_or_abort()
+            self._parameters.rebind()
+            shards = [self._parameters.shards[name] for name in attempt.all_names()]
+            for shard in shards:
+                shard.measure_progress(shard.theta)
+            stats = pending._write()
+        for shard in shards:
+            shard.add_progress()
+        if attempt.result.fragment == 0:
+            self._clock -= self._every or 0
+        self._note_committed(attempt, stats)
+        return stats
+
+    def _folded(self) -> list[str]:
+        """Return the parameters whose residuals hold their whole pseudo-gradients."""
+        return self._attempt.all_names() if self._attempt and self._attempt.is_folded else []
 
     @_signals.deferred
     def regroup(self, group: Any) -> None:
@@ -199,97 +252,87 @@ class OuterOptimizer(Adjustable):
         Ranks that have that state keep all their progress. A rank that is joining gets θ, the
         momentum, their two rates and the rule, and starts with a zero residual. Survivors should
         call this straight after a failed step, and step again only if `steps` has not gone up.
+        The ranks within a site stay the same.
         """
-        if self._comm is not None and self._comm._connection.has_round:
-            self._comm._connection.abandon_round(hurried=True)
-        settings = without_rule(self._settings)  # which a newcomer has yet to learn
-        comm = self._membership.connect(self._parameters.values(), group, settings)
-        try:
-            rates, rule = (self.lr, self.momentum), (getattr(self, name) for name in RULE)
-            own = _Status(_random_mark(), self.steps, self._committed_mark, *rates, *rule)
-            statuses = _gather(comm, own)
-            self._catch_up(comm, statuses)
-        except BaseException:
-            comm.close()
-            raise
-        mark = statuses[0].new_mark
-        previous, self._comm, self._mark, self._group = self._comm, comm, mark, group
-        if previous is not None:
-            previous.close()
-
-    def _catch_up(self, comm: Communicator, statuses: list[_Status]) -> None:
-        """Collective. Bring this rank to the state of the rank with the most steps.
-
-        Nothing is written before the broadcast, and no other rank is waited for after it.
-        """
-        steps = [status.steps for status in statuses]
-        root = steps.index(max(steps))
-        ahead = statuses[root]
-        # If the others committed the round that failed here, they applied this rank's entries. The
-        # round is then replayed alone, to take those entries out of the residual.
-        others_committed = (
-            self.steps + 1 == ahead.steps and self._attempted_mark == ahead.committed_mark != 0
-        )
-        old_theta = (
-            {name: each.clone() for name, each in self._theta.items()} if others_committed else {}
-        )
-        scratch_momentum = {name: torch.zeros_like(each) for name, each in old_theta.items()}
-        shared = {
-            f"{kind}.{common}": tensors[name]
-            for kind, tensors in (("theta", self._theta), ("momentum", self._momentum))
-            for name, common in self._common_names.items()
-        }
-        is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
-        self.lr, self.momentum = ahead.lr, ahead.momentum
-        if others_committed:
-            rank, settings = self._attempted_as
-            with Communicator.alone(**settings) as alone:
-                core.pulse_python_replay_as(alone._handle, rank)
-                self._begin_on(alone, old_theta, scratch_momentum)[0]._write()
-        elif is_stale:
-            for residual in self._residual.values():
-                residual.zero_()
-        if is_stale or others_committed:
-            self._restart_from_theta()
-        if self.steps < ahead.steps:
-            for name in RULE:
-                setattr(self, name, getattr(ahead, name))
-        self.steps = ahead.steps
-        self._committed_mark, self._attempted_mark = ahead.committed_mark, 0
+        self._refresh()
+        self._in_background = None
+        own = Status(random_mark(), self.steps, self._fragment, self._clock, rates=self._rates())
+        with self._parameters.site.failing_together():
+            ahead = self._stepper.regroup(_site.process_group(group), own, self._attempt)
+            self._attempt = None
+        for index, (each, rates) in enumerate(zip(self.param_groups, ahead.rates, strict=True)):
+            each.update(lr=rates.lr, momentum=rates.momentum)
+            for name in RULE if own.position < ahead.position else ():
+                if index == 0 and name not in each:
+                    setattr(self, name, getattr(rates, name))
+                elif getattr(rates, name) != each.get(name, getattr(self, name)):
+                    each[name] = getattr(rates, name)
+        self.steps, self._fragment, self._clock = ahead.steps, ahead.fragment, ahead.clock
+        self._parameters.is_fresh &= ahead.position == Position()
+        self._parameters.update_model(self._parameters.shards)
+        self._stepper.watcher.note_written()
 
     @_signals.deferred
     def close(self) -> None:
         """Abort any open round, and free the workspace. Call it before destroying the group."""
-        self._membership.close()
-        if self._comm is not None:
-            self._comm.close()
-        self._comm, self._mark = None, 0
+        self._in_background = None
+        self._stepper.close()
 
     def state_dict(self) -> dict[str, Any]:
         """θ, the momentum and this rank's residual, by reference. Save it on every rank.
 
-        With the model's own state beside it, training resumes exactly, even between outer steps.
+        With the model's own state beside it, training resumes exactly, even between outer steps. If
+        the optimizer was given the model, this has the site's local weights too.
         """
-        residual = _state.pack_residual(self._membership.rank_in(self._group), self._residual)
-        return self._shared_state() | {"residual": residual}
+        return self._state_as(*self._stepper.membership.place_in(self._stepper.group))
+
+    def _state_as(self, rank: int, ranks: int) -> dict[str, Any]:
+        state, attempt = self._shared_state(), self._attempt
+        folded = attempt is not None and attempt.is_folded
+        # Tuples, because a distributed checkpoint would give each item of a list a key of its own.
+        state["shards"] = tuple(state["shards"].items())
+        state["counts"] = _checkpoint.make_marker(rank, ranks)
+        state["schedule"] = (self._fragment_count(), self._fragment, self._clock)
+        state["in_flight"] = tuple(map(tuple, attempt.rates)) if attempt and folded else ()
+        state["frozen"] = tuple(sorted(self._parameters.shards.keys() - self._parameters.trained()))
+        state["residual"] = _state.pack_residual(
+            rank, _outer_state.column(self._parameters, "residual")
+        )
+        if self._parameters.module is not None:
+            state["local"] = _state.pack_residual(
+                rank, _outer_state.column(self._parameters, "weights")
+            )
+        return state
 
     def _shared_state(self) -> dict[str, Any]:
+        self._refresh()
         return {
             "kind": "OuterOptimizer",
             "version": _state.STATE_VERSION,
             "steps": self.steps,
             "lr": self.lr,
             "mu": self.momentum,
-            "shards": _state.shards_of(self._parameters),
-            "theta": dict(self._theta),
-            "momentum": dict(self._momentum),
+            "param_groups": tuple(map(_param_groups.settings_of, self.param_groups)),
+            "shards": _outer_state.mesh_places(self._parameters),
+            "theta": _outer_state.column(self._parameters, "theta"),
+            "momentum": _outer_state.column(self._parameters, "momentum"),
         }
 
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        self._require_idle()
-        _state.check_version(state, "OuterOptimizer")
-        shards = _state.renamed(state.get("shards", {}), self._ties)
-        _state.check_shards(shards, _state.shards_of(self._parameters))
+    def _folded_in(self, state: Mapping[str, Any]) -> list[str]:
+        """Return the parameters whose exchange was under way when the state was saved."""
+        if not state.get("in_flight"):
+            return []
+        count, fragment, _ = state["schedule"]
+        names = self._parameters.fragments(count)[min(fragment, count - 1)]
+        return [name for name in names if name not in state["frozen"]]
+
+    def _add_unsent(self, unsent: _state.Tensors) -> None:
+        self._parameters.is_fresh = False
+        folded = set(self._folded())
+        for name, shard in self._parameters.shards.items():
+            shard.residual += unsent[name].to(shard.residual.device)
+            if name in folded:  # whose progress is measured from θ - residual
+                shard.weights.sub_(unsent[name].to(shard.weights.device))
 
     @_signals.deferred
     def add_residual(self, state: Mapping[str, Any]) -> None:
@@ -297,42 +340,67 @@ class OuterOptimizer(Adjustable):
 
         Call it once, on one rank, while at the step at which that state_dict was saved.
         """
-        self._check_state(state)
-        unsent = _state.renamed(_state.only_residual(state), self._ties)
-        _state.check_fit("residual", unsent, self._residual)
-        if state["steps"] != self.steps:
+        self._stepper.require_idle()
+        self._refresh()
+        _outer_state.check(self._parameters, state)
+        _state.only_residual(state)
+        (owner,) = state["residual"]
+        unsent = _outer_state.unsent(self._parameters, state, owner, self._folded_in(state))
+        if state["steps"] != self.steps or state.get("schedule", (1, 0))[1] != self._fragment:
             raise ArgumentError(
                 f"the state_dict is of step {state['steps']}, and this rank is at {self.steps}; "
                 "some of that residual may have been sent since"
             )
-        for name, residual in self._residual.items():
-            residual += unsent[name].to(residual.device)
+        self._add_unsent(unsent)
 
     @_signals.deferred
     def load_state_dict(
         self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
     ) -> None:
-        """Local. If this raises, nothing has changed. Load the model's own state as well.
+        """Local, or collective over a site that shares the work. Load the model's state as well.
 
-        `residual="zero"` is for a rank that joins from another's checkpoint, and also sets the
-        parameters to θ. `residual="adopt"` takes the one residual that is there, whichever rank's.
+        If this raises, nothing has changed. `residual="zero"` is for a rank that joins from
+        another's checkpoint, and also sets the parameters to θ. `residual="adopt"` takes the one
+        residual that is there, whichever rank's.
         """
-        self._check_state(state)
-        unsent = _state.unpack_residual(state, self._membership.rank_in(self._group), residual)
-        loads = [
-            ("theta", state["theta"], self._theta),
-            ("momentum", state["momentum"], self._momentum),
-        ]
-        loads += [("residual", unsent, self._residual)] if unsent is not None else []
-        loads = [(what, _state.renamed(saved, self._ties), own) for what, saved, own in loads]
-        for load in loads:
-            _state.check_fit(*load)
+        with self._parameters.site.failing_together():
+            if self._in_background is None:
+                self._stepper.require_idle()
+            self._refresh()
+            _outer_state.check(self._parameters, state)
+            groups = state.get("param_groups", [{}] * len(self.param_groups))
+            if len(groups) != len(self.param_groups):
+                raise ArgumentError(
+                    f"the state_dict has {len(groups)} param_groups, and the optimizer has "
+                    f"{len(self.param_groups)}; call add_param_group before loading"
+                )
+            folded = self._folded_in(state)
+            place = self._stepper.membership.place_in(self._stepper.group)
+            loaded = _outer_state.read(self._parameters, state, place, residual, folded)
+        self._stepper.abandon_rounds()
+        self._in_background = self._attempt = None
+        loaded.write(self._parameters)
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update(saved)
         self.steps, self.lr, self.momentum = state["steps"], state["lr"], state["mu"]
-        self._committed_mark = self._attempted_mark = 0
-        for _, saved, own in loads:
-            for name, tensor in own.items():
-                tensor.copy_(saved[name])
-        if unsent is None:
-            self._restart_from_theta()
-            for tensor in self._residual.values():
-                tensor.zero_()
+        self._load_schedule(state, folded)
+        for unsent in loaded.inherited:
+            self._add_unsent(unsent)
+        self._parameters.is_fresh = False
+        self._stepper.committed_mark = 0
+        self._stepper.watcher.note_state_loaded()
+
+    def _load_schedule(self, state: Mapping[str, Any], folded: list[str]) -> None:
+        count, self._fragment, self._clock = state.get("schedule", (1, 0, 0))
+        for name, shard in self._parameters.shards.items():
+            shard.is_trained = name not in state.get("frozen", ()) or shard.parameter.requires_grad
+        if state.get("in_flight"):
+            names = _param_groups.divide(self.param_groups, folded)
+            rates = tuple(Rates(*each) for each in state["in_flight"])
+            self._attempt = Attempt(
+                names, rates, self._after_fragment(), is_overlapped=True, is_folded=True
+            )
+        if count != self._fragment_count() or not self._overlap:
+            for name in self._folded():
+                self._parameters.shards[name].return_gradient()
+            self._attempt, self._fragment = None, 0

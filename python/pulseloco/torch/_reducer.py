@@ -10,10 +10,29 @@ from pulseloco import _connection, _signals
 from pulseloco._communicator import Communicator, Op, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._settings import Adjustable, Settings, make_config
-from pulseloco.torch import _group, _state
+from pulseloco.torch import _boxes, _checkpoint, _group, _site, _state
+from pulseloco.torch._boxes import Box
 from pulseloco.torch._state import Tensors, local
 
 NamedTensors = Mapping[str, torch.Tensor]
+
+
+def _cut(name: str, residual: torch.Tensor, box: Box) -> torch.Tensor:
+    """Return this rank's shard of a residual, of which a LoadPlanner may have loaded all."""
+    held = _boxes.box_of(residual)
+    if held != box and held.covers(box):
+        return _boxes.crop(residual, held, box).clone(memory_format=torch.contiguous_format)
+    if held != box and _boxes.is_labelled(residual):
+        raise ArgumentError(
+            f"the residual of {name} is of another shard. Load the state_dict that a rank with the "
+            "same shard saved, or reshard with torch.distributed.checkpoint"
+        )
+    return residual
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    box = _boxes.box_of(tensor) if _boxes.is_labelled(tensor) else None
+    return _boxes.label(_state.dense(tensor, tensor.device, copy=True), box)
 
 
 class Reducer(Adjustable):
@@ -25,6 +44,7 @@ class Reducer(Adjustable):
     def __init__(self, group: Any = None, *, op: Op = "mean", **settings: Unpack[Settings]) -> None:
         make_config(settings)
         self.stats: Stats | None = None
+        group = _site.process_group(group)
         self._group = _group.track(group)
         self._op: Op = op
         self._membership = _group.Membership(group)
@@ -69,17 +89,20 @@ class Reducer(Adjustable):
                 if saved in self._shards:
                     self._shards[first] = self._shards.pop(saved)
 
-    def _residual_for(self, name: str, grad: torch.Tensor) -> torch.Tensor:
+    def _residual_for(self, name: str, given: torch.Tensor) -> torch.Tensor:
         if any(name in names for names in self._open.values()):
             raise StateError(f"{name} is in a round that is still open")
+        grad, box = local(given), _boxes.box_of(given) if hasattr(given, "to_local") else None
         residual = self._residual.get(name)
         if residual is None:
             residual = grad.new_zeros(grad.shape)
+        elif box is not None:
+            residual = _cut(name, residual, box)
         if residual.shape != grad.shape:
             raise ArgumentError(
                 f"{name} has shape {tuple(grad.shape)}, and its residual {tuple(residual.shape)}"
             )
-        self._residual[name] = residual.to(grad.device)
+        self._residual[name] = _boxes.label(residual.to(grad.device), box)
         return self._residual[name]
 
     def _begin(self, grads: NamedTensors, theta: NamedTensors, *, copy: bool) -> Round:
@@ -106,7 +129,7 @@ class Reducer(Adjustable):
                 _state.dense(local(theta[name]), grad.device, copy=copy)
                 for name, grad in targets.items()
             ]
-            residuals = [self._residual_for(name, grad) for name, grad in targets.items()]
+            residuals = [self._residual_for(name, grads[name]) for name in targets]
         with comm._comparing_names(_state.hash_names(common_names.values())):
             pending = comm.begin_allreduce(
                 inputs, weights, residuals, op=self._op, names=list(targets)
@@ -141,7 +164,7 @@ class Reducer(Adjustable):
     def regroup(self, group: Any) -> None:
         """Continue in another group, with the same residuals. Open rounds are aborted."""
         self.close()
-        self._group = _group.track(group)
+        self._group = _group.track(_site.process_group(group))
 
     @_signals.deferred
     def close(self) -> None:
@@ -152,34 +175,45 @@ class Reducer(Adjustable):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, by reference. An open round has not changed them yet."""
-        residual = _state.pack_residual(self._membership.rank_in(self._group), self._residual)
+        rank, ranks = self._membership.place_in(self._group)
         return {
             "kind": "Reducer",
             "version": _state.STATE_VERSION,
-            "shards": dict(self._shards),
-            "residual": residual,
+            "counts": _checkpoint.make_marker(rank, ranks, len(self._residual)),
+            "shards": tuple(self._shards.items()),
+            "residual": _state.pack_residual(rank, self._residual),
         }
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if self._busy():
             raise StateError("a round is open; commit or abort it first")
         _state.check_version(state, "Reducer")
-        shards = _state.renamed(state.get("shards", {}), {name: name for name in self._shards})
-        _state.check_shards(shards, self._shards)
+        saved: Tensors = next(iter(state.get("residual", {}).values()), {})
+        boxes = {name: _boxes.box_of(each) for name, each in self._residual.items()}
+        ties = {name: name for name in self._shards}
+        _checkpoint.check_shards(state, saved, ties, self._shards, boxes)
 
     @_signals.deferred
     def add_residual(self, state: Mapping[str, Any]) -> None:
         """Local. Take over a departed rank's residual. See `OuterOptimizer.add_residual`."""
         self._check_state(state)
+        self._add(_state.only_residual(state), dict(state.get("shards", ())))
+
+    def _add(self, saved: Tensors, shards: _state.Shards) -> None:
         own = {name: name for name in self._residual}
-        unsent = _state.renamed(_state.only_residual(state), own)
-        sums = {
-            name: self._residual.get(name, torch.zeros_like(each)) for name, each in unsent.items()
-        }
-        _state.check_fit("residual", unsent, sums)
-        for name, total in sums.items():
-            self._residual[name] = total.add_(unsent[name].to(total.device)).contiguous()
-        self._shards |= _state.renamed(state.get("shards", {}), own)
+        unsent = _state.renamed(saved, own)
+        for name in unsent.keys() & own.keys():
+            if _boxes.is_labelled(self._residual[name]):
+                unsent[name] = _cut(name, unsent[name], _boxes.box_of(self._residual[name]))
+        _state.check_fit(
+            "residual", unsent, {n: self._residual.get(n, each) for n, each in unsent.items()}
+        )
+        for name, each in unsent.items():
+            if name in own:
+                self._residual[name] += each.to(self._residual[name].device)
+            else:
+                self._residual[name] = _copy(each)
+        self._shards = _state.renamed(shards, own) | self._shards
         self._loaded |= {_state.unwrapped(name): name for name in unsent if name not in own}
 
     @_signals.deferred
@@ -188,10 +222,12 @@ class Reducer(Adjustable):
     ) -> None:
         """Local. Load the residuals. See `OuterOptimizer.load_state_dict` for `residual`."""
         self._check_state(state)
-        saved = _state.unpack_residual(state, self._membership.rank_in(self._group), residual) or {}
+        rank, ranks = self._membership.place_in(self._group)
+        choice, departed = _checkpoint.residuals_to_load(state, rank, ranks, residual)
+        saved = _state.unpack_residual(state, rank, choice) or {}
         _state.check_fit("residual", saved, saved)
-        self._residual = {
-            name: _state.dense(each, each.device, copy=True) for name, each in saved.items()
-        }
-        self._shards = dict(state.get("shards", {}))
+        self._residual = {name: _copy(each) for name, each in saved.items()}
+        self._shards = dict(state.get("shards", ())) | self._shards
         self._loaded = {_state.unwrapped(name): name for name in saved}
+        for owner in departed:
+            self._add(state["residual"][owner], {})

@@ -11,7 +11,7 @@ import torch
 from pulseloco import _buffers
 from pulseloco._errors import ArgumentError
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 # What DDP, torch.compile, activation checkpointing and FSDP add to names, perhaps on one rank only.
 WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 Tensors = dict[str, torch.Tensor]
@@ -57,7 +57,7 @@ def dense(tensor: torch.Tensor, device: torch.device, *, copy: bool) -> torch.Te
 
 def write_back(targets: Iterable[torch.Tensor], results: Iterable[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
-        if result is target:
+        if result is target or result.is_set_to(target):
             _buffers.note_written(target)
         else:
             target.copy_(result)
@@ -127,7 +127,7 @@ def renamed(
     return result if len(result) == len(saved) else dict(saved)
 
 
-def hash_names(names: Iterable[str]) -> int:
+def hash_names(names: Iterable[object]) -> int:
     """Hash names for ranks to compare, so that they never sum different tensors of one size."""
     digest = hashlib.blake2b(ascii(list(names)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
