@@ -2,18 +2,26 @@
 
 import multiprocessing.connection
 import os
+import socket
 import tempfile
 from datetime import timedelta
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["torch.distributed.fsdp", "torch._dynamo", "pytest", "pulseloco.torch"]
+    [
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "torch._dynamo",
+        "pytest",
+        "pulseloco.torch",
+    ]
 )
 
 
@@ -128,3 +136,45 @@ class Definition:
         mean = self.reduce({trainer: self.theta - each for trainer, each in weights.items()})
         self.momentum = 0.9 * self.momentum + mean
         self.theta = _fma(-0.7, _fma(0.9, self.momentum, mean), self.theta)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return f"127.0.0.1:{unused.getsockname()[1]}"
+
+
+def make_model(width=300, seed=0):
+    torch.manual_seed(seed)
+    layers = torch.nn.Linear(width, 14), torch.nn.ReLU(), torch.nn.Linear(14, 1)
+    return torch.nn.Sequential(*layers)
+
+
+def whole(tensor):
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+
+
+def nudge(model, seed):
+    """Moves the weights as training would, and in the same way however they are sharded."""
+    for each in model.parameters():
+        change = noise(seed, each.shape)
+        if hasattr(each, "device_mesh"):
+            change = distribute_tensor(
+                change, each.device_mesh, each.placements, src_data_rank=None
+            )
+        each.detach().sub_(change.to(each.device))
+
+
+class ModelDefinition:
+    """A Definition for each of a model's parameters, whose trainers train by `nudge`."""
+
+    def __init__(self, model):
+        self.tensors = {name: Definition(whole(each)) for name, each in model.named_parameters()}
+
+    def step(self, seeds):
+        for each in self.tensors.values():
+            shape = each.theta.shape
+            each.step({who: each.theta - noise(seed, shape) for who, seed in enumerate(seeds)})
+
+    def matches(self, model):
+        pairs = [(whole(each), self.tensors[name].theta) for name, each in model.named_parameters()]
+        return all(same(*pair) for pair in pairs)

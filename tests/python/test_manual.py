@@ -16,7 +16,10 @@ import torch
 import torch.distributed as dist
 import torchft
 from manual import ROOT, indented_lines, snippets
-from ranks import noise, run, same
+from pulseloco.torch import OuterOptimizer
+from ranks import free_address, noise, run, same
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torchft._torchft import LighthouseServer
 from torchft.checkpointing.pg_transport import PGTransport
 
@@ -83,11 +86,51 @@ def under_torchft(lighthouse, rank, folder):
 
 
 def test_every_snippet_has_a_test():
-    assert {heading for page, heading in CODE if page != "tutorial"} == {
+    assert {heading for page, heading in CODE if page not in ("tutorial", "training")} == {
         *("With PyTorch", "OuterOptimizer", "When a rank dies or joins", "Reducer", "torchft"),
         *("NumPy and MPI", "Weight patches"),
         "Python and Fortran",  # in tests/release, since it needs the shim
     }
+
+
+def fits_training_code(address, rank, folder):
+    """Two sites of two ranks. The section on Trainer is run by test_trainer.py."""
+    sections = [heading for page, heading in CODE if page == "training"]
+    sections.remove("Trainer and TRL")
+
+    def section(heading, **names):
+        sections.remove(heading)
+        return execute(heading, "training", torch=torch, OuterOptimizer=OuterOptimizer, **names)
+
+    fsdp = {"init_device_mesh": init_device_mesh, "fully_shard": fully_shard, "device": "cpu"}
+    done = section("A device mesh", model=make_model(), **fsdp)
+    assert done.outer.step().elements == 51 * 20
+    section("Distributed checkpoints", model=done.model, outer=done.outer, folder=folder)
+    assert done.outer.steps == 1 and os.path.exists(f"{folder}/.metadata")
+
+    dist.destroy_process_group()
+    site = rank // 2
+    dist.init_process_group("gloo", f"file://{folder}/{site}", rank=rank % 2, world_size=2)
+    done = section("Sites with no common launcher", address=address, site=site, model=make_model())
+    assert done.outer.step().elements == 51 * 20
+    batches = range(100 * site, 100 * site + 40)
+    outer = section(
+        "Overlap", model=make_model(), sites=done.sites, train=train, batches=batches
+    ).outer
+    assert outer.steps == 3
+    model = torch.nn.ModuleDict({"norm": torch.nn.BatchNorm1d(50), "head": make_model()})
+    model.norm.running_mean += site
+    section("Groups, buffers and weights", model=model, sites=done.sites, tokens=1 + 2 * site)
+    assert model.norm.running_mean[0] == 0.75
+
+    done = section("BF16 models and LoRA", model=make_model(torch.bfloat16))
+    done.masters[1].data.fill_(1)
+    done.outer.step()
+    assert done.model.bias.min() > 1 and not sections
+
+
+def test_the_page_on_training_code():
+    run(functools.partial(fits_training_code, free_address()), 4)
 
 
 def test_on_a_group():

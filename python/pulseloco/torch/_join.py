@@ -44,9 +44,11 @@ def _check_in(store: Any, site: int, sites: int, rank: int, size: int) -> None:
     if store.add(f"claims {site} {rank}", 1) > 1:
         raise MismatchError(f"another site has the number {site} already")
     own = f"{sites} sites of {size} ranks"
+    # Read site 0's before answering, since site 0 takes the store with it if it finds a difference.
+    layouts = {0: store.get("layout 0 0").decode()} if site else {}
     store.set(f"layout {site} {rank}", own)
     for peer in range(sites):
-        if (theirs := store.get(f"layout {peer} 0").decode()) != own:
+        if (theirs := layouts.get(peer) or store.get(f"layout {peer} 0").decode()) != own:
             raise MismatchError(f"site {peer} expects {theirs}, and site {site} expects {own}")
 
 

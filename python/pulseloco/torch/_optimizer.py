@@ -282,7 +282,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """θ, the momentum and this rank's residual, by reference. Save it on every rank.
 
         With the model's own state beside it, training resumes exactly, even between outer steps. If
-        the optimizer was given the model, this has the site's local weights too.
+        the optimizer was given the model, this has a copy of the site's local weights too.
         """
         return self._state_as(*self._stepper.membership.place_in(self._stepper.group))
 
@@ -299,9 +299,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             rank, _outer_state.column(self._parameters, "residual")
         )
         if self._parameters.module is not None:
-            state["local"] = _state.pack_residual(
-                rank, _outer_state.column(self._parameters, "weights")
-            )
+            state["local"] = _state.pack_residual(rank, _outer_state.copy_weights(self._parameters))
         return state
 
     def _shared_state(self) -> dict[str, Any]:

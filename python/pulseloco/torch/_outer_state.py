@@ -21,6 +21,20 @@ def column(parameters: Parameters, kind: str) -> Tensors:
     }
 
 
+def copy_weights(parameters: Parameters) -> Tensors:
+    """Return the local weights in host memory.
+
+    They are a copy, since a distributed checkpoint would otherwise load both this site's weights
+    and the model's one saved version into the same memory, in any order.
+    """
+    return {
+        name: _boxes.label(
+            _state.dense(each.weights.float(), torch.device("cpu"), copy=True), each.box
+        )
+        for name, each in parameters.shards.items()
+    }
+
+
 def mesh_places(parameters: Parameters) -> _state.Shards:
     return _state.shards_of({name: each.parameter for name, each in parameters.shards.items()})
 

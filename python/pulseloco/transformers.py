@@ -1,0 +1,224 @@
+"""PULSELoCo for Hugging Face's Trainer and its subclasses, such as TRL's GRPOTrainer."""
+
+import copy
+import itertools
+import math
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from pulseloco import _weights, sync
+from pulseloco._communicator import Stats
+from pulseloco._errors import ArgumentError, MismatchError, NotFoundError
+from pulseloco.torch import OuterOptimizer, _site
+
+__all__ = ["DiLoCoMixin"]
+
+
+class _EveryNth(torch.utils.data.IterableDataset[Any]):
+    def __init__(self, examples: Any, first: int, stride: int) -> None:
+        self._examples, self._first, self._stride = examples, first, stride
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._examples, self._first, None, self._stride)
+
+
+def _share_of(dataset: Any, site: int, sites: int) -> Any:
+    """Deal the examples out in turn. The last turn wraps around, so all sites get as many."""
+    if hasattr(dataset, "filter") and isinstance(dataset, torch.utils.data.IterableDataset):
+        from datasets.distributed import split_dataset_by_node  # type: ignore[import-untyped]
+
+        return split_dataset_by_node(dataset, site, sites)
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return _EveryNth(dataset, site, sites)
+    size = len(dataset)
+    indices = [index % size for index in range(site, math.ceil(size / sites) * sites, sites)]
+    if hasattr(dataset, "select"):
+        return dataset.select(indices)
+    return torch.utils.data.Subset(dataset, indices)
+
+
+class _Rounds(transformers.TrainerCallback):
+    """Takes a Trainer's outer steps, and keeps their state in its checkpoints."""
+
+    def __init__(self, sites: Any, options: Mapping[str, Any], publisher: Any) -> None:
+        self.outer: OuterOptimizer | None = None
+        self.resume_from: Path | None = None
+        self.unlogged: list[Stats] = []  # those of all the site's ranks
+        self._sites, self._options, self._publisher = sites, options, publisher
+        self._site = _site.site_of(sites)
+        # A random name for this run, by which sites tell their checkpoints from an earlier run's.
+        self._run = ""
+
+    def _gather(self, value: Any) -> list[Any]:
+        """Collective. Return the values of all ranks of all sites."""
+        by_site: list[Any] = [None] * self._sites.size()
+        dist.all_gather_object(by_site, self._site.gather(value), self._sites)
+        return [each for values in by_site for each in values]
+
+    def _state_files(self, folder: Path, pattern: str = "") -> list[Path]:
+        return list(folder.glob(f"{pattern}pulseloco-{self._site.rank}-*.pt"))
+
+    def last_common_checkpoint(self, folder: Path) -> str | None:
+        """Collective. Return the last checkpoint that all sites finished, or None to start anew."""
+        own = {
+            (int(step), file.stem.rpartition("-")[2])
+            for file in self._state_files(folder, "checkpoint-*/")
+            if (step := file.parent.name.removeprefix("checkpoint-")).isdigit()
+        }
+        everyones = self._gather(own)
+        if common := set.intersection(*everyones):
+            return str(folder / f"checkpoint-{max(common)[0]}")
+        if len({step for each in everyones for step, _ in each}) > 1:
+            steps = [sorted(step for step, _ in each) for each in everyones]
+            raise NotFoundError(
+                f"the sites have no checkpoint in common; their ranks have steps {steps}, and this "
+                f"one looked in {folder}"
+            )
+        return None  # no site got further than the first, and some did not finish that
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        plans = self._gather((state.global_step, state.max_steps, secrets.token_hex(4)))
+        if len(spans := {plan[:2] for plan in plans}) > 1:
+            raise MismatchError(
+                f"the sites would train over different steps, {sorted(spans)}; give all the same "
+                "max_steps, and resume all from the same step"
+            )
+        self._run = plans[0][2]
+        inner = getattr(objects["optimizer"], "optimizer", objects["optimizer"])
+        options = {"masters": inner, **self._options}
+        self.outer = OuterOptimizer(objects["model"], group=self._sites, **options)
+        if self.resume_from is not None:
+            self.outer.load_state_dict(self._read_state(self.resume_from))
+            return
+        self.outer.regroup(self._sites)  # new layers may have had other random numbers
+        if site := self._sites.rank():
+            transformers.set_seed(args.seed + site * len(self._site.ranks) + self._site.rank)
+
+    def _read_state(self, folder: Path) -> Any:
+        with self._site.failing_together():
+            if not (files := self._state_files(folder)):
+                raise NotFoundError(f"{folder} has no pulseloco state for rank {self._site.rank}")
+            return torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        outer = self.outer
+        assert outer is not None
+        steps = outer.steps
+        self._record(outer.after_inner_step())
+        if control.should_training_stop and (outer._clock or outer._attempt):
+            if outer._in_background is not None:
+                self._record(outer._end_fragment())
+            self._record(outer.step())
+        if self._publisher is not None and outer.steps > steps and self._sites.rank() == 0:
+            self._publish(objects["model"])
+
+    def _record(self, stats: Stats | None) -> None:
+        if stats is not None:
+            self.unlogged += self._site.gather(stats)
+
+    def _publish(self, model: torch.nn.Module) -> None:
+        weights = {}
+        for name, each in _weights.named(model).items():
+            whole = each.full_tensor() if hasattr(each, "full_tensor") else each
+            if self._site.rank == 0:
+                weights[name] = whole
+        if weights:
+            self._publisher.publish(weights)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self.outer is not None:
+            self.outer.close()
+
+    def forget(self, folder: Path) -> None:
+        for file in self._state_files(folder):
+            file.unlink()
+
+    def save(self, folder: Path) -> None:
+        """The file appears whole and after the Trainer's, so it marks a finished checkpoint."""
+        assert self.outer is not None
+        folder.mkdir(parents=True, exist_ok=True)
+        file = folder / f"pulseloco-{self._site.rank}-{self._run}.pt"
+        torch.save(self.outer.state_dict(), file.with_suffix(".part"))
+        file.with_suffix(".part").replace(file)
+
+
+class DiLoCoMixin:
+    """Makes a Trainer one site of a DiLoCo job. List it before the Trainer in a class's bases.
+
+    The Trainer's DDP or FSDP stays within the site. Its output goes to `output_dir`/site-N.
+
+    Args:
+        sites: The result of `pulseloco.torch.join_sites`.
+        outer: Keyword arguments for `OuterOptimizer`, of which `every` is required.
+        split_data: Whether each site takes its share of `train_dataset`. Turn it off if the sites
+            have different data already.
+        publisher: If given, site 0 publishes its model after each outer step.
+    """
+
+    args: Any
+    state: Any
+    train_dataset: Any
+
+    def __init__(
+        self,
+        *arguments: Any,
+        sites: Any,
+        outer: Mapping[str, Any],
+        split_data: bool = True,
+        publisher: sync.Publisher | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(sites, dist.ProcessGroup) or sites not in _site.joined:
+            raise ArgumentError(
+                "Trainer runs DDP over its whole torchrun, so each site needs a torchrun of its "
+                "own. Pass sites=pulseloco.torch.join_sites(address, site, sites)"
+            )
+        if not outer.get("every"):
+            raise ArgumentError('outer needs "every", the number of inner steps in an outer step')
+        super().__init__(*arguments, **options)
+        self.args = args = copy.copy(self.args)
+        args.output_dir = str(Path(args.output_dir, f"site-{sites.rank()}"))
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        if split_data and self.train_dataset is not None and sites.size() > 1:
+            self.train_dataset = _share_of(self.train_dataset, sites.rank(), sites.size())
+        if args.save_total_limit:
+            # One site may be a whole exchange ahead of another, and must keep a checkpoint that the
+            # other has finished.
+            ahead = outer["every"] / max(args.save_steps, 1) if args.save_strategy == "steps" else 1
+            args.save_total_limit = max(args.save_total_limit, math.ceil(ahead) + 2)
+        self._rounds = _Rounds(sites, dict(outer), publisher)
+        self.add_callback(self._rounds)  # type: ignore[attr-defined]
+
+    @property
+    def outer_optimizer(self) -> OuterOptimizer | None:
+        """None until training has begun."""
+        return self._rounds.outer
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Collective. With True, resume from the last checkpoint that all sites have, if any."""
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = self._rounds.last_common_checkpoint(Path(self.args.output_dir))
+        self._rounds.resume_from = Path(folder) if folder else None
+        return super().train(folder, *arguments, **options)  # type: ignore[misc]
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        """Adds the density and this site's bytes, over the exchanges since the last such entry."""
+        if self._rounds.unlogged and ("loss" in logs or "train_loss" in logs):
+            rounds, self._rounds.unlogged = self._rounds.unlogged, []
+            elements = max(sum(each.elements for each in rounds), 1)
+            logs["outer/density"] = sum(each.entries_sent for each in rounds) / elements
+            logs["outer/bytes_sent"] = sum(each.bytes_sent for each in rounds)
+        super().log(logs, *arguments, **options)  # type: ignore[misc]
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        self._rounds.forget(folder)
+        super()._save_checkpoint(*arguments, **options)  # type: ignore[misc]
+        self._rounds.save(folder)

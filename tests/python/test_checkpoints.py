@@ -1,0 +1,200 @@
+"""State that goes through torch.distributed.checkpoint, into other layouts and numbers of sites."""
+
+import copy
+import functools
+import io
+from pathlib import Path
+
+import pulseloco
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from pulseloco.torch import LoadPlanner, OuterOptimizer, Reducer
+from ranks import ModelDefinition, make_model, noise, nudge, run, same
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+def build(sites, shards, *, fsdp=True, **options):
+    mesh = init_device_mesh("cpu", (sites, shards), mesh_dim_names=("site", "shard"))
+    model = make_model()
+    if fsdp and shards > 1:
+        fully_shard(model, mesh=mesh["shard"])
+    return mesh, model, OuterOptimizer(model, group=mesh["site"], **options)
+
+
+def pseudo_gradients(mesh, model, seed):
+    grads = {name: noise(seed, each.shape) for name, each in model.named_parameters()}
+    if mesh["shard"].size() == 1:
+        return grads
+    return {
+        name: distribute_tensor(each, mesh["shard"], [Shard(0)]) for name, each in grads.items()
+    }
+
+
+def save(folder, rank, _):
+    """Three sites or two, one step and a half into training."""
+    mesh, model, outer = build(dist.get_world_size() // 2, 2)
+    site = mesh["site"].get_local_rank()
+    reducer = Reducer(mesh["site"])
+    reducer.all_reduce(pseudo_gradients(mesh, model, site), dict(model.named_parameters()))
+    nudge(model, site)
+    outer.step()
+    nudge(model, 10 + site)
+    everything = {"model": model, "outer": outer, "nested": {"reducer": reducer.state_dict()}}
+    dcp.async_save(everything, checkpoint_id=folder).result()
+
+
+def after_one_step(sites):
+    ideal = ModelDefinition(make_model())
+    ideal.step(range(sites))
+    return ideal
+
+
+def resume_as(folder, shards, fsdp, rank, _):
+    mesh, model, outer = build(2, shards, fsdp=fsdp)
+    dcp.load({"model": model, "outer": outer}, checkpoint_id=folder)
+    outer.step()
+    ideal = after_one_step(2)
+    ideal.step([10, 11])
+    assert ideal.matches(model) and outer.steps == 2
+
+
+def resume_with_sites(folder, before, rank, _):
+    sites = dist.get_world_size()
+    mesh, model, outer = build(sites, 1)
+    reducer = Reducer(mesh["site"])
+    if sites != before:
+        with pytest.raises(
+            (pulseloco.ArgumentError, CheckpointException), match="LoadPlanner|Miss"
+        ):
+            dcp.load({"outer": outer}, checkpoint_id=folder)
+    state = {"reducer": reducer.state_dict()}
+    dcp.load(
+        {"model": model, "outer": outer, "nested": state},
+        checkpoint_id=folder,
+        planner=LoadPlanner(),
+    )
+    reducer.load_state_dict(state["reducer"])
+    ideal, state = after_one_step(before), outer.state_dict()
+    for name, each in ideal.tensors.items():
+        assert same(state["theta"][name], each.theta) and same(
+            state["momentum"][name], each.momentum
+        )
+        shape = each.theta.shape
+        inherited = range(rank, before, sites)
+        wanted = sum(
+            each.theta - (each.theta - noise(10 + site, shape)) + each.residuals[site]
+            for site in inherited
+        )
+        unsent = each.theta - model.get_parameter(name) + state["residual"][f"rank {rank}"][name]
+        assert torch.allclose(unsent, wanted + torch.zeros(shape), rtol=1e-5, atol=1e-11)
+
+    theta = dict(make_model().named_parameters())
+    for name, each in ModelDefinition(make_model()).tensors.items():
+        each.reduce({site: noise(site, each.theta.shape) for site in range(before)})
+        wanted = sum(each.residuals[site] for site in inherited)
+        saved = reducer.state_dict()["residual"][f"rank {rank}"].get(name, torch.zeros(1))
+        assert torch.equal(saved, wanted + torch.zeros_like(saved))
+    reducer.all_reduce(pseudo_gradients(mesh, model, rank), theta)
+    outer.step()
+
+
+def resume_reducer(folder, rank, _):
+    mesh, model, _ = build(2, 3)
+    reducer, site = Reducer(mesh["site"]), rank // 3
+    state = {"reducer": reducer.state_dict()}
+    dcp.load({"nested": state}, checkpoint_id=folder)
+    with pytest.raises(pulseloco.ArgumentError, match="not made yet.*LoadPlanner"):
+        reducer.load_state_dict(state["reducer"])
+    state = {"reducer": reducer.state_dict()}
+    dcp.load({"nested": state}, checkpoint_id=folder, planner=LoadPlanner())
+    reducer.load_state_dict(state["reducer"])
+    grads = pseudo_gradients(mesh, model, 10 + site)
+    reducer.all_reduce(grads, dict(model.named_parameters()))
+    for name, each in ModelDefinition(make_model()).tensors.items():
+        for first in (0, 10):
+            mean = each.reduce({site: noise(first + site, each.theta.shape) for site in range(2)})
+        assert same(grads[name].full_tensor(), mean)
+
+
+@pytest.fixture(scope="module")
+def two_by_two(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    run(functools.partial(save, folder), 4)
+    return folder
+
+
+@pytest.mark.parametrize(("shards", "fsdp"), [(2, True), (1, True), (3, True), (2, False)])
+def test_another_layout_resumes_to_the_same_bits(two_by_two, shards, fsdp):
+    run(functools.partial(resume_as, two_by_two, shards, fsdp), 2 * shards)
+
+
+@pytest.mark.parametrize("sites", [1, 3])
+def test_another_number_of_sites_loses_nothing_and_counts_nothing_twice(two_by_two, sites):
+    run(functools.partial(resume_with_sites, two_by_two, 2), sites)
+
+
+def test_a_reducer_is_resharded(two_by_two):
+    run(functools.partial(resume_reducer, two_by_two), 6)
+
+
+def replicas_load_version_1(rank, _):
+    golden = torch.load(GOLDEN / "state-dicts-1.pt", weights_only=True)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("site", "replica"))
+    weight = torch.nn.Parameter(golden["weight"].clone())
+    outer = OuterOptimizer({"weight": weight}, group=mesh["site"])
+    outer.load_state_dict(golden["OuterOptimizer"])
+    outer.step()
+    assert same(weight, golden["stepped"])
+
+    file = io.BytesIO()
+    torch.save(outer.state_dict(), file)
+    states = [None, None]
+    dist.all_gather_object(states, file.getvalue())
+    own, other = (torch.load(io.BytesIO(states[each])) for each in (rank, 1 - rank))
+    outer.load_state_dict(copy.deepcopy(own))
+    with pytest.raises(pulseloco.ArgumentError, match="in the same place"):
+        outer.load_state_dict(other)
+
+
+def test_replicas_take_their_rows_of_a_version_1_state():
+    run(replicas_load_version_1, 2)
+
+
+def golden_run():
+    model = make_model(20)
+    outer = OuterOptimizer(model, every=4, overlap=2, dither=1)
+    outer.add_param_group({"params": ["0.bias"], "lr": 0.3})
+    return model, outer
+
+
+def continue_golden_run(model, outer, steps):
+    for step in steps:
+        for index, each in enumerate(model.parameters()):
+            wave = (torch.arange(each.numel()) * (step + index + 3) % 17 - 8).view(each.shape)
+            each.detach().add_(wave * 2**-14)
+        outer.after_inner_step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_stored_states_of_version_2_load():
+    """They were saved after steps 0 to 6 of the golden run, with an exchange under way."""
+    golden = torch.load(GOLDEN / "state-dicts-2.pt", weights_only=True)
+    for load in (
+        lambda outer: outer.load_state_dict(golden["OuterOptimizer"]),
+        lambda outer: dcp.load({"outer": outer}, checkpoint_id=GOLDEN / "distributed-state-2"),
+    ):
+        model, outer = golden_run()
+        load(outer)
+        continue_golden_run(model, outer, range(7, 12))
+        assert all(same(each, golden["continued"][name]) for name, each in model.named_parameters())
+    reducer = Reducer()
+    reducer.load_state_dict(golden["Reducer"])
+    reducer.all_reduce({"weight": golden["grad"]}, {"weight": golden["weight"]})
+    assert same(golden["grad"], golden["reduced"])

@@ -1,0 +1,209 @@
+"""Exchanges that run in the background, a fragment of the model at a time."""
+
+import copy
+import functools
+import os
+import signal
+
+import numpy as np
+import pulseloco
+import pytest
+import torch
+import torch.distributed as dist
+from pulseloco.torch import OuterOptimizer
+from ranks import ModelDefinition, make_group, make_model, meet, noise, nudge, run, same
+from torch.distributed.device_mesh import init_device_mesh
+
+
+class OverlapDefinition(ModelDefinition):
+    """Keeps every site's weights, and a copy of each fragment's as they were when it was sent."""
+
+    def __init__(self, model, sites, every, overlap, fragments):
+        super().__init__(model)
+        self.every, self.overlap, self.fragments = every, overlap, fragments
+        self.sites = [copy.deepcopy(model) for _ in range(sites)]
+        self.sent = {}
+
+    def train(self, step):
+        for site, model in enumerate(self.sites):
+            nudge(model, 10 * step + site)
+        count = len(self.fragments)
+        for action, delay in ((self.receive, self.overlap), (self.send, 0)):
+            for index, names in enumerate(self.fragments):
+                since = step - delay - (index + 1) * self.every // count
+                for name in names if since >= 0 and since % self.every == 0 else ():
+                    action(name, [model.get_parameter(name).data for model in self.sites])
+
+    def send(self, name, weights):
+        ideal = self.tensors[name]
+        self.sent[name] = [each.clone() for each in weights]
+        for site, each in enumerate(weights):
+            each.copy_(ideal.theta - (ideal.theta - each + ideal.residuals.get(site, 0)))
+        self.sent[name, "start"] = [each.clone() for each in weights]
+
+    def receive(self, name, weights):
+        self.tensors[name].step(dict(enumerate(self.sent[name])))
+        for each, start in zip(weights, self.sent[name, "start"], strict=True):
+            each.copy_(self.tensors[name].theta - (start - each))
+
+    def matches_site(self, model, site):
+        return all(map(same, model.parameters(), self.sites[site].parameters()))
+
+
+FRAGMENTS = [["0.weight"], ["0.bias", "2.weight", "2.bias"]]
+
+
+def follows_the_definition(replicas, rank, _):
+    mesh = init_device_mesh("cpu", (2, replicas), mesh_dim_names=("site", "replica"))
+    site, model = rank // replicas, make_model()
+    ideal = OverlapDefinition(model, 2, 5, 2, FRAGMENTS)
+    options = {"group": mesh["site"], "every": 5, "overlap": 2}
+    outer = OuterOptimizer(model, **options)
+    ended = []
+    for step in range(1, 14):
+        nudge(model, 10 * step + site)
+        if outer.after_inner_step():
+            ended.append(step)
+        ideal.train(step)
+        assert ideal.matches_site(model, site)
+        if step in (3, 4, 10):  # with an exchange under way, and with none
+            state = copy.deepcopy(outer.state_dict())
+            dist.barrier()
+            outer.close()
+            model = make_model(seed=1)
+            outer = OuterOptimizer(model, **options)
+            outer.load_state_dict(state)
+    assert ended == [4, 7, 9, 12] and outer.steps == 2
+    outer.step()
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, list(model.parameters()))
+    assert all(map(same, everyones[0], everyones[-1]))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_progress_is_kept_and_any_inner_step_can_be_resumed(replicas):
+    run(functools.partial(follows_the_definition, replicas), 2 * replicas)
+
+
+def never_waits(rank, folder):
+    model = make_model()
+    outer = OuterOptimizer(model, every=4, overlap=3)
+    outer.step()
+    for step in range(1, 8):
+        if rank == 1 and step == 4:  # it starts the exchange only once rank 0 is 2 steps further
+            meet(folder, "late", rank, [0, 1])
+        nudge(model, 10 * step + rank)
+        assert (outer.after_inner_step() is not None) == (step == 7)
+        if rank == 0 and step == 6:
+            meet(folder, "late", rank, [0, 1])
+
+
+def test_training_goes_on_while_another_site_is_late():
+    run(never_waits, 2)
+
+
+def unsent(outer, model):
+    (residual,) = outer.state_dict()["residual"].values()
+    return {
+        name: outer.theta[name].double() - each + residual[name]
+        for name, each in model.named_parameters()
+    }
+
+
+def fails(rank, folder):
+    model = make_model()
+    outer = OuterOptimizer(model, every=2, overlap=2, timeout=30)
+    outer.step()
+    nudge(model, rank)
+    outer.after_inner_step()
+    sound = model[0].bias[3].item()
+    if rank == 1:
+        model[0].bias.data[3] = torch.nan
+    for _ in range(2):
+        outer.after_inner_step()
+    with pytest.raises(pulseloco.RangeError, match=r"rank 1: 0\.bias\.local\[3\] is NaN"):
+        outer.after_inner_step()
+    if rank == 1:
+        model[0].bias.data[3] = sound
+    ideal = ModelDefinition(make_model())
+    ideal.step(range(3))
+    assert outer.after_inner_step()
+    assert all(same(outer.theta[name], each.theta) for name, each in ideal.tensors.items())
+
+    nudge(model, 10 + rank)
+    before = {
+        name: each.theta - (each.theta - noise(10 + rank, each.theta.shape)) + each.residuals[rank]
+        for name, each in ideal.tensors.items()
+    }
+    outer.close()
+    meet(folder, "closed", rank, range(3))
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(pulseloco.TransportError):
+        outer.after_inner_step()
+    outer.regroup(make_group(folder, "survivors", rank, 2))
+    for name, each in unsent(outer, model).items():
+        assert torch.allclose(each, before[name].double(), rtol=0, atol=2e-8)
+    outer.after_inner_step()
+    outer.step()
+
+
+def test_a_failure_loses_nothing():
+    run(fails, 3, killed=[2])
+
+
+def one_commits(rank, folder):
+    """Rank 1 aborts too late to stop rank 0, as if it had lost the round's last message."""
+    model = make_model()
+    ideal = OverlapDefinition(model, 2, 5, 2, FRAGMENTS)
+    for each in ideal.tensors.values():
+        each.dither = 1 / 256
+    outer = OuterOptimizer(model, every=5, overlap=2, dither=1 / 256)
+    for step in range(1, 8):
+        nudge(model, 10 * step + rank)
+        ideal.train(step)
+        if step < 7 or rank == 0:
+            outer.after_inner_step()
+    if rank == 1:
+        outer._in_background.wait()
+        outer.close()
+    outer.regroup(make_group(folder, "again", rank, 2))
+    (residual,) = outer.state_dict()["residual"].values()
+    assert outer.steps == 1
+    for name in FRAGMENTS[1]:
+        assert same(model.get_parameter(name), ideal.sites[rank].get_parameter(name))
+        assert same(residual[name], ideal.tensors[name].residuals[rank])
+    outer.step()
+
+
+def test_regroup_finishes_a_fragment_that_only_the_others_committed():
+    run(one_commits, 2)
+
+
+def test_the_c_call_gives_the_same_bits():
+    model = torch.nn.Linear(300, 7, bias=False)
+    theta, local = (model.weight.detach().numpy().copy() for _ in range(2))
+    momentum, residual = np.zeros((2, *theta.shape), np.float32)
+    outer = OuterOptimizer(model, every=2, overlap=1)
+    with pulseloco.Communicator.alone() as comm:
+        for step in range(1, 8):
+            nudge(model, step)
+            outer.after_inner_step()
+            local -= noise(step, theta.shape).numpy()
+            if step % 2 == 0:
+                pending = comm.begin_outer_step(theta, local, momentum, residual, overlap=True)
+            elif step > 1:
+                pending.commit()
+            assert same(model.weight, torch.from_numpy(local))
+
+
+def test_a_schedule_that_cannot_work_is_refused():
+    for options, words in [
+        ({"overlap": 2}, "needs every="),
+        ({"every": 2, "overlap": 3}, "from 0 to every"),
+        ({"every": 0}, "1 or more"),
+    ]:
+        with pytest.raises(pulseloco.ArgumentError, match=words):
+            OuterOptimizer(make_model(), **options)
+    with pytest.raises(pulseloco.StateError, match="needs every="):
+        OuterOptimizer(make_model()).after_inner_step()
