@@ -64,9 +64,7 @@ def main() -> None:
 
     model, teacher = make_models()
     inner = torch.optim.AdamW(model.parameters(), lr=3e-6)
-    outer = OuterOptimizer(
-        model.named_parameters(), dither=arguments.dither, timeout=arguments.timeout
-    )
+    outer = OuterOptimizer(model, dither=arguments.dither, timeout=arguments.timeout)
 
     folder = arguments.run / f"rank-{rank}"
     folder.mkdir(parents=True, exist_ok=True)

@@ -188,7 +188,7 @@ class DiLoCoMixin:
         if split_data and self.train_dataset is not None and sites.size() > 1:
             self.train_dataset = _share_of(self.train_dataset, sites.rank(), sites.size())
         if args.save_total_limit:
-            # One site may be a whole exchange ahead of another, and must keep a checkpoint that the
+            # One site may be a whole round ahead of another, and must keep a checkpoint that the
             # other has finished.
             ahead = outer["every"] / max(args.save_steps, 1) if args.save_strategy == "steps" else 1
             args.save_total_limit = max(args.save_total_limit, math.ceil(ahead) + 2)
@@ -209,7 +209,7 @@ class DiLoCoMixin:
         return super().train(folder, *arguments, **options)  # type: ignore[misc]
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        """Adds the density and this site's bytes, over the exchanges since the last such entry."""
+        """Adds the density and this site's bytes, over the rounds since the last such entry."""
         if self._rounds.unlogged and ("loss" in logs or "train_loss" in logs):
             rounds, self._rounds.unlogged = self._rounds.unlogged, []
             elements = max(sum(each.elements for each in rounds), 1)

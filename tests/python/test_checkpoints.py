@@ -184,7 +184,7 @@ def continue_golden_run(model, outer, steps):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_stored_states_of_version_2_load():
-    """They were saved after steps 0 to 6 of the golden run, with an exchange under way."""
+    """They were saved after steps 0 to 6 of the golden run, with a round under way."""
     golden = torch.load(GOLDEN / "state-dicts-2.pt", weights_only=True)
     for load in (
         lambda outer: outer.load_state_dict(golden["OuterOptimizer"]),

@@ -1,4 +1,4 @@
-"""Exchanges that run in the background, a fragment of the model at a time."""
+"""Rounds that run in the background, a fragment of the model at a time."""
 
 import copy
 import functools
@@ -66,7 +66,7 @@ def follows_the_definition(replicas, rank, _):
             ended.append(step)
         ideal.train(step)
         assert ideal.matches_site(model, site)
-        if step in (3, 4, 10):  # with an exchange under way, and with none
+        if step in (3, 4, 10):  # with a round under way, and with none
             state = copy.deepcopy(outer.state_dict())
             dist.barrier()
             outer.close()
@@ -90,7 +90,7 @@ def never_waits(rank, folder):
     outer = OuterOptimizer(model, every=4, overlap=3)
     outer.step()
     for step in range(1, 8):
-        if rank == 1 and step == 4:  # it starts the exchange only once rank 0 is 2 steps further
+        if rank == 1 and step == 4:  # it starts the round only once rank 0 is 2 steps further
             meet(folder, "late", rank, [0, 1])
         nudge(model, 10 * step + rank)
         assert (outer.after_inner_step() is not None) == (step == 7)

@@ -97,7 +97,8 @@ class Manual(unittest.TestCase):
             (self.folder / name).mkdir()
             (self.folder / name / "m.safetensors").write_bytes(safetensors(model(step)))
         commands = snippets("sh")
-        del commands["python", "The GRPO example"]  # which the Python package's tests run
+        # The Python package's tests run these.
+        del commands["python", "The GRPO example"], commands["training", "Trainer and TRL"]
         self.assertGreater(len(commands), 4)
         for line in "".join(commands.values()).replace("/nfs/run", "chain").splitlines():
             if "--follow" in line:

@@ -44,7 +44,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             a mesh's dimension, as in `mesh["site"]`; or the result of `join_sites`. With the last
             two, the replicas within a site share the work and the state.
         every: The inner steps in an outer step, for `after_inner_step`.
-        overlap: The inner steps for which `after_inner_step` lets an exchange run in the
+        overlap: The inner steps for which `after_inner_step` lets a round run in the
             background. The model then takes its outer steps in `every // overlap` fragments.
         masters: For a BF16 model, its FP32 master weights: the inner optimizer that has them, a
             list of them, or a mapping from the parameters' names.
@@ -163,7 +163,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """Collective. Move θ by the sparse mean of θ - local, and set the parameters to it.
 
         If all sites give a `weight`, such as their number of tokens, the mean is weighted. With
-        `overlap`, this first ends the exchange that is under way, so call it when training ends.
+        `overlap`, this first ends the round that is under way, so call it when training ends.
 
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
@@ -172,9 +172,9 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
     @_signals.deferred
     def after_inner_step(self, *, weight: float | None = None) -> Stats | None:
-        """Collective. Count an inner step, and start or end whatever exchange is due.
+        """Collective. Count an inner step, and start or end whatever round is due.
 
-        Returns the statistics of an exchange that has ended. `weight` is used by one that starts,
+        Returns the statistics of a round that has ended. `weight` is used by one that starts,
         as in `step`. A failure loses nothing, and the next call tries again.
         """
         if self._every is None:
@@ -317,7 +317,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         }
 
     def _folded_in(self, state: Mapping[str, Any]) -> list[str]:
-        """Return the parameters whose exchange was under way when the state was saved."""
+        """Return the parameters whose round was under way when the state was saved."""
         if not state.get("in_flight"):
             return []
         count, fragment, _ = state["schedule"]
