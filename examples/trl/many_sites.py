@@ -50,7 +50,7 @@ trainer = Trainer(
     config,
     Dataset.from_list([question(seed) for seed in range(4096)]),
     sites=join_sites(options.join[0], *map(int, options.join[1:])),
-    outer={"every": 4, "dither": 1},
+    outer_options={"every": 4, "dither": 1},
 )
 trainer.train(resume_from_checkpoint=True)
 trainer.save_model()

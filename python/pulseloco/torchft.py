@@ -18,7 +18,7 @@ from pulseloco._errors import (
     RangeError,
 )
 from pulseloco._settings import RULE, Adjustable
-from pulseloco.torch import _state
+from pulseloco.torch import _checkpoint, _state
 from pulseloco.torch._optimizer import OuterOptimizer
 from pulseloco.torch._parameters import NamedParameters
 
@@ -76,7 +76,7 @@ class ManagedOuterOptimizer(Adjustable):
 
     def _healing_state(self) -> dict[str, Any]:
         rule = {name: getattr(self, name) for name in RULE}
-        return self.optimizer._shared_state() | {"rule": rule}
+        return self.optimizer._shared_state(_checkpoint.Maker(0, 0)) | {"rule": rule}
 
     def _get_setting(self, name: str) -> object:
         return getattr(self.optimizer, name)
@@ -131,6 +131,10 @@ class ManagedOuterOptimizer(Adjustable):
         No two replicas may load the same state.
         """
         self.optimizer.load_state_dict(state, residual="adopt")
+
+    def add_residual(self, state: Mapping[str, Any]) -> None:
+        """Take over the unsent updates of a replica that has left, as OuterOptimizer's does."""
+        self.optimizer.add_residual(state)
 
     def close(self) -> None:
         self.optimizer.close()

@@ -27,6 +27,20 @@ class _EveryNth(torch.utils.data.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._examples, self._first, None, self._stride)
 
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._examples, "set_epoch"):
+            self._examples.set_epoch(epoch)
+
+
+class _SizedEveryNth(_EveryNth):
+    """Leaves out the last few examples, so that all sites get as many."""
+
+    def __len__(self) -> int:
+        return len(self._examples) // self._stride
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(super().__iter__(), len(self))
+
 
 def _share_of(dataset: Any, site: int, sites: int) -> Any:
     """Deal the examples out in turn. The last turn wraps around, so all sites get as many."""
@@ -35,7 +49,7 @@ def _share_of(dataset: Any, site: int, sites: int) -> Any:
 
         return split_dataset_by_node(dataset, site, sites)
     if isinstance(dataset, torch.utils.data.IterableDataset):
-        return _EveryNth(dataset, site, sites)
+        return (_SizedEveryNth if hasattr(dataset, "__len__") else _EveryNth)(dataset, site, sites)
     size = len(dataset)
     indices = [index % size for index in range(site, math.ceil(size / sites) * sites, sites)]
     if hasattr(dataset, "select"):
@@ -90,6 +104,7 @@ class _Rounds(transformers.TrainerCallback):
                 "max_steps, and resume all from the same step"
             )
         self._run = plans[0][2]
+        self._keep_enough_checkpoints(args, state)
         inner = getattr(objects["optimizer"], "optimizer", objects["optimizer"])
         options = {"masters": inner, **self._options}
         self.outer = OuterOptimizer(objects["model"], group=self._sites, **options)
@@ -106,23 +121,37 @@ class _Rounds(transformers.TrainerCallback):
                 raise NotFoundError(f"{folder} has no pulseloco state for rank {self._site.rank}")
             return torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
 
+    def _keep_enough_checkpoints(self, args: Any, state: Any) -> None:
+        """A site may be a whole round ahead, and must keep one that the others have finished."""
+        if args.save_total_limit:
+            epoch = state.max_steps // max(state.num_train_epochs, 1)
+            interval = state.save_steps if args.save_strategy == "steps" else epoch
+            lead = self._options["every"] + self._options.get("overlap", 0)
+            needed = math.ceil(lead / max(interval, 1)) + 2
+            args.save_total_limit = max(args.save_total_limit, needed)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        outer = self.outer
-        assert outer is not None
-        steps = outer.steps
-        self._record(outer.after_inner_step())
-        if control.should_training_stop and (outer._clock or outer._attempt):
+        assert self.outer is not None
+        steps = self.outer.steps
+        self._record(self.outer.after_inner_step())
+        if control.should_training_stop:  # now, so that the last checkpoint has the shared model
+            self._take_last_step(self.outer)
+        self._publish_if_past(steps, objects["model"])
+
+    def _take_last_step(self, outer: OuterOptimizer) -> None:
+        if outer._clock or outer._attempt:
             if outer._in_background is not None:
                 self._record(outer._end_fragment())
             self._record(outer.step())
-        if self._publisher is not None and outer.steps > steps and self._sites.rank() == 0:
-            self._publish(objects["model"])
 
     def _record(self, stats: Stats | None) -> None:
         if stats is not None:
             self.unlogged += self._site.gather(stats)
 
-    def _publish(self, model: torch.nn.Module) -> None:
+    def _publish_if_past(self, steps: int, model: torch.nn.Module) -> None:
+        assert self.outer is not None
+        if self._publisher is None or self.outer.steps <= steps or self._sites.rank() != 0:
+            return
         weights = {}
         for name, each in _weights.named(model).items():
             whole = each.full_tensor() if hasattr(each, "full_tensor") else each
@@ -132,8 +161,11 @@ class _Rounds(transformers.TrainerCallback):
             self._publisher.publish(weights)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self.outer is not None:
-            self.outer.close()
+        assert self.outer is not None
+        steps = self.outer.steps
+        self._take_last_step(self.outer)  # if training stopped early
+        self._publish_if_past(steps, objects["model"])
+        self.outer.close()
 
     def forget(self, folder: Path) -> None:
         for file in self._state_files(folder):
@@ -155,7 +187,7 @@ class DiLoCoMixin:
 
     Args:
         sites: The result of `pulseloco.torch.join_sites`.
-        outer: Keyword arguments for `OuterOptimizer`, of which `every` is required.
+        outer_options: Keyword arguments for `OuterOptimizer`, of which `every` is required.
         split_data: Whether each site takes its share of `train_dataset`. Turn it off if the sites
             have different data already.
         publisher: If given, site 0 publishes its model after each outer step.
@@ -169,7 +201,7 @@ class DiLoCoMixin:
         self,
         *arguments: Any,
         sites: Any,
-        outer: Mapping[str, Any],
+        outer_options: Mapping[str, Any],
         split_data: bool = True,
         publisher: sync.Publisher | None = None,
         **options: Any,
@@ -177,22 +209,21 @@ class DiLoCoMixin:
         if not isinstance(sites, dist.ProcessGroup) or sites not in _site.joined:
             raise ArgumentError(
                 "Trainer runs DDP over its whole torchrun, so each site needs a torchrun of its "
-                "own. Pass sites=pulseloco.torch.join_sites(address, site, sites)"
+                "own. Pass sites=pulseloco.torch.join_sites(address, site, site_count)"
             )
-        if not outer.get("every"):
-            raise ArgumentError('outer needs "every", the number of inner steps in an outer step')
+        if not outer_options.get("every"):
+            raise ArgumentError('outer_options needs "every", the inner steps in an outer step')
         super().__init__(*arguments, **options)
+        if self.args.load_best_model_at_end:
+            raise ArgumentError(
+                "load_best_model_at_end would leave each site with another model; turn it off"
+            )
         self.args = args = copy.copy(self.args)
         args.output_dir = str(Path(args.output_dir, f"site-{sites.rank()}"))
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
         if split_data and self.train_dataset is not None and sites.size() > 1:
             self.train_dataset = _share_of(self.train_dataset, sites.rank(), sites.size())
-        if args.save_total_limit:
-            # One site may be a whole round ahead of another, and must keep a checkpoint that the
-            # other has finished.
-            ahead = outer["every"] / max(args.save_steps, 1) if args.save_strategy == "steps" else 1
-            args.save_total_limit = max(args.save_total_limit, math.ceil(ahead) + 2)
-        self._rounds = _Rounds(sites, dict(outer), publisher)
+        self._rounds = _Rounds(sites, dict(outer_options), publisher)
         self.add_callback(self._rounds)  # type: ignore[attr-defined]
 
     @property

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import warnings
 from pathlib import Path
 
 import pulseloco
@@ -10,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from pulseloco.torch import LoadPlanner, OuterOptimizer, Reducer
-from ranks import ModelDefinition, make_model, noise, nudge, run, same
+from pulseloco.torch import OuterOptimizer, Reducer, SiteLoadPlanner
+from ranks import ModelDefinition, make_group, make_model, meet, noise, nudge, run, same
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -71,14 +72,14 @@ def resume_with_sites(folder, before, rank, _):
     reducer = Reducer(mesh["site"])
     if sites != before:
         with pytest.raises(
-            (pulseloco.ArgumentError, CheckpointException), match="LoadPlanner|Miss"
+            (pulseloco.ArgumentError, CheckpointException), match="SiteLoadPlanner|Miss"
         ):
             dcp.load({"outer": outer}, checkpoint_id=folder)
     state = {"reducer": reducer.state_dict()}
     dcp.load(
         {"model": model, "outer": outer, "nested": state},
         checkpoint_id=folder,
-        planner=LoadPlanner(),
+        planner=SiteLoadPlanner(),
     )
     reducer.load_state_dict(state["reducer"])
     ideal, state = after_one_step(before), outer.state_dict()
@@ -110,10 +111,10 @@ def resume_reducer(folder, rank, _):
     reducer, site = Reducer(mesh["site"]), rank // 3
     state = {"reducer": reducer.state_dict()}
     dcp.load({"nested": state}, checkpoint_id=folder)
-    with pytest.raises(pulseloco.ArgumentError, match="not made yet.*LoadPlanner"):
+    with pytest.raises(pulseloco.ArgumentError, match="not made yet.*SiteLoadPlanner"):
         reducer.load_state_dict(state["reducer"])
     state = {"reducer": reducer.state_dict()}
-    dcp.load({"nested": state}, checkpoint_id=folder, planner=LoadPlanner())
+    dcp.load({"nested": state}, checkpoint_id=folder, planner=SiteLoadPlanner())
     reducer.load_state_dict(state["reducer"])
     grads = pseudo_gradients(mesh, model, 10 + site)
     reducer.all_reduce(grads, dict(model.named_parameters()))
@@ -198,3 +199,65 @@ def test_stored_states_of_version_2_load():
     reducer.load_state_dict(golden["Reducer"])
     reducer.all_reduce({"weight": golden["grad"]}, {"weight": golden["weight"]})
     assert same(golden["grad"], golden["reduced"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_version_1_loads(tmp_path):
+    golden = torch.load(GOLDEN / "state-dicts-1.pt", weights_only=True)
+    dcp.save({"outer": golden["OuterOptimizer"]}, checkpoint_id=tmp_path)
+    for by_module in (False, True):
+        model = torch.nn.ParameterDict({"weight": golden["weight"].clone()})
+        outer = OuterOptimizer(model if by_module else model.named_parameters())
+        planner = SiteLoadPlanner() if by_module else None
+        dcp.load({"outer": outer}, checkpoint_id=tmp_path, planner=planner)
+        outer.step()
+        assert same(model["weight"], golden["stepped"])
+
+
+def keeps_its_own(rank, folder):
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1))
+        return model, OuterOptimizer(model)
+
+    model, outer = start()
+    model(noise(rank, (4, 3), 1))
+    nudge(model, rank)
+    model[1].requires_grad_(False)
+    dcp.save({"model": model, "outer": outer}, checkpoint_id=folder)
+    resumed, again = start()
+    resumed[1].requires_grad_(False)
+    dcp.load({"model": resumed, "outer": again}, checkpoint_id=folder, planner=SiteLoadPlanner())
+    assert outer.step().elements == again.step().elements == 10
+    assert all(map(same, model.state_dict().values(), resumed.state_dict().values()))
+
+
+def test_each_site_keeps_its_buffers_and_its_progress_in_frozen_parameters():
+    run(keeps_its_own, 2)
+
+
+def first_site_leaves(rank, folder):
+    warnings.simplefilter("ignore")
+    model = make_model()
+    outer = OuterOptimizer(model, group=make_group(folder, "three", rank, 3))
+    nudge(model, rank)
+    outer.step()
+    dcp.save({"outer": outer}, checkpoint_id=f"{folder}/{rank}")
+    meet(folder, "saved", rank, range(3))
+    if rank == 0:
+        return
+    outer = OuterOptimizer(make_model(), group=make_group(folder, "two", rank - 1, 2))
+    states = [copy.deepcopy(outer.state_dict()) for _ in range(3)]
+    for site, state in enumerate(states):
+        dcp.load({"outer": state}, checkpoint_id=f"{folder}/{site}", planner=SiteLoadPlanner())
+    with pytest.raises(pulseloco.ArgumentError, match="renumbered"):
+        outer.load_state_dict(states[rank])
+    outer.load_state_dict(states[rank], residual="adopt")
+    outer.add_residual(states[0])
+    for name, each in after_one_step(3).tensors.items():
+        residual = outer.state_dict()["residual"][f"rank {rank - 1}"][name]
+        assert torch.equal(residual, each.residuals[rank] + each.residuals[0])
+
+
+def test_sites_with_folders_of_their_own_are_renumbered_and_taken_over():
+    run(first_site_leaves, 3, world=False)

@@ -105,7 +105,14 @@ def fits_training_code(address, rank, folder):
     fsdp = {"init_device_mesh": init_device_mesh, "fully_shard": fully_shard, "device": "cpu"}
     done = section("A device mesh", model=make_model(), **fsdp)
     assert done.outer.step().elements == 51 * 20
-    section("Distributed checkpoints", model=done.model, outer=done.outer, folder=folder)
+    section(
+        "Distributed checkpoints",
+        model=done.model,
+        outer=done.outer,
+        folder=folder,
+        site=rank // 2,
+        inner_state={},
+    )
     assert done.outer.steps == 1 and os.path.exists(f"{folder}/.metadata")
 
     dist.destroy_process_group()

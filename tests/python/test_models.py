@@ -259,3 +259,55 @@ def test_a_launcher_without_a_process_group_gets_a_warning(monkeypatch):
     ):
         with pytest.warns(UserWarning, match="each rank trains alone"):
             call()
+
+
+def test_equal_masters_in_several_groups_are_not_guessed():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(3), torch.nn.LayerNorm(3)).bfloat16()
+    masters = copy.deepcopy(model).float()
+    inner = torch.optim.SGD([{"params": masters[index].parameters()} for index in (1, 0)])
+    with pytest.raises(pulseloco.ArgumentError, match="a dict from the parameters' names"):
+        OuterOptimizer(model, masters=inner)
+
+
+def test_a_step_at_rate_zero_is_not_the_start_of_training():
+    model, loaded = make_model(), make_model(seed=1)
+    outer = OuterOptimizer(model)
+    inner_step(model, torch.optim.AdamW(model.parameters(), 0))
+    model.load_state_dict(loaded.state_dict())
+    outer.step()
+    assert all(map(same, model.parameters(), loaded.parameters()))
+
+
+def test_only_a_load_that_stays_gets_a_warning():
+    model = make_model()
+    outer = OuterOptimizer(model)
+    inner_step(model)
+    outer.load_state_dict(outer.state_dict())
+    inner_step(model)
+    trained, other = copy.deepcopy(model.state_dict()), make_model(seed=1).state_dict()
+    for weights in (other, trained):
+        model.load_state_dict(weights)
+    outer.step()
+    for each in model.parameters():
+        each.data.mul_(0.999)
+    inner_step(model)
+    model.load_state_dict(other)
+    with pytest.warns(UserWarning, match="weights were replaced"):
+        outer.step()
+
+
+def rewrites_and_masks(rank, _):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(8, 8, max_norm=1)
+    model.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+    model.register_buffer("table", torch.rand(50, dtype=torch.float64))
+    buffers = copy.deepcopy(list(model.buffers()))
+    outer = OuterOptimizer(model, average_buffers=True)
+    model(torch.tensor([rank])).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    outer.step(weight=1 + 1.3 * rank)
+    assert all(map(same, buffers, model.buffers()))
+
+
+def test_constant_buffers_and_weights_that_the_forward_pass_rewrites():
+    run(rewrites_and_masks, 2)

@@ -201,9 +201,64 @@ def test_a_schedule_that_cannot_work_is_refused():
     for options, words in [
         ({"overlap": 2}, "needs every="),
         ({"every": 2, "overlap": 3}, "from 0 to every"),
+        ({"every": 2, "overlap": True}, "a number of inner steps"),
         ({"every": 0}, "1 or more"),
     ]:
         with pytest.raises(pulseloco.ArgumentError, match=words):
             OuterOptimizer(make_model(), **options)
     with pytest.raises(pulseloco.StateError, match="needs every="):
         OuterOptimizer(make_model()).after_inner_step()
+
+
+def weighted_twice(rank, folder):
+    weights = {"w": torch.ones(4)}
+    outer = OuterOptimizer(weights, 1, 0, every=1, overlap=1)
+    weights["w"] -= 0.25 * (1 + rank)
+    outer.after_inner_step(weight=1 + 2 * rank)
+    outer._in_background.wait()
+    outer.regroup(make_group(folder, "again", rank, 2))  # which gives the round up
+    outer.step(weight=1 + 2 * rank)
+    assert weights["w"].tolist() == [1 - (0.25 + 3 * 0.5) / 4] * 4
+
+
+def test_a_round_that_is_given_up_is_not_weighted_twice():
+    run(weighted_twice, 2)
+
+
+def freezes(rank, _):
+    def train(model, outer, steps):
+        for step in steps:
+            model[0].weight.requires_grad_(step < 3)
+            model[2].requires_grad_(step >= 3)
+            inner = torch.optim.SGD(model.parameters(), 1e-3)
+            model(noise(10 * step + rank, (4, 300), 1)).sum().backward()
+            inner.step()
+            inner.zero_grad()
+            outer.after_inner_step()
+
+    def start():
+        model = make_model()
+        model[2].requires_grad_(False)
+        return model, OuterOptimizer(model, every=4, overlap=2)
+
+    model, outer = start()
+    states = {}
+    for step in range(12):  # the first round runs from step 1 to step 3
+        train(model, outer, [step])
+        states[step] = copy.deepcopy(outer.state_dict())
+    outer.step()
+    both = [None, None]
+    dist.all_gather_object(both, list(model.parameters()))
+    assert all(map(same, *both))
+    for step in (3, 5, 9):
+        resumed, again = start()
+        resumed[0].weight.requires_grad_(False)
+        resumed[2].requires_grad_(True)
+        again.load_state_dict(states[step])
+        train(resumed, again, range(step + 1, 12))
+        again.step()
+        assert all(map(same, model.parameters(), resumed.parameters()))
+
+
+def test_parameters_may_be_frozen_and_unfrozen_during_a_round():
+    run(freezes, 2)

@@ -56,7 +56,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     outer = {"every": 4, "overlap": 2, "dither": 1}
 
     publisher = sync.Publisher(f"{folder}/chain")
-    unbroken = make_trainer(folder, "run", sites, load(), outer=outer, publisher=publisher)
+    unbroken = make_trainer(folder, "run", sites, load(), outer_options=outer, publisher=publisher)
     assert [each["labels"][0] for each in unbroken.train_dataset][-2:] == [[61, 63], [62, 1]][site]
     unbroken.train(resume_from_checkpoint=True)
     assert isinstance(unbroken.model_wrapped, torch.nn.parallel.DistributedDataParallel)
@@ -72,7 +72,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
         for step in (6, 7):
             unbroken._rounds.forget(Path(unbroken.args.output_dir, f"checkpoint-{step}"))
     unbroken._rounds._gather(None)
-    resumed = make_trainer(folder, "run", sites, load(), outer=outer)
+    resumed = make_trainer(folder, "run", sites, load(), outer_options=outer)
     resumed.train(resume_from_checkpoint=True)
     assert resumed._rounds.resume_from.name == "checkpoint-3"
     assert sync.digest(resumed.model) == digests[0]
@@ -80,7 +80,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     torch.manual_seed(site)
     base = load(dtype=torch.bfloat16)
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-    tuned = make_trainer(folder, "lora", sites, adapted, outer={"every": 2})
+    tuned = make_trainer(folder, "lora", sites, adapted, outer_options={"every": 2})
     tuned.train()
     assert len(set(tuned._rounds._gather(sync.digest(adapted)))) == 1
     assert 2 * tuned.outer_optimizer.stats.elements == 4 * 2 * 32
@@ -91,7 +91,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     assert names["trainer"].outer_optimizer.steps == 2
 
     with pytest.raises(pulseloco.ArgumentError, match="bf16=True"):
-        make_trainer(folder, "bf16", sites, load(dtype=torch.bfloat16), outer=outer).train()
+        make_trainer(folder, "bf16", sites, load(dtype=torch.bfloat16), outer_options=outer).train()
 
 
 def test_sites_keep_ddp_within_them_and_resume_log_and_publish(tmp_path):
@@ -102,7 +102,7 @@ def test_sites_keep_ddp_within_them_and_resume_log_and_publish(tmp_path):
 
 def test_sites_under_one_launcher_are_refused():
     with pytest.raises(pulseloco.ArgumentError, match="a torchrun of its own"):
-        Trainer(sites=None, outer={"every": 8})
+        Trainer(sites=None, outer_options={"every": 8})
 
 
 @contextlib.contextmanager

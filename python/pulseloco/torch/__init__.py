@@ -8,14 +8,14 @@ from pulseloco.torch._optimizer import OuterOptimizer
 from pulseloco.torch._reducer import Reducer
 
 if TYPE_CHECKING:
-    from pulseloco.torch._planner import LoadPlanner
+    from pulseloco.torch._planner import SiteLoadPlanner
 
-__all__ = ["LoadPlanner", "OuterOptimizer", "Reducer", "connect", "join_sites"]
+__all__ = ["SiteLoadPlanner", "OuterOptimizer", "Reducer", "connect", "join_sites"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "LoadPlanner":
+    if name != "SiteLoadPlanner":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pulseloco.torch._planner import LoadPlanner
+    from pulseloco.torch._planner import SiteLoadPlanner
 
-    return LoadPlanner
+    return SiteLoadPlanner

@@ -1,12 +1,16 @@
-"""What lets a state_dict go through torch.distributed.checkpoint, and loads one of other sites.
+"""What lets a state_dict go through torch.distributed.checkpoint, into any number of sites.
 
-That package fills in the tensors of a state_dict that the loading job has made, and skips any key
-which that lacks. So a job with fewer sites would lose the others' residuals, and never know.
+That package fills in the values of a state_dict that the loading job has made. It skips any key
+which that lacks, so a job with fewer sites would lose the others' residuals and never know. And it
+fails on any key which the checkpoint lacks, so new keys would shut out those of version 1.
+
+So a state's "kind" is a pair of its class's name and its details, which a load overwrites as one
+value. Its "notes" describe the job that made it, as the keys of empty dicts, which no load touches.
 """
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,54 +18,74 @@ from pulseloco._errors import ArgumentError
 from pulseloco.torch import _boxes, _state
 from pulseloco.torch._boxes import Box
 
-
-def make_marker(rank: int, ranks: int, tensors: int = 0) -> torch.Tensor:
-    """Return the counts as a tensor, which a load overwrites, with an attribute that it leaves.
-
-    With `ranks` 0, the group may have any size, and no rank inherits another's residual.
-    """
-    marker = torch.tensor([ranks, tensors])
-    vars(marker).update(made_for=(rank, ranks, tensors), is_planned=False)
-    return marker
+PLANNED = "planned"  # the note that a SiteLoadPlanner adds
 
 
-def _is_planned(state: Mapping[str, Any]) -> bool:
-    """Whether a LoadPlanner has filled the state. Raises if it needed one, and had none."""
-    marker = state.get("counts")
-    if marker is None or not hasattr(marker, "made_for"):
-        return False
-    if not marker.is_planned and marker.tolist() != list(marker.made_for[1:]):
-        ranks, own_ranks = int(marker[0]), marker.made_for[1]
-        reason = (
-            f"is of {ranks} sites, and this job has {own_ranks}"
-            if ranks != own_ranks
-            else "has residuals that this Reducer has not made yet"
-        )
-        raise ArgumentError(
-            f"the checkpoint {reason}, so it was loaded only in part. Load it again with "
-            "planner=pulseloco.torch.LoadPlanner()"
-        )
-    return bool(marker.is_planned)
+class Maker(NamedTuple):
+    """The rank that made a state_dict."""
+
+    rank: int
+    ranks: int  # 0 if the group may have any size, and no rank inherits another's residual
+    tensors: int = 0  # of a Reducer
+
+
+def make_head(kind: str, maker: Maker, **details: Any) -> dict[str, Any]:
+    return {
+        "kind": (kind, {"ranks": maker.ranks, "tensors": maker.tensors, **details}),
+        "version": _state.STATE_VERSION,
+        "notes": {"maker": {" ".join(map(str, maker)): {}}},
+    }
+
+
+def maker_of(state: Mapping[str, Any]) -> Maker | None:
+    notes = state.get("notes") if "kind" in state and "version" in state else None
+    for text in notes.get("maker", ()) if isinstance(notes, Mapping) else ():
+        return Maker(*map(int, text.split()))
+    return None
+
+
+def details_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 has none."""
+    return {} if isinstance(state["kind"], str) else dict(state["kind"][1])
+
+
+def _require_whole(state: Mapping[str, Any], maker: Maker) -> None:
+    details = details_of(state)
+    if details.get("ranks", maker.ranks) != maker.ranks:
+        reason = f"is of {details['ranks']} sites, and this job has {maker.ranks}"
+    elif details.get("tensors", maker.tensors) != maker.tensors:
+        reason = "has residuals that this Reducer has not made yet"
+    else:
+        return
+    raise ArgumentError(
+        f"the checkpoint {reason}, so it was loaded only in part. Load it again with "
+        "planner=pulseloco.torch.SiteLoadPlanner()"
+    )
 
 
 def residuals_to_load(
     state: Mapping[str, Any], rank: int, ranks: int, choice: _state.Residual
 ) -> tuple[_state.Residual, list[str]]:
     """Return what to do for this rank's own residual, and the keys of those that it inherits."""
-    if not _is_planned(state) or choice != "own":
+    maker = maker_of(state)
+    if maker is None or choice != "own":
         return choice, []
-    before, saved = int(state["counts"][0]), state.get("residual", {})
-    departed = [f"rank {site}" for site in range(rank + ranks, before, ranks)]
-    if state["kind"] == "Reducer" and state["counts"][1] == 0:  # it was saved before any round
+    if PLANNED not in state["notes"]:
+        _require_whole(state, maker)
+        return choice, []
+    saved, present = state["residual"], len(state["notes"][PLANNED])
+    before = details_of(state).get("ranks", present)
+    if rank >= before or not present:  # a Reducer has no residuals before its first round
         return "zero", []
-    for owner in departed:
-        if owner not in saved:
+    if present < before:
+        if before > ranks:
             warnings.warn(
-                f"the checkpoint lacks the residual of {owner}, which has left; pass that site's "
-                "own state to add_residual",
+                f"the job had {before} sites, and this checkpoint has the residuals of {present}; "
+                "pass the state of each site that has left to add_residual, on one that remains",
                 stacklevel=2,
             )
-    return "zero" if rank >= before else "own", [owner for owner in departed if owner in saved]
+        return choice, []
+    return choice, [owner for owner in saved if owner != f"rank {rank}"]
 
 
 def check_shards(

@@ -53,7 +53,7 @@ def _check_in(store: Any, site: int, sites: int, rank: int, size: int) -> None:
 
 
 def join_sites(
-    address: str, site: int, sites: int, *, timeout: float | timedelta | None = 1800
+    address: str, site: int, site_count: int, *, timeout: float | timedelta | None = 1800
 ) -> Any:
     """Collective over all sites. Return a gloo group with the same rank of each site, by number.
 
@@ -61,9 +61,11 @@ def join_sites(
     group to itself. `address` is "host:port", where rank 0 of site 0 will listen. An OuterOptimizer
     that is given the group shares its work among the site's replicas.
     """
-    host, port = _split(address)
+    (host, port), sites = _split(address), site_count
     if not (isinstance(site, int) and isinstance(sites, int) and 0 <= site < sites):
-        raise ArgumentError(f"site is {site!r} and sites is {sites!r}; number the sites from 0")
+        raise ArgumentError(
+            f"site is {site!r} and site_count is {sites!r}; number the sites from 0"
+        )
     limit = timedelta(milliseconds=milliseconds(timeout)) or FOR_EVER
     if dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()

@@ -27,7 +27,27 @@ def missing(name: str, parameter: torch.Tensor) -> ArgumentError:
 
 def _rounds_to(master: torch.Tensor, parameter: torch.Tensor) -> bool:
     master, parameter = local(master), local(parameter)
-    return master.shape == parameter.shape and torch.equal(master.to(parameter), parameter)
+    if master.shape != parameter.shape:
+        return False
+    corner = (slice(4),) * master.dim()  # which rules out most tensors cheaply
+    return all(torch.equal(master[part].to(parameter), parameter[part]) for part in (corner, ...))
+
+
+def _take_match(
+    name: str, parameter: torch.Tensor, free: list[dict[int, torch.Tensor]]
+) -> torch.Tensor | None:
+    """Take the first tensor that rounds to the parameter from one of the optimizer's groups."""
+    firsts = [
+        (group, next((key for key, each in group.items() if _rounds_to(each, parameter)), None))
+        for group in free
+    ]
+    matches = [group.pop(key) for group, key in firsts if key is not None]
+    if len(matches) > 1:
+        raise ArgumentError(
+            f"several of the optimizer's groups have a tensor with the values of {name}, so its "
+            "master cannot be told. Pass masters= a dict from the parameters' names to the masters"
+        )
+    return matches[0] if matches else None
 
 
 class Masters:
@@ -40,11 +60,10 @@ class Masters:
         self._source: Any = list(source) if is_list else source  # type: ignore[arg-type]
         self._matched: Tensors = {}  # by value, which works only while they round to the model's
 
-    def _listed(self) -> list[torch.Tensor]:
+    def _groups(self) -> list[list[torch.Tensor]]:
         if isinstance(self._source, list):
-            return self._source
-        groups = getattr(self._source, "param_groups", [])
-        return [each for group in groups for each in group["params"]]
+            return [self._source]
+        return [group["params"] for group in getattr(self._source, "param_groups", [])]
 
     def _kept_for(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """Return the master that Megatron hangs on a parameter, or one in the optimizer's state."""
@@ -56,7 +75,9 @@ class Masters:
     def may_come_later(self, parameter: torch.Tensor) -> bool:
         """Whether the optimizer may yet make a master at its first step, as PyTorch's never do."""
         is_builtin = type(self._source).__module__.startswith("torch.optim")
-        return not is_builtin and any(each is parameter for each in self._listed())
+        return not is_builtin and any(
+            each is parameter for group in self._groups() for each in group
+        )
 
     def find(self, parameters: Tensors) -> Tensors:
         """Return the masters that exist. Copies with equal values are paired in order."""
@@ -76,18 +97,19 @@ class Masters:
 
     def _search(self, wanted: Tensors, parameters: Tensors) -> Tensors:
         taken = {id(each) for each in (*parameters.values(), *self._matched.values())}
-        free = {
-            id(each): each
-            for each in self._listed()
-            if each.dtype == torch.float32 and id(each) not in taken
-        }
+        free = [
+            {
+                id(each): each
+                for each in group
+                if each.dtype == torch.float32 and id(each) not in taken
+            }
+            for group in self._groups()
+        ]
         found = {}
         for name, parameter in wanted.items():
             master = self._matched.get(name, self._kept_for(parameter))
-            if master is None:
-                master = next((each for each in free.values() if _rounds_to(each, parameter)), None)
-                if master is not None:
-                    self._matched[name] = free.pop(id(master))
+            if master is None and (master := _take_match(name, parameter, free)) is not None:
+                self._matched[name] = master
             if master is not None:
                 found[name] = master
         return found

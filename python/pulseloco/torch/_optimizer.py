@@ -21,8 +21,10 @@ def _check_schedule(every: int | None, overlap: int) -> None:
         raise ArgumentError(f"every is {every!r}; it must be a number of inner steps, 1 or more")
     if overlap and every is None:
         raise ArgumentError("overlap needs every=, the number of inner steps in an outer step")
-    if not (isinstance(overlap, int) and 0 <= overlap <= (every or 0)):
-        raise ArgumentError(f"overlap is {overlap!r}; it must be from 0 to every, which is {every}")
+    if not (type(overlap) is int and 0 <= overlap <= (every or 0)):
+        raise ArgumentError(
+            f"overlap is {overlap!r}; it must be a number of inner steps, from 0 to every ({every})"
+        )
 
 
 def _first_groups(key: str) -> Any:
@@ -82,14 +84,25 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self._every, self._overlap, self._averages_buffers = every, overlap, average_buffers
         self._parameters = Parameters(named_parameters, masters, _site.site_of(group), offload)
         self._stepper = Stepper(self._parameters, _site.process_group(group), settings)
+        # The plain form's state_dict has the keys of version 1, so that its distributed checkpoints
+        # still load. Any other also has the site's own weights.
+        self._is_plain = not (
+            self._parameters.module is not None
+            or self._parameters.site.is_known
+            or every
+            or masters is not None
+        )
         self._fragment = 0  # the next to take its step
         self._clock = 0  # inner steps since this outer step began
         self._attempt: Attempt | None = None
         self._in_background: Round | None = None
         super().__init__([{"params": []}], {"lr": lr, "momentum": momentum})
+        # PyTorch's get_state_dict would take a step to fill a state that is empty.
+        self.state["kept in state_dict"] = {}  # type: ignore[index]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        # A scheduler replaces `step` with a function that is bound to this very object.
+        return {key: value for key, value in vars(self).items() if key != "step"}
 
     @property
     def theta(self) -> Mapping[str, torch.Tensor]:
@@ -124,14 +137,14 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self._parameters.require_masters()
         scale = self._stepper.prepare(self._rates(), weight)
         divided = _param_groups.divide(self.param_groups, self._parameters.trained(names))
-        return Attempt(divided, self._rates(), result, scale)
+        return Attempt(divided, self._rates(), result, scale, self._parameters.frozen())
 
     def _note_committed(self, attempt: Attempt, stats: Stats) -> None:
         self.steps, self._fragment = attempt.result
         self.stats, self._attempt = stats, None
         self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
         self._stepper.committed_mark = attempt.mark
-        self._parameters.note_stepped(attempt.all_names())
+        self._parameters.note_stepped(attempt.frozen.intersection(attempt.all_names()))
         self._parameters.update_model(attempt.all_names())
         self._stepper.watcher.note_synchronised()
 
@@ -175,7 +188,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """Collective. Count an inner step, and start or end whatever round is due.
 
         Returns the statistics of a round that has ended. `weight` is used by one that starts,
-        as in `step`. A failure loses nothing, and the next call tries again.
+        as in `step`. With `overlap` a round is one fragment's, and `steps` goes up after the last.
+        A failure loses nothing, and the next call tries again.
         """
         if self._every is None:
             raise StateError("after_inner_step needs every=, the inner steps in an outer step")
@@ -193,7 +207,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
     def _fragment_count(self) -> int:
         fitting = (self._every or 1) // self._overlap if self._overlap else 1
-        return max(min(fitting, len(self._parameters.shards)), 1)
+        return max(min(fitting, len(self._parameters.trained())), 1)
 
     def _start_of_fragment(self) -> int:
         count = self._fragment_count()
@@ -282,47 +296,42 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """θ, the momentum and this rank's residual, by reference. Save it on every rank.
 
         With the model's own state beside it, training resumes exactly, even between outer steps. If
-        the optimizer was given the model, this has a copy of the site's local weights too.
+        the optimizer was given the model, a mesh, `every` or `masters`, this also has a copy of the
+        site's own weights and buffers.
         """
         return self._state_as(*self._stepper.membership.place_in(self._stepper.group))
 
     def _state_as(self, rank: int, ranks: int) -> dict[str, Any]:
-        state, attempt = self._shared_state(), self._attempt
-        folded = attempt is not None and attempt.is_folded
-        # Tuples, because a distributed checkpoint would give each item of a list a key of its own.
-        state["shards"] = tuple(state["shards"].items())
-        state["counts"] = _checkpoint.make_marker(rank, ranks)
-        state["schedule"] = (self._fragment_count(), self._fragment, self._clock)
-        state["in_flight"] = tuple(map(tuple, attempt.rates)) if attempt and folded else ()
-        state["frozen"] = tuple(sorted(self._parameters.shards.keys() - self._parameters.trained()))
-        state["residual"] = _state.pack_residual(
-            rank, _outer_state.column(self._parameters, "residual")
-        )
-        if self._parameters.module is not None:
-            state["local"] = _state.pack_residual(rank, _outer_state.copy_weights(self._parameters))
+        state = self._shared_state(_checkpoint.Maker(rank, ranks))
+        residual = _outer_state.column(self._parameters, "residual")
+        state["residual"] = _state.pack_residual(rank, residual)
+        if not self._is_plain:
+            _outer_state.add_site_state(state, self._parameters, rank, self._attempt)
         return state
 
-    def _shared_state(self) -> dict[str, Any]:
+    def _shared_state(self, maker: _checkpoint.Maker) -> dict[str, Any]:
         self._refresh()
-        return {
-            "kind": "OuterOptimizer",
-            "version": _state.STATE_VERSION,
+        attempt = self._attempt
+        head = _checkpoint.make_head(
+            "OuterOptimizer",
+            maker,
+            param_groups=[_param_groups.settings_of(group) for group in self.param_groups],
+            schedule=(self._every, self._overlap),
+            fragment=self._fragment,
+            clock=self._clock,
+            # The step that was under way, by where it leads and the settings that it began with.
+            attempt=(tuple(attempt.result), [tuple(each) for each in attempt.rates])
+            if attempt is not None and attempt.is_folded
+            else None,
+        )
+        return head | {
             "steps": self.steps,
             "lr": self.lr,
             "mu": self.momentum,
-            "param_groups": tuple(map(_param_groups.settings_of, self.param_groups)),
             "shards": _outer_state.mesh_places(self._parameters),
             "theta": _outer_state.column(self._parameters, "theta"),
             "momentum": _outer_state.column(self._parameters, "momentum"),
         }
-
-    def _folded_in(self, state: Mapping[str, Any]) -> list[str]:
-        """Return the parameters whose round was under way when the state was saved."""
-        if not state.get("in_flight"):
-            return []
-        count, fragment, _ = state["schedule"]
-        names = self._parameters.fragments(count)[min(fragment, count - 1)]
-        return [name for name in names if name not in state["frozen"]]
 
     def _add_unsent(self, unsent: _state.Tensors) -> None:
         self._parameters.is_fresh = False
@@ -343,8 +352,9 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         _outer_state.check(self._parameters, state)
         _state.only_residual(state)
         (owner,) = state["residual"]
-        unsent = _outer_state.unsent(self._parameters, state, owner, self._folded_in(state))
-        if state["steps"] != self.steps or state.get("schedule", (1, 0))[1] != self._fragment:
+        unsent = _outer_state.unsent(self._parameters, state, owner)
+        fragment = _checkpoint.details_of(state).get("fragment", 0)
+        if (state["steps"], fragment) != (self.steps, self._fragment):
             raise ArgumentError(
                 f"the state_dict is of step {state['steps']}, and this rank is at {self.steps}; "
                 "some of that residual may have been sent since"
@@ -366,39 +376,43 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
                 self._stepper.require_idle()
             self._refresh()
             _outer_state.check(self._parameters, state)
-            groups = state.get("param_groups", [{}] * len(self.param_groups))
+            details = _checkpoint.details_of(state)
+            groups = details.get("param_groups", [{}] * len(self.param_groups))
             if len(groups) != len(self.param_groups):
                 raise ArgumentError(
                     f"the state_dict has {len(groups)} param_groups, and the optimizer has "
                     f"{len(self.param_groups)}; call add_param_group before loading"
                 )
-            folded = self._folded_in(state)
             place = self._stepper.membership.place_in(self._stepper.group)
-            loaded = _outer_state.read(self._parameters, state, place, residual, folded)
+            loaded = _outer_state.read(self._parameters, state, place, residual)
         self._stepper.abandon_rounds()
         self._in_background = self._attempt = None
         loaded.write(self._parameters)
+        _param_groups.sort_parameters(self.param_groups, self._parameters)
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update(saved)
         self.steps, self.lr, self.momentum = state["steps"], state["lr"], state["mu"]
-        self._load_schedule(state, folded)
+        self._load_schedule(details, loaded.stages)
         for unsent in loaded.inherited:
             self._add_unsent(unsent)
         self._parameters.is_fresh = False
         self._stepper.committed_mark = 0
         self._stepper.watcher.note_state_loaded()
 
-    def _load_schedule(self, state: Mapping[str, Any], folded: list[str]) -> None:
-        count, self._fragment, self._clock = state.get("schedule", (1, 0, 0))
-        for name, shard in self._parameters.shards.items():
-            shard.is_trained = name not in state.get("frozen", ()) or shard.parameter.requires_grad
-        if state.get("in_flight"):
-            names = _param_groups.divide(self.param_groups, folded)
-            rates = tuple(Rates(*each) for each in state["in_flight"])
+    def _load_schedule(self, details: Mapping[str, Any], stages: Mapping[str, str]) -> None:
+        self._fragment, self._clock = details.get("fragment", 0), details.get("clock", 0)
+        if details.get("attempt") and stages:
+            result, rates = details["attempt"]
             self._attempt = Attempt(
-                names, rates, self._after_fragment(), is_overlapped=True, is_folded=True
+                _param_groups.divide(self.param_groups, _outer_state.folded(stages)),
+                tuple(Rates(*each) for each in rates),
+                Position(*result),
+                frozen={name for name, stage in stages.items() if stage == _outer_state.LAST_SENT},
+                is_overlapped=True,
+                is_folded=True,
             )
-        if count != self._fragment_count() or not self._overlap:
-            for name in self._folded():
-                self._parameters.shards[name].return_gradient()
-            self._attempt, self._fragment = None, 0
+        if details.get("schedule") != (self._every, self._overlap):
+            folded, self._attempt, self._fragment = self._folded(), None, 0
+            for name in folded:
+                self._parameters.shards[name].unfold()
+            self._parameters.update_model(folded)

@@ -10,7 +10,11 @@ from pulseloco._errors import ArgumentError
 from pulseloco.torch import _boxes, _checkpoint, _state
 from pulseloco.torch._parameters import Parameters
 from pulseloco.torch._shard import Shard
-from pulseloco.torch._state import Tensors
+from pulseloco.torch._state import Tensors, local
+from pulseloco.torch._stepper import Attempt
+
+# A parameter's stage. The last two are in an overlapped step, whose round is under way.
+TRAINED, FROZEN, SENT, LAST_SENT = "trained", "frozen", "sent", "sent for the last time"
 
 
 def column(parameters: Parameters, kind: str) -> Tensors:
@@ -21,18 +25,35 @@ def column(parameters: Parameters, kind: str) -> Tensors:
     }
 
 
-def copy_weights(parameters: Parameters) -> Tensors:
-    """Return the local weights in host memory.
+def _on_host(tensor: torch.Tensor, box: _boxes.Box | None) -> torch.Tensor:
+    return _boxes.label(_state.dense(tensor, torch.device("cpu"), copy=True), box)
 
-    They are a copy, since a distributed checkpoint would otherwise load both this site's weights
-    and the model's one saved version into the same memory, in any order.
+
+def add_site_state(
+    state: dict[str, Any], parameters: Parameters, rank: int, attempt: Attempt | None
+) -> None:
+    """Add what differs between sites in the model, and each parameter's stage.
+
+    The tensors are copies, since a distributed checkpoint would otherwise load both this site's
+    values and the model's one saved version into the same memory, in any order.
     """
-    return {
-        name: _boxes.label(
-            _state.dense(each.weights.float(), torch.device("cpu"), copy=True), each.box
-        )
-        for name, each in parameters.shards.items()
+    shards = parameters.shards.items()
+    weights = {name: _on_host(each.weights.float(), each.box) for name, each in shards}
+    buffers = {
+        name: _on_host(local(each), _boxes.box_of(each) if hasattr(each, "to_local") else None)
+        for name, each in parameters.buffers().items()
     }
+    state["local"] = _state.pack_residual(rank, weights)
+    state["buffers"] = _state.pack_residual(rank, buffers)
+    state["stages"] = {name: TRAINED if each.is_trained else FROZEN for name, each in shards}
+    for name in attempt.all_names() if attempt is not None and attempt.is_folded else ():
+        state["stages"][name] = LAST_SENT if attempt and name in attempt.frozen else SENT
+    state["notes"]["frozen"] = {name: {} for name in parameters.left_out()}
+    state["shards"] = tuple(state["shards"].items())  # one key, however the model is sharded
+
+
+def folded(stages: Mapping[str, str]) -> set[str]:
+    return {name for name, stage in stages.items() if stage in (SENT, LAST_SENT)}
 
 
 def mesh_places(parameters: Parameters) -> _state.Shards:
@@ -43,7 +64,7 @@ def _piece_for(shard: Shard, saved: torch.Tensor, what: str) -> torch.Tensor:
     if shard.box is None:
         return saved
     held = _boxes.box_of(saved)
-    if not _boxes.is_labelled(saved):
+    if not _boxes.is_labelled(saved) and saved.shape != shard.box.whole:
         if saved.shape != shard.held_box.sizes:
             return saved
         held = shard.held_box
@@ -69,27 +90,24 @@ def _fitted(parameters: Parameters, what: str, saved: Mapping[str, torch.Tensor]
 
 def check(parameters: Parameters, state: Mapping[str, Any]) -> None:
     _state.check_version(state, "OuterOptimizer")
+    parameters.include(state.get("theta", ()))
     boxes = {name: each.box for name, each in parameters.shards.items() if each.box}
     theta = state.get("theta", {})
     _checkpoint.check_shards(state, theta, parameters.ties, mesh_places(parameters), boxes)
 
 
-def unsent(
-    parameters: Parameters, state: Mapping[str, Any], owner: str, folded: list[str]
-) -> Tensors:
-    """Return all that a rank had yet to send: its residual, and its progress if that was saved.
-
-    The residuals of `folded` were in a round under way, which makes them part of that progress.
-    """
+def unsent(parameters: Parameters, state: Mapping[str, Any], owner: str) -> Tensors:
+    """Return all that a rank had yet to send: its residual, and its progress if that was saved."""
     residual = _fitted(parameters, "residual", state["residual"][owner])
     if owner not in state.get("local", {}):
         return residual
     theta = _fitted(parameters, "theta", state["theta"])
     weights = _fitted(parameters, "local weights", state["local"][owner])
+    in_round = folded(_state.renamed(state.get("stages", {}), parameters.ties))
     result = {}
     for name, rest in residual.items():
         start, rest = theta[name].cpu(), rest.cpu()
-        if name in folded:
+        if name in in_round:  # the weights show all of the residual but its rounding
             rest = rest - (start - (start - rest))
         result[name] = (start - weights[name].cpu()) + rest
     return result
@@ -103,10 +121,14 @@ class Loaded:
     momentum: Tensors
     residual: Tensors | None  # None for a rank that is joining
     weights: Tensors | None
+    buffers: Tensors
+    stages: dict[str, str]
     inherited: list[Tensors]  # what departed sites had yet to send
 
     def write(self, parameters: Parameters) -> None:
         for name, shard in parameters.shards.items():
+            if name in self.stages:
+                shard.is_trained = self.stages[name] != FROZEN or shard.parameter.requires_grad
             shard.theta.copy_(self.theta[name])
             shard.momentum.copy_(self.momentum[name])
             if self.residual is None:
@@ -116,6 +138,9 @@ class Loaded:
                 shard.residual.copy_(self.residual[name])
             if self.weights is not None:
                 shard.weights.copy_(self.weights[name])
+        for name, buffer in parameters.buffers().items():
+            if name in self.buffers and self.buffers[name].shape == local(buffer).shape:
+                local(buffer).copy_(self.buffers[name])
         if self.residual is None or self.weights is not None:
             parameters.update_model(parameters.shards)
 
@@ -125,7 +150,6 @@ def read(
     state: Mapping[str, Any],
     place: tuple[int, int],
     choice: _state.Residual,
-    folded: list[str],
 ) -> Loaded:
     """`place` is this rank's number in its group, and the group's size."""
     rank, ranks = place
@@ -138,5 +162,7 @@ def read(
         _fitted(parameters, "momentum", state["momentum"]),
         None if residual is None else _fitted(parameters, "residual", residual),
         None if weights is None else _fitted(parameters, "local weights", weights),
-        [unsent(parameters, state, each, folded) for each in departed],
+        {} if residual is None else dict(state.get("buffers", {}).get(owner, {})),
+        _state.renamed(state.get("stages", {}), parameters.ties),
+        [unsent(parameters, state, each) for each in departed],
     )

@@ -1,6 +1,6 @@
 """The parameters that an OuterOptimizer trains, kept in step with their module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 
@@ -32,7 +32,7 @@ def _is_trainable(tensor: torch.Tensor) -> bool:
 def _fits(shard: Shard, parameter: torch.Tensor | None) -> bool:
     return (
         parameter is not None
-        and _is_trainable(parameter)
+        and (_is_trainable(parameter) or parameter.dtype == torch.float32)
         and not shard.theta.is_meta
         and hasattr(parameter, "to_local") == hasattr(shard.parameter, "to_local")
         and _boxes.box_of(parameter) == shard.held_box
@@ -79,9 +79,13 @@ class Parameters:
         plain = _state.plain_names(named)
         return {plain[name]: each for name, each in named.items()}
 
-    def _rebuild(self, current: Tensors, kept: Mapping[str, Shard]) -> None:
+    def _rebuild(
+        self, current: Tensors, kept: Mapping[str, Shard], also: Container[str] = ()
+    ) -> None:
         trainable = {
-            name: each for name, each in current.items() if _is_trainable(each) or name in kept
+            name: each
+            for name, each in current.items()
+            if _is_trainable(each) or name in kept or name in also
         }
         ties = _state.ties_of(trainable)
         common_names = _state.common_names(ties, among=current)
@@ -98,6 +102,7 @@ class Parameters:
             else:
                 replicas = self.site.replicas_of(name, parameter)
                 shards[name] = Shard(parameter, master, replicas, self.site.rank, self._offload)
+                shards[name].is_trained = _is_trainable(parameter)
         self.shards, self.ties, self.common_names = shards, ties, common_names
 
     def _rebind(self, name: str, parameter: torch.Tensor, master: torch.Tensor | None) -> Shard:
@@ -119,12 +124,27 @@ class Parameters:
         current = self._current()
         kept = self.shards
         if self.is_fresh:
-            kept = (
-                {}
-                if restart
-                else {n: each for n, each in kept.items() if _fits(each, current.get(n))}
-            )
+            kept = {name: each for name, each in kept.items() if _fits(each, current.get(name))}
+        if restart and self.module is not None:
+            # An Embedding with max_norm has rewritten some rows in the first forward pass already.
+            rewritten = {
+                id(each.weight) for each in self.module.modules() if getattr(each, "max_norm", None)
+            }
+            kept = {name: each for name, each in kept.items() if id(each.parameter) in rewritten}
         self._rebuild(current, kept)
+
+    def left_out(self) -> list[str]:
+        """The module's parameters that have no state, since they have been frozen all along."""
+        return (
+            []
+            if self.module is None
+            else [name for name in self._current() if name not in self.ties]
+        )
+
+    def include(self, names: Iterable[str]) -> None:
+        """Give state to those of these parameters that were left out, for a checkpoint to fill."""
+        if wanted := {_state.unwrapped(name) for name in names}.intersection(self.left_out()):
+            self._rebuild(self._current(), self.shards, wanted)
 
     def rebind(self) -> None:
         """Find the tensors of the same parameters again, while their state is in a round."""
@@ -145,28 +165,40 @@ class Parameters:
         chosen = self.shards.keys() if names is None else set(names)
         return [name for name, each in self.shards.items() if name in chosen and each.is_trained]
 
-    def note_stepped(self, names: Iterable[str]) -> None:
+    def frozen(self) -> set[str]:
+        shards = self.shards.items() if self.module is not None else ()
+        return {name for name, each in shards if not each.parameter.requires_grad}
+
+    def note_stepped(self, frozen: set[str]) -> None:
+        """`frozen` were frozen before the step began, and so have no progress left to send."""
         self.is_fresh = False
-        for name in names if self.module is not None else ():
-            self.shards[name].is_trained = self.shards[name].parameter.requires_grad
+        for name in frozen & self.frozen():
+            self.shards[name].is_trained = False
 
     def fragments(self, count: int) -> list[list[str]]:
         """Divide the parameters into `count` lists of about equal size, whatever the sharding."""
         lists: list[list[str]] = [[] for _ in range(count)]
         sizes = [0] * count
-        for name in sorted(self.shards, key=lambda name: -self.shards[name].parameter.numel()):
+        for name in sorted(self.trained(), key=lambda name: -self.shards[name].parameter.numel()):
             smallest = sizes.index(min(sizes))
             lists[smallest].append(name)
             sizes[smallest] += self.shards[name].parameter.numel()
         return lists
 
     def buffers(self) -> Tensors:
-        """The floating-point buffers in the module's state_dict, by names that ranks share."""
+        """The buffers in the module's state_dict."""
         found = {
-            f"{prefix}.{name}".lstrip("."): local(buffer)
+            f"{prefix}.{name}".lstrip("."): buffer
             for prefix, each in (self.module.named_modules() if self.module is not None else ())
             for name, buffer in each.named_buffers(recurse=False)
-            if buffer.is_floating_point() and name not in each._non_persistent_buffers_set
+            if name not in each._non_persistent_buffers_set
+        }
+        return {plain: found[name] for name, plain in _state.plain_names(found).items()}
+
+    def buffers_to_average(self) -> Tensors:
+        """The floating-point ones, by names that ranks share."""
+        found = {
+            name: local(each) for name, each in self.buffers().items() if each.is_floating_point()
         }
         common = _state.common_names(_state.ties_of(found), among=found)
         return {plain: found[name] for name, plain in common.items()}

@@ -18,7 +18,7 @@ NamedTensors = Mapping[str, torch.Tensor]
 
 
 def _cut(name: str, residual: torch.Tensor, box: Box) -> torch.Tensor:
-    """Return this rank's shard of a residual, of which a LoadPlanner may have loaded all."""
+    """Return this rank's shard of a residual, of which a SiteLoadPlanner may have loaded all."""
     held = _boxes.box_of(residual)
     if held != box and held.covers(box):
         return _boxes.crop(residual, held, box).clone(memory_format=torch.contiguous_format)
@@ -176,11 +176,9 @@ class Reducer(Adjustable):
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, by reference. An open round has not changed them yet."""
         rank, ranks = self._membership.place_in(self._group)
-        return {
-            "kind": "Reducer",
-            "version": _state.STATE_VERSION,
-            "counts": _checkpoint.make_marker(rank, ranks, len(self._residual)),
-            "shards": tuple(self._shards.items()),
+        maker = _checkpoint.Maker(rank, ranks, len(self._residual))
+        return _checkpoint.make_head("Reducer", maker) | {
+            "shards": dict(self._shards),
             "residual": _state.pack_residual(rank, self._residual),
         }
 

@@ -100,5 +100,7 @@ class Shard:
     def add_progress(self) -> None:
         self.weights.copy_(self.theta - self.staged())
 
-    def return_gradient(self) -> None:
-        self.residual -= self.theta - (self.theta - self.residual)
+    def unfold(self) -> None:
+        """Give up the round. The residual keeps what it took, so the weights go back by as much."""
+        self.measure_progress(self.theta)
+        self.add_progress()

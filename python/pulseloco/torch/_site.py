@@ -48,11 +48,11 @@ class Site:
     ) -> None:
         self.ranks = tuple(ranks)
         self.rank = rank
-        self._is_known = is_known
+        self.is_known = is_known
 
     def replicas_of(self, name: str, tensor: Any) -> list[int]:
         """Return the site's ranks that hold the same elements of a parameter as this one."""
-        if not self._is_known:
+        if not self.is_known:
             return [self.rank]
         if not hasattr(tensor, "to_local"):
             return list(self.ranks)

@@ -145,7 +145,8 @@ def require_float32(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_version(state: Mapping[str, Any], kind: str) -> None:
-    if state.get("kind") != kind:
+    saved = state.get("kind")
+    if (saved[0] if isinstance(saved, tuple | list) else saved) != kind:
         raise ArgumentError(f"this is not the state_dict of a pulseloco {kind}")
     if state["version"] > STATE_VERSION:
         raise ArgumentError(

@@ -29,6 +29,7 @@ class Attempt:
     rates: tuple[Rates, ...]
     result: Position  # where committing it leaves the rank
     scale: float = 1
+    frozen: set[str] = dataclasses.field(default_factory=set)  # for which this step is the last
     is_overlapped: bool = False
     # The residuals hold the whole pseudo-gradients, as in any overlapped step of sound weights.
     is_folded: bool = False
@@ -169,19 +170,31 @@ class Stepper:
             )
 
     def _begin_buffers(self, attempt: Attempt) -> Round:
-        comm, buffers = self._communicator(len(attempt.names)), self._parameters.buffers()
-        copies = [
-            each.to("cpu", torch.float32).contiguous() * attempt.scale for each in buffers.values()
+        comm, buffers = (
+            self._communicator(len(attempt.names)),
+            self._parameters.buffers_to_average(),
+        )
+        own = [
+            each.to("cpu", torch.float32).nan_to_num(0, 0, 0).contiguous()
+            for each in buffers.values()
         ]
+        means = [each * attempt.scale for each in own]
         with comm._comparing_names(_state.hash_names(buffers)):
-            pending = comm.begin_allreduce(copies, names=list(buffers))
-        pending._after.append(lambda _: _state.write_back(buffers.values(), copies))
+            pending = comm.begin_allreduce(means, names=list(buffers))
+
+        def write(_: object) -> None:
+            # A constant, such as a mask, keeps its infinities, and is not worn down by rounding.
+            for buffer, sent, mean in zip(buffers.values(), own, means, strict=True):
+                if not torch.allclose(mean, sent, rtol=1e-6, atol=0):
+                    buffer.copy_(torch.where(buffer.isfinite(), mean.to(buffer), buffer))
+
+        pending._after.append(write)
         return pending
 
     def regroup(self, group: Any, own: Status, attempt: Attempt | None) -> Status:
         """Collective. Move to a group, and to the state of its rank that is furthest on.
 
-        Returns that rank's status. Afterwards no residual holds a pseudo-gradient.
+        Returns that rank's status. The attempt has then been either finished or given up.
         """
         self.abandon_rounds()
         comm = self._connect(group)
@@ -217,17 +230,18 @@ class Stepper:
             f"{kind}.{common}": getattr(shards[name], kind)
             for kind in ("theta", "momentum")
             for name, common in self._parameters.common_names.items()
+            if shards[name].is_trained
         }
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
         if attempt is not None and replays:
             self._replay(attempt, old_theta)
         elif is_stale:
-            for shard in shards.values():
+            for shard in (each for each in shards.values() if each.is_trained):
                 shard.residual.zero_()
                 shard.weights.copy_(shard.theta)
         elif attempt is not None and attempt.is_folded:
             for name in attempted:
-                shards[name].return_gradient()
+                shards[name].unfold()
 
     def _replay(self, attempt: Attempt, old_theta: Tensors) -> None:
         for index, names in enumerate(attempt.names):

@@ -41,14 +41,31 @@ def _mostly_differ(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
+def _is_unrelated(sample: torch.Tensor, earlier: torch.Tensor) -> bool:
+    """Whether most weights have changed, and by more than the one factor of a weight decay."""
+    if sample.shape != earlier.shape or not _mostly_differ(sample, earlier):
+        return False
+    sample, earlier = sample.double(), earlier.double()
+    rest = sample - earlier * (sample @ earlier / (earlier @ earlier).clamp(min=1e-300))
+    return bool(rest.norm() > 1e-6 * earlier.norm())
+
+
 # The hooks are plain functions, so that a module which has them can be copied and pickled.
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and not hasattr(optimizer, "regroup"):
+    if torch.compiler.is_compiling() or hasattr(optimizer, "regroup"):
+        return
+    # A step at a rate of 0 is not training. PyTorch takes one to make an optimizer's state.
+    if any(group.get("lr") != 0 for group in optimizer.param_groups):
         for watcher in list(_watchers):
             with contextlib.suppress(PulseError):  # which the next outer step raises again
                 watcher.before_inner_step(optimizer)
+
+
+def _before_load(module: torch.nn.Module, *_: object) -> None:
+    for watcher in list(_watchers):
+        watcher.before_load(module)
 
 
 def _after_load(module: torch.nn.Module, _: object) -> None:
@@ -69,8 +86,7 @@ class Watcher:
         self._parameters = parameters
         # A sample of the weights as the last step left them. None once an inner step has run.
         self._left_as: torch.Tensor | None = self._sample_weights()
-        self._model_was_loaded = False
-        self._state_was_loaded = False
+        self._forget_loads()
         self._has_checked_replicas = False
         # Each optimizer's trainable parameters, by id, and whether any of them is ours.
         self._optimizers: weakref.WeakKeyDictionary[Any, tuple[list[int], bool]] = (
@@ -98,6 +114,7 @@ class Watcher:
             if module._parameters:
                 self._owners.add(module)
                 if _after_load not in module._load_state_dict_post_hooks.values():
+                    module.register_load_state_dict_pre_hook(_before_load)
                     module.register_load_state_dict_post_hook(_after_load)
 
     def _sampled(self) -> list[Shard]:
@@ -112,7 +129,18 @@ class Watcher:
 
     def note_synchronised(self) -> None:
         self.note_written()
-        self._model_was_loaded = self._state_was_loaded = False
+        self._forget_loads()
+
+    def _forget_loads(self) -> None:
+        self._before_loads: torch.Tensor | None = None  # a sample of the weights
+        self._loads_have_changed_weights = False
+        self._state_was_loaded = False
+
+    def _end_loads(self) -> bool:
+        """Return whether loads have replaced the model's weights, but not the optimizer's state."""
+        were_replaced = self._loads_have_changed_weights and not self._state_was_loaded
+        self._forget_loads()
+        return were_replaced
 
     def note_state_loaded(self) -> None:
         self._left_as, self._state_was_loaded = None, True
@@ -141,37 +169,48 @@ class Watcher:
         left_as, self._left_as = self._left_as, None
         if parameters.is_fresh and parameters.module is not None:
             parameters.refresh(restart=True)
-        elif left_as is not None:
-            sample = self._sample_weights()
-            if sample.shape == left_as.shape and _mostly_differ(sample, left_as):
-                self._model_was_loaded = False
-                warnings.warn(REPLACED, stacklevel=4)
+        elif self._end_loads() or (
+            left_as is not None and _is_unrelated(self._sample_weights(), left_as)
+        ):
+            warnings.warn(REPLACED, stacklevel=4)
         parameters.is_fresh = False
+
+    def before_load(self, module: torch.nn.Module) -> None:
+        if module in self._owners and not self._parameters.is_fresh and self._before_loads is None:
+            self._before_loads = self._sample_weights()
 
     def after_load(self, module: torch.nn.Module) -> None:
         parameters = self._parameters
         if module not in self._owners:
             return
         if not parameters.is_fresh:
-            self._model_was_loaded = True
+            # Weights may be swapped in for an evaluation, and out again. With assign=True the
+            # sample is of the old tensors, so any load counts.
+            before = self._before_loads
+            is_same = before is not None and torch.equal(self._sample_weights(), before)
+            self._loads_have_changed_weights = self._has_new_parameters(module) or not is_same
             return
-        loaded = {id(each) for each in module.parameters(recurse=False) if each.requires_grad}
-        shards = [each for each in parameters.shards.values() if id(each.parameter) in loaded]
-        if len(shards) < len(loaded):  # they are new objects, as with assign=True
+        loaded = list(module.parameters(recurse=False))
+        if self._has_new_parameters(module):
             parameters.refresh()
-            shards = [each for each in parameters.shards.values() if id(each.parameter) in loaded]
-        for each in shards:
-            each.restart_from_weights()
+        for shard in parameters.shards.values():
+            if any(shard.parameter is each for each in loaded):
+                shard.restart_from_weights()
+
+    def _has_new_parameters(self, module: torch.nn.Module) -> bool:
+        """Whether it has trainable parameters that no Shard has, as after assign=True."""
+        ours = {id(each.parameter) for each in self._parameters.shards.values()}
+        own = module.parameters(recurse=False)
+        return any(each.requires_grad and id(each) not in ours for each in own)
 
     def warn_of_replaced_weights(self) -> None:
         """Call it at the start of a step."""
-        was_replaced = self._model_was_loaded and not self._state_was_loaded
+        was_replaced = self._end_loads()
         if self._parameters.is_fresh:
             # No optimizer was seen, so judge by the weights: training keeps much of what θ was.
             theta = _sample(each.theta for each in self._sampled()).double()
             theta, weights = theta - theta.mean(), self._sample_weights().double()
             was_replaced = len(theta) >= 64 and bool(theta @ weights < theta @ theta / 4)
-        self._model_was_loaded = False
         if was_replaced:
             warnings.warn(REPLACED, stacklevel=2)
 
