@@ -7,6 +7,7 @@ import pulseloco
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torchft
 from pulseloco.torchft import ManagedOuterOptimizer
 from ranks import noise, run
@@ -193,3 +194,27 @@ def miscounted(options, lighthouse, rank, folder):
 )
 def test_too_few_replicas_or_spare_ones_commit_nothing(options):
     run_replicas(functools.partial(miscounted, options), 2, quorum=2)
+
+
+def saves_together(lighthouse, rank, folder):
+    """The replicas share a default group, in which their ranks need not be those of the quorum."""
+    dist.init_process_group("gloo", f"file://{folder}/world", rank=1 - rank, world_size=2)
+    trainer, resumed = Trainer(rank), Trainer(rank)
+    manager, group = make_manager(lighthouse, rank, init_sync=False)
+    managed = ManagedOuterOptimizer(manager, group, trainer.parameters)
+    trainer.train(0)
+    assert managed.step()
+    dcp.save({"outer": managed}, checkpoint_id=f"{folder}/saved")
+    manager._load_state_dict_fns.clear()  # as in a new process
+    manager._user_state_dicts.clear()
+    again = ManagedOuterOptimizer(manager, group, resumed.parameters)
+    dcp.load({"outer": again}, checkpoint_id=f"{folder}/saved")
+    trainer.outer = again.optimizer
+    trainer.define(0, range(2))
+    trainer.check()
+    meet(folder, "done", rank)
+    manager.shutdown(wait=False)
+
+
+def test_a_distributed_checkpoint_keeps_each_replicas_residual():
+    run_replicas(saves_together, 2, quorum=2)

@@ -100,6 +100,43 @@ def test_sites_keep_ddp_within_them_and_resume_log_and_publish(tmp_path):
     run(functools.partial(site_with_ddp, tmp_path, *addresses), 4, world=False)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(EXAMPLES[:21])
+
+    def __len__(self):
+        return 21
+
+
+class StopsEarly(transformers.TrainerCallback):
+    def on_epoch_end(self, args, state, control, **_):
+        control.should_training_stop = True
+
+
+def stops_early(model_folder, address, site, folder):
+    sites = join_sites(address, site, 2, timeout=60)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        save_strategy="epoch",
+        save_total_limit=1,
+        use_cpu=True,
+    )
+    options = {"sites": sites, "outer_options": {"every": 12}, "callbacks": [StopsEarly()]}
+    trainer = Trainer(model, arguments, train_dataset=Stream(), **options)
+    assert list(trainer.train_dataset) == EXAMPLES[site:20:2]
+    trainer.train()
+    assert (trainer.state.global_step, trainer.outer_optimizer.steps) == (5, 1)
+    assert len(set(trainer._rounds._gather(sync.digest(model)))) == 1
+    assert trainer.args.save_total_limit > 12 / 5 + 1
+
+
+def test_sites_that_stop_early_end_with_one_model(tmp_path):
+    make_model(tmp_path)
+    run(functools.partial(stops_early, tmp_path, free_address()), 2, world=False)
+
+
 def test_sites_under_one_launcher_are_refused():
     with pytest.raises(pulseloco.ArgumentError, match="a torchrun of its own"):
         Trainer(sites=None, outer_options={"every": 8})

@@ -125,13 +125,16 @@ class Parameters:
         kept = self.shards
         if self.is_fresh:
             kept = {name: each for name, each in kept.items() if _fits(each, current.get(name))}
+        if restart:
+            kept = {name: each for name, each in kept.items() if _is_trainable(current[name])}
+        self._rebuild(current, kept)
         if restart and self.module is not None:
             # An Embedding with max_norm has rewritten some rows in the first forward pass already.
-            rewritten = {
-                id(each.weight) for each in self.module.modules() if getattr(each, "max_norm", None)
-            }
-            kept = {name: each for name, each in kept.items() if id(each.parameter) in rewritten}
-        self._rebuild(current, kept)
+            embeddings = (each for each in self.module.modules() if getattr(each, "max_norm", None))
+            rewritten = {id(each.weight) for each in embeddings}
+            for shard in kept.values():  # one at a time, so that the state is never held twice
+                if id(shard.parameter) not in rewritten:
+                    shard.restart_from_weights()
 
     def left_out(self) -> list[str]:
         """The module's parameters that have no state, since they have been frozen all along."""

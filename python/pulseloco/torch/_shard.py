@@ -65,6 +65,7 @@ class Shard:
         return torch.device("cpu") if self._offload else self.held().device
 
     def restart_from_weights(self) -> None:
+        # New tensors, since a distributed checkpoint may just have been loaded into the old ones.
         self.theta = _state.dense(self.weights.float(), self._device(), copy=True)
         self.momentum = torch.zeros_like(self.theta)
         self.residual = torch.zeros_like(self.theta)
