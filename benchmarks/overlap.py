@@ -2,7 +2,9 @@
 """Train a small byte-level transformer with blocking outer steps and with overlapped ones.
 
 Prints how much of its time the slowest site spends in the outer optimizer, and the held-out loss of
-the shared weights. Start it with torchrun, or with mpirun or slownet and --meet.
+the shared weights at the end of each quarter of the run. Blocking steps move those weights all at
+once, and fragments a little at a time, so each loss is a mean over four moments in an outer step.
+Start it with torchrun, or with mpirun or slownet and --meet.
 """
 
 import argparse
@@ -79,12 +81,17 @@ def run(
     outer.regroup(None)
     snapshots, idle = [], 0.0
     start = time.perf_counter()
-    for _ in range(arguments.steps + overlap):
+    moments = {
+        quarter * arguments.steps // 4 - eighths * arguments.every // 8
+        for quarter in (1, 2, 3, 4)
+        for eighths in (1, 3, 5, 7)
+    }
+    for step in range(1, arguments.steps + 1):
         train(model, inner, text)
-        before, steps = time.perf_counter(), outer.steps
+        before = time.perf_counter()
         outer.after_inner_step()
         idle += time.perf_counter() - before
-        if outer.steps > steps and outer.steps * arguments.every % (arguments.steps // 4) == 0:
+        if step in moments:
             snapshots.append(copy.deepcopy(outer.theta))
     seconds = time.perf_counter() - start
     outer.step()
@@ -93,7 +100,8 @@ def run(
     dist.all_reduce(share, dist.ReduceOp.MAX)
     with torch.no_grad():
         losses = [torch.func.functional_call(model, dict(each), held_out) for each in snapshots]
-    return f"{seconds:7.1f} s, idle {share:5.1%}, loss " + " ".join(f"{x:.4f}" for x in losses)
+    means = (part.mean() for part in torch.stack(losses).chunk(4))
+    return f"{seconds:7.1f} s, idle {share:5.1%}, loss " + " ".join(f"{x:.4f}" for x in means)
 
 
 def main() -> None:
