@@ -20,7 +20,8 @@ options = parser.parse_args()
 
 def question(seed: int) -> dict[str, object]:
     a, b = random.Random(seed).sample(range(10, 100), 2)
-    return {"prompt": f"Which is larger, {a} or {b}? Answer:", "answer": max(a, b)}
+    prompt = f"Q: Which is larger, {a} or {b}?\nA: The larger number is"
+    return {"prompt": prompt, "answer": max(a, b)}
 
 
 def reward(completions: list[str], answer: list[int], **_: object) -> list[float]:

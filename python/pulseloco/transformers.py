@@ -132,6 +132,11 @@ class _Rounds(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         assert self.outer is not None
+        if state.global_step > state.max_steps and self.resume_from is not None:
+            # Trainer takes a step even from the checkpoint of a run that had finished. Undo it.
+            self.outer.load_state_dict(self._read_state(self.resume_from))
+            control.should_save = False
+            return
         steps = self.outer.steps
         self._record(self.outer.after_inner_step())
         if control.should_training_stop:  # now, so that the last checkpoint has the shared model

@@ -76,6 +76,9 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     resumed.train(resume_from_checkpoint=True)
     assert resumed._rounds.resume_from.name == "checkpoint-3"
     assert sync.digest(resumed.model) == digests[0]
+    finished = make_trainer(folder, "run", sites, load(), outer_options=outer)
+    finished.train(resume_from_checkpoint=True)
+    assert sync.digest(finished.model) == digests[0]
 
     torch.manual_seed(site)
     base = load(dtype=torch.bfloat16)

@@ -57,7 +57,7 @@ def dense(tensor: torch.Tensor, device: torch.device, *, copy: bool) -> torch.Te
 
 def write_back(targets: Iterable[torch.Tensor], results: Iterable[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
-        if result is target or result.is_set_to(target):
+        if result.device == target.device and result.is_set_to(target):
             _buffers.note_written(target)
         else:
             target.copy_(result)
