@@ -135,9 +135,10 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self, names: list[str] | None, result: Position, weight: float | None
     ) -> Attempt:
         self._parameters.require_masters()
-        scale = self._stepper.prepare(self._rates(), weight)
+        rates = self._rates()
+        scale = self._stepper.prepare(rates, weight)
         divided = _param_groups.divide(self.param_groups, self._parameters.trained(names))
-        return Attempt(divided, self._rates(), result, scale, self._parameters.frozen())
+        return Attempt(divided, rates, result, scale, self._parameters.frozen())
 
     def _note_committed(self, attempt: Attempt, stats: Stats) -> None:
         self.steps, self._fragment = attempt.result
@@ -181,6 +182,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
         """
+        # A subclass may have overridden `begin` before it had an argument.
         return (self.begin() if weight is None else self.begin(weight=weight))._complete()
 
     @_signals.deferred

@@ -139,7 +139,7 @@ class Stepper:
                     is_sound = attempt.is_folded or shard.is_in_range()
                     weights.append(None if is_sound else shard.staged().clone())
         theta, momentum = [each.theta for each in shards], [each.momentum for each in shards]
-        pending = self._begin_on(comm, attempt, index, [theta, weights, momentum], not in_place)
+        pending = self._begin_on(comm, attempt, index, [theta, weights, momentum])
 
         def write_back(_: object) -> None:
             _state.write_back([each.weights for each in shards], weights)  # type: ignore[arg-type]
@@ -149,7 +149,7 @@ class Stepper:
         return pending
 
     def _begin_on(
-        self, comm: Communicator, attempt: Attempt, index: int, columns: list[Any], overlap: bool
+        self, comm: Communicator, attempt: Attempt, index: int, columns: list[Any]
     ) -> Round:
         names, rates = attempt.names[index], attempt.rates[index]
         theta, weights, momentum = columns
@@ -166,7 +166,7 @@ class Stepper:
                 lr=rates.lr,
                 mu=rates.momentum,
                 names=names,
-                overlap=overlap,
+                overlap=attempt.is_overlapped,
             )
 
     def _begin_buffers(self, attempt: Attempt) -> Round:
@@ -222,8 +222,11 @@ class Stepper:
         shards = self._parameters.shards
         # If the others committed the round that failed here, they applied this rank's entries. The
         # round is then replayed alone, to take those entries out of the residual.
-        replays = attempt is not None and attempt.result == ahead.position
-        replays = replays and attempt is not None and attempt.mark == ahead.committed_mark != 0
+        replays = (
+            attempt is not None
+            and attempt.result == ahead.position
+            and attempt.mark == ahead.committed_mark != 0
+        )
         attempted = [] if attempt is None else attempt.all_names()
         old_theta = {name: shards[name].theta.clone() for name in attempted} if replays else {}
         shared = {
@@ -255,7 +258,7 @@ class Stepper:
             columns = [theta, weights, [torch.zeros_like(each) for each in theta]]
             with Communicator.alone(**self._settings) as alone:
                 core.pulse_python_replay_as(alone._handle, attempt.rank)
-                self._begin_on(alone, attempt, index, columns, attempt.is_folded)._write()
+                self._begin_on(alone, attempt, index, columns)._write()
             for shard in shards:
                 if attempt.is_folded:
                     shard.add_progress()
