@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from pulseloco import _native, _stores
+from pulseloco import _native, _storage
 from pulseloco._errors import PulseError
 
 
@@ -18,9 +18,9 @@ def _run(library: ctypes.CDLL, arguments: list[str]) -> int:
 
 def _without_secrets(library: ctypes.CDLL, word: str) -> str:
     """If the word is a URL, have the command's own copy of the core serve it."""
-    if not _stores.is_url(word):
+    if not _storage.is_url(word):
         return word
-    return _stores.register(word, library, library.pulse_command_stop_signal)
+    return _storage.register(word, library, library.pulse_command_stop_signal)
 
 
 def main() -> int:

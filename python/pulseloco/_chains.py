@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from pulseloco import _dtypes, _names, _native, _signals, _stores
+from pulseloco import _dtypes, _names, _native, _signals, _storage
 from pulseloco._dtypes import Published
 from pulseloco._errors import ArgumentError, CorruptError, FileError, MismatchError, NotFoundError
 from pulseloco._native import ANY_STEP, core
@@ -52,8 +52,8 @@ def c_path(path: Path) -> bytes:
 def locate(chain: Path, *, absolute: bool = False) -> bytes:
     """Return what C calls a chain: its directory, or its URL without any credentials."""
     text = os.fsdecode(chain)
-    if _stores.is_url(text):
-        return os.fsencode(_stores.register(text))
+    if _storage.is_url(text):
+        return os.fsencode(_storage.register(text))
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
 
 
@@ -91,7 +91,7 @@ def published_if_readable(location: bytes, step: int | None = None) -> dict[str,
     except (NotFoundError, CorruptError, MismatchError):
         return {}
     except FileError:
-        if _stores.is_url(os.fsdecode(location)):
+        if _storage.is_url(os.fsdecode(location)):
             raise  # a store that does not answer is not asked twice
         return {}
 

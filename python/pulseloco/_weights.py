@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pulseloco import _buffers, _connection, _dtypes, _names, _native, _slices, _stores
+from pulseloco import _buffers, _connection, _dtypes, _names, _native, _slices, _storage
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._native import core
 
@@ -138,7 +138,7 @@ def context(*all_weights: Weights) -> ctypes.c_void_p:
     """
     gpu = _buffers.common_gpu([buffer for weights in all_weights for buffer in weights.buffers])
     _buffers.finish_stream(gpu)
-    depth = _stores.handler_depth()
+    depth = _storage.handler_depth()
     contexts: dict[tuple[int | None, int], Context] = vars(_local).setdefault("contexts", {})
     in_use = [each for key, outer in contexts.items() if key[1] < depth for each in outer.weights]
     if in_use and _addresses(in_use) & _addresses(each for each in all_weights if each.is_written):

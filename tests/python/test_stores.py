@@ -22,7 +22,8 @@ from buckets import (
     same,
     save,
 )
-from pulseloco import _stores, sync
+from pulseloco import sync
+from pulseloco._storage import stores
 
 GOLDEN = Path(__file__).parents[1] / "golden/version-1"
 LARGE = 21 << 20  # elements, of two bytes each
@@ -79,7 +80,7 @@ def test_a_large_file_goes_up_in_parts_and_comes_down_in_parallel(bucket, tmp_pa
     assert stub == entry(0, "anchor") and body.startswith(entry(0, "body-"))
     assert bucket.read(stub) == bytes(bucket.client.get_range(body, start=0, end=80))
     parts = [int(each.headers["content-length"]) for each in upload if "partNumber" in each.query]
-    assert len(parts) == 6 and max(parts) == _stores.PART_BYTES
+    assert len(parts) == 6 and max(parts) == stores.PART_BYTES
 
     together, turns = threading.Barrier(4, timeout=15), itertools.count()
 
@@ -103,7 +104,7 @@ def test_a_large_file_goes_up_in_parts_and_comes_down_in_parallel(bucket, tmp_pa
 
 @pytest.mark.parametrize("size", [1, 80_000 << 20, (80_000 << 20) + 1, 5 << 40])
 def test_no_upload_has_more_than_ten_thousand_parts(size):
-    part = _stores.part_size(size)
+    part = stores.part_size(size)
     assert part * 10_000 >= size and (part == 8 << 20 or (part - 1) * 10_000 < size)
 
 

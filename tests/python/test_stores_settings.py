@@ -153,7 +153,7 @@ def test_a_profile_gives_keys_region_and_endpoint(bucket, monkeypatch, tmp_path)
     assert "/eu-west-3/s3/" in bucket.proxy.requests[-1].headers["authorization"]
 
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    clients = pulseloco._store_clients.Clients(pulseloco._store_urls.parse(bucket.url))
+    clients = pulseloco._storage.clients.Clients(pulseloco._storage.urls.parse(bucket.url))
     assert clients.usual().config["endpoint"] == bucket.proxy.url
     monkeypatch.setenv("AWS_PROFILE", "absent")
     assert "could not be found" in failure(pulseloco.ArgumentError, sync.Publisher, bucket.url)

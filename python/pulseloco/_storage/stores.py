@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from pulseloco import _native, _signals, _store_errors, _store_urls
+from pulseloco import _native, _signals
 from pulseloco._errors import (
     BY_STATUS,
     AbortedError,
@@ -18,10 +18,8 @@ from pulseloco._errors import (
     NotFoundError,
     PulseError,
 )
-from pulseloco._store_clients import Clients
-from pulseloco._store_urls import is_url
-
-__all__ = ["handler_depth", "is_url", "register"]
+from pulseloco._storage import errors, urls
+from pulseloco._storage.clients import Clients
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
@@ -34,7 +32,7 @@ Result = TypeVar("Result")
 
 
 class _Chain:
-    def __init__(self, address: _store_urls.Address, name: str) -> None:
+    def __init__(self, address: urls.Address, name: str) -> None:
         self.address = address
         self.name = name
         self.clients = Clients(address)
@@ -44,9 +42,9 @@ class _Chain:
 
 
 # C may call back for as long as the process lives, so nothing is ever removed from these.
-_chains: dict[_store_urls.Address, _Chain] = {}
+_chains: dict[urls.Address, _Chain] = {}
 _by_context: dict[int, _Chain] = {}
-_names_taken: dict[str, _store_urls.Address] = {}
+_names_taken: dict[str, urls.Address] = {}
 # A threading.local would not do: on C's threads, it lasts only for one callback.
 _last_errors: dict[int, "ctypes.Array[ctypes.c_char]"] = {}
 _handler_depth = 0
@@ -101,13 +99,13 @@ class _Request:
         if not self._is_c_thread and not _on_main_thread():
             return work()
         results: list[Result] = []
-        errors: list[BaseException] = []
+        failures: list[BaseException] = []
 
         def run() -> None:
             try:
                 results.append(work())
             except BaseException as error:
-                errors.append(error)
+                failures.append(error)
 
         self._check()
         thread = threading.Thread(target=run, name="pulseloco-request", daemon=True)
@@ -119,8 +117,8 @@ class _Request:
         while thread.is_alive():
             self._check()
             thread.join(_POLL_SECONDS)
-        if errors:
-            raise errors.pop()
+        if failures:
+            raise failures.pop()
         return results.pop()
 
 
@@ -157,7 +155,7 @@ def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
         reply = client.get(name, options={"range": (offset, offset + size)})
     except Exception as error:
         # A server may refuse a range that is past the end, and ignore one that covers everything.
-        if _store_errors.http_status(error) != 416 and not _store_errors.ignored_range(error):
+        if errors.http_status(error) != 416 and not errors.ignored_range(error):
             raise
         whole = client.head(name)["size"]
         if whole <= offset:
@@ -175,7 +173,7 @@ def _read(request: _Request, url: bytes, offset: int, size: int, buffer: int, wh
             lambda: _fetch(request.clients.usual(), _name_in(url), offset, size)
         )
     except FileNotFoundError as error:
-        if _store_errors.is_missing_object(error):
+        if errors.is_missing_object(error):
             raise NotFoundError("there is no such object") from None
         raise
     if len(data) != min(size, max(whole[0] - offset, 0)):
@@ -230,7 +228,7 @@ def _remove(request: _Request, url: bytes) -> None:
     try:
         request.wait_for(lambda: request.clients.usual().delete(_name_in(url)))
     except FileNotFoundError as error:
-        if not _store_errors.is_missing_object(error):
+        if not errors.is_missing_object(error):
             raise
 
 
@@ -246,7 +244,7 @@ def _callback(call: Callable[..., None]) -> Callable[..., int]:
         except KeyboardInterrupt:
             status, text = _STATUS[AbortedError], "interrupted"
         except BaseException as error:
-            status, text = _STATUS[FileError], _store_errors.describe(error, chain.clients.secrets)
+            status, text = _STATUS[FileError], errors.describe(error, chain.clients.secrets)
         else:
             return 0
         message = ctypes.create_string_buffer(text.encode(errors="replace"))
@@ -272,7 +270,7 @@ _EVERYTHING = _READING | {
 }
 
 
-def _chain_at(address: _store_urls.Address) -> _Chain:
+def _chain_at(address: urls.Address) -> _Chain:
     """Two URLs that differ only in their secrets may be two chains, so each gets its own name."""
     if address not in _chains:
         name, number = address.public, 1
@@ -290,7 +288,7 @@ def _check_settings(chain: _Chain) -> None:
     except PulseError as error:
         cause = str(error)
     except Exception as error:
-        cause = _store_errors.describe(error, clients.secrets)
+        cause = errors.describe(error, clients.secrets)
     else:
         return
     # Raised here, it has no link to obstore's exception.
@@ -305,9 +303,9 @@ def register(
     That is the URL without its secrets, or a directory. Requests give up when a signal handler
     raises, or else once `is_stopped` returns true.
     """
-    if (directory := _store_urls.directory_of(url)) is not None:
+    if (directory := urls.directory_of(url)) is not None:
         return directory
-    chain = _chain_at(_store_urls.parse(url))
+    chain = _chain_at(urls.parse(url))
     _by_context[id(chain)] = chain
     chain.is_stopped = is_stopped
     _check_settings(chain)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pulseloco._errors import ArgumentError
-from pulseloco._store_urls import Address
+from pulseloco._storage.urls import Address
 
 _SETTING = re.compile(r"AWS_|AZURE_|GOOGLE_|SERVICE_ACCOUNT|SSL_CERT_|PULSELOCO_STORE_|\w+_PROXY$")
 _SECRET = re.compile(r"KEY|SECRET|TOKEN|PASSWORD|_PROXY$")

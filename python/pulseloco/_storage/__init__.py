@@ -1,0 +1,6 @@
+"""Chains in buckets and on web servers."""
+
+from pulseloco._storage.stores import handler_depth, register
+from pulseloco._storage.urls import is_url
+
+__all__ = ["handler_depth", "is_url", "register"]
