@@ -1,8 +1,8 @@
-/* Exports what torch/_nccl.py needs to make the library's own NCCL communicator. */
+/* Exports what torch/_transport/nccl.py needs to make the library's own NCCL communicator. */
 #include "glue.h"
 #include "nccl_connect.h"
 
-_Static_assert(sizeof(ncclUniqueId) == 128, "torch/_nccl.py allows this much for an id");
+_Static_assert(sizeof(ncclUniqueId) == 128, "torch/_transport/nccl.py allows this much for an id");
 
 pulse_status pulse_python_nccl_id(int device, void *id) {
     return pl_make_nccl_id(device, id);

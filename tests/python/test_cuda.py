@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from pulseloco import sync
-from pulseloco.torch import OuterOptimizer, Reducer, _nccl, connect
+from pulseloco.torch import OuterOptimizer, Reducer, connect
+from pulseloco.torch._transport import nccl
 from ranks import Definition, make_group, meet, noise, run, same
 from test_optimizer import Trainer
 from test_reducer import Loop, check
@@ -60,7 +61,7 @@ def test_outer_steps_are_exact(backend):
 def without_the_library(rank, folder):
     gpu = start_nccl(rank, folder, 2)
     if rank == 1:
-        _nccl._readiness = lambda: b"it is missing"
+        nccl._readiness = lambda: b"it is missing"
     with pytest.warns(UserWarning, match="on rank 1, it is missing"):
         Trainer(rank, device=gpu, offload=True).run(0, range(2))
 

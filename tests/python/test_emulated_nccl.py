@@ -13,7 +13,9 @@ from pathlib import Path
 import pulseloco
 import pytest
 import torch.distributed as dist
-from pulseloco.torch import _group, _nccl, connect
+from pulseloco.torch import connect
+from pulseloco.torch._transport import group as _group
+from pulseloco.torch._transport import nccl
 from ranks import meet, run
 from test_optimizer import Trainer
 
@@ -21,7 +23,7 @@ EMULATOR = Path(__file__).parents[2] / "build-test/tests/cuda/emulator/libcuda.s
 
 
 def nccl_group(folder, name, rank, size):
-    _nccl.store_of = lambda group: group.get_group_store()
+    nccl.store_of = lambda group: group.get_group_store()
     _group._gpu_for = lambda *_: 1
     return dist.ProcessGroup(dist.FileStore(f"{folder}/{name}", size), rank, size)
 
@@ -66,7 +68,7 @@ def come_late(rank, folder):
 
 
 def test_survivors_regroup_and_a_late_rank_is_no_hang():
-    if not EMULATOR.exists() or _nccl._readiness() != _nccl.READY:
+    if not EMULATOR.exists() or nccl._readiness() != nccl.READY:
         pytest.skip("it needs the CUDA toolkit, and scripts/test to have built the emulator")
     environment = os.environ | {"LD_PRELOAD": str(EMULATOR)}
     subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=200)

@@ -7,7 +7,8 @@ import warnings
 import pulseloco
 import pytest
 import torch
-from pulseloco.torch import OuterOptimizer, Reducer, _group
+from pulseloco.torch import OuterOptimizer, Reducer
+from pulseloco.torch._transport import group as _group
 from ranks import ModelDefinition, make_model, noise, nudge, run, same
 
 pytestmark = pytest.mark.filterwarnings("error")

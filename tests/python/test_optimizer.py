@@ -10,7 +10,9 @@ import pulseloco
 import pytest
 import torch
 import torch.distributed as dist
-from pulseloco.torch import OuterOptimizer, _group, _streams
+from pulseloco.torch import OuterOptimizer
+from pulseloco.torch._transport import gloo
+from pulseloco.torch._transport import group as _group
 from ranks import Definition, make_group, meet, noise, run, same
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -144,7 +146,7 @@ def test_the_all_to_all_that_other_back_ends_take():
 
 
 def without_streams(rank, _):
-    _streams.MOST_RANKS = 2
+    gloo.MOST_RANKS = 2
     trainer = Trainer(rank, algorithm="allgather")
     trainer.run(0, range(3))
     assert trainer.outer.stats.round_trips >= 1.5
@@ -156,7 +158,7 @@ def test_the_exchanges_that_large_gloo_groups_take():
 
 def many_messages(rank, _):
     """Far more than there are posted receives, and then some for a rank that has closed."""
-    _streams.LARGEST_MESSAGE = _streams.SMALLEST_LIMIT = 4096
+    gloo.LARGEST_MESSAGE = gloo.SMALLEST_LIMIT = 4096
     threads = threading.active_count()
     with pulseloco.torch.connect(timeout=3) as comm:
         values = [noise(each, (400_000,), 1.0) for each in range(2)]
@@ -226,8 +228,8 @@ class Mortal:
 
 
 def survive(rank, folder, reaches, dither=0):
-    send = _streams.Streams._send
-    _streams.Streams._send = lambda self, group, peer: send(self, Mortal(group), peer)
+    send = gloo.Streams._send
+    gloo.Streams._send = lambda self, group, peer: send(self, Mortal(group), peer)
     trainer = Trainer(rank, algorithm="allgather", timeout=10, dither=dither)
     trainer.run(0, range(3))
     if rank == 2:

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pulseloco.torch._group import connect
-from pulseloco.torch._join import join_sites
 from pulseloco.torch._optimizer import OuterOptimizer
 from pulseloco.torch._reducer import Reducer
+from pulseloco.torch._transport.group import connect
+from pulseloco.torch._transport.join import join_sites
 
 if TYPE_CHECKING:
     from pulseloco.torch._planner import SiteLoadPlanner

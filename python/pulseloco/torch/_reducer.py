@@ -11,9 +11,10 @@ from pulseloco._communicator import Communicator, Op, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._names import unwrapped
 from pulseloco._settings import Adjustable, Settings, make_config
-from pulseloco.torch import _boxes, _checkpoint, _group, _site, _state
+from pulseloco.torch import _boxes, _checkpoint, _site, _state
 from pulseloco.torch._boxes import Box
 from pulseloco.torch._state import Tensors, local
+from pulseloco.torch._transport import group as _group
 
 NamedTensors = Mapping[str, torch.Tensor]
 

@@ -13,13 +13,14 @@ from pulseloco._communicator import Communicator, Round
 from pulseloco._errors import ArgumentError, MismatchError, StateError
 from pulseloco._native import core
 from pulseloco._settings import Settings, without_rule
-from pulseloco.torch import _group, _state, _status, _watcher
+from pulseloco.torch import _state, _status, _watcher
 from pulseloco.torch._joint import JointRound
 from pulseloco.torch._param_groups import rule_of
 from pulseloco.torch._parameters import Parameters
 from pulseloco.torch._shard import weights_for_round
 from pulseloco.torch._state import Tensors
 from pulseloco.torch._status import Position, Rates, Status
+from pulseloco.torch._transport import group as _group
 
 
 @dataclasses.dataclass

@@ -1,6 +1,6 @@
 """A pulse_transport on a process group. A thread of its own waits for each exchange.
 
-A gloo group also has streams, in _streams.py, and then exchanges only make the communicator.
+A gloo group also has streams, in gloo.py, and then exchanges only make the communicator.
 """
 
 import contextlib
@@ -24,8 +24,9 @@ from pulseloco import _connection, _native, _signals
 from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
-from pulseloco.torch import _nccl, _site, _streams
-from pulseloco.torch._streams import FOR_EVER
+from pulseloco.torch import _site
+from pulseloco.torch._transport import gloo, nccl
+from pulseloco.torch._transport.gloo import FOR_EVER
 
 FIRST_TAG = 0x504C0000
 # Gloo picks a network interface by the tag, modulo the number of interfaces. Every number up to 16
@@ -86,10 +87,10 @@ class _Link:
         self.stream = None if gpu is None else torch.cuda.Stream(gpu)
         self.error = error = ctypes.create_string_buffer(256)
         self.status = ctypes.c_int(0)
-        self.streams: _streams.Streams | None = None
-        if self.tag is not None and 1 < self.ranks <= _streams.MOST_RANKS:
+        self.streams: gloo.Streams | None = None
+        if self.tag is not None and 1 < self.ranks <= gloo.MOST_RANKS:
             tag, on_error = self.tag + SAME_INTERFACE, functools.partial(_describe, error)
-            self.streams = _streams.Streams(group, tag, timeout_ms, on_error)
+            self.streams = gloo.Streams(group, tag, timeout_ms, on_error)
             self.status = ctypes.c_int.from_buffer(self.streams.context)
         self.closer: threading.Thread | None = None  # a finalizer can make it one of this link's
         self.is_stuck = False  # a thread is still waiting in the group, after `close`
@@ -342,8 +343,8 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
     config = make_config(settings)
     needs_gpu = torch.device("cpu") not in track(group)._device_types and not has_tags(group)
     gpu = _gpu_for(tensors, group) if needs_gpu else None
-    if gpu is not None and (store := _nccl.store_of(group)) is not None:
-        outcome = _nccl.connect(group, store, gpu, config)
+    if gpu is not None and (store := nccl.store_of(group)) is not None:
+        outcome = nccl.connect(group, store, gpu, config)
         if isinstance(outcome, Communicator):
             return outcome
         warnings.warn(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pulseloco._errors import ArgumentError, MismatchError, PeerTimeoutError
 from pulseloco._settings import milliseconds
 from pulseloco.torch import _site
-from pulseloco.torch._streams import FOR_EVER
+from pulseloco.torch._transport.gloo import FOR_EVER
 
 
 def _split(address: str) -> tuple[str, int]:
