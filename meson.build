@@ -1,5 +1,5 @@
 project('pulseloco', 'c',
-  version: '0.2.0',
+  version: '0.3.0',
   license: 'Apache-2.0',
   meson_version: '>= 0.60',
   default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
@@ -8,6 +8,10 @@ project('pulseloco', 'c',
 cc = meson.get_compiler('c')
 pkgconfig = import('pkgconfig')
 cpu = host_machine.cpu_family()
+
+# Any 0.x release may change the ABI, so each has a soname of its own, such as libpulseloco.so.0.3.
+version_parts = meson.project_version().split('.')
+soversion = version_parts[0] + '.' + version_parts[1]
 
 # Results are the same bits everywhere, so the compiler may not fuse or reorder arithmetic.
 add_project_arguments('-D_GNU_SOURCE', '-fno-fast-math', '-ffp-contract=off', language: 'c')

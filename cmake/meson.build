@@ -10,6 +10,7 @@ foreach name : ['pulseloco-config.cmake', 'pulseloco-config-version.cmake']
     format: 'cmake@',
     configuration: {
       'version': meson.project_version(),
+      'soversion': soversion,
       'libdir': get_option('prefix') / get_option('libdir'),
       'includedir': get_option('prefix') / get_option('includedir'),
       'has_mpi': mpi.found() ? 1 : 0,

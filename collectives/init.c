@@ -10,8 +10,9 @@ static bool read_transport(const pulse_transport *given, pulse_transport *transp
     const pulse_status bad = PULSE_ERROR_ARGUMENT;
     if (!given)
         return pl_fail(error, bad, "transport is NULL");
-    if (!pl_read_sized(transport, given, PL_TRANSPORT_TYPE, error))
+    if (!PL_CHECK_SIZE(given, PULSE_TRANSPORT_INIT, error))
         return false;
+    *transport = *given;
     if (transport->rank < 0 || transport->rank >= transport->ranks)
         return pl_fail(error, bad,
                        "the transport has rank %d of %d; it must be from 0 to ranks - 1",

@@ -140,7 +140,7 @@ libpulseloco = library('pulseloco',
   link_with: stateless,
   dependencies: core_dependencies,
   version: meson.project_version(),
-  soversion: 0,
+  soversion: soversion,
   install: true,
 )
 install_headers('../include/pulseloco.h', '../include/pulseloco_sync.h')

@@ -31,8 +31,7 @@ PULSE_API const pl_private *pulse_private_table(const char *version);
 /* For making a transport. A config that is not valid is refused later, on all ranks together. */
 static inline int64_t pl_timeout_of(const pulse_config *config) {
     const pulse_config defaults = PULSE_CONFIG_INIT;
-    bool usable =
-        config && config->size > offsetof(pulse_config, timeout_ms) && config->timeout_ms >= 0;
+    bool usable = config && config->size == sizeof *config && config->timeout_ms >= 0;
     return (usable ? config : &defaults)->timeout_ms;
 }
 

@@ -25,10 +25,12 @@ bool pl_read_allocator(const pulse_cuda_allocator *given, const char *prefix,
     *allocator = (pulse_cuda_allocator)PULSE_CUDA_ALLOCATOR_INIT;
     if (!given)
         return true;
-    return pl_read_sized(allocator, given, PL_CUDA_ALLOCATOR_TYPE, error) &&
-           ((allocator->allocate && allocator->release) ||
-            pl_fail(error, PULSE_ERROR_ARGUMENT, "%sthe allocator's %s is NULL", prefix,
-                    allocator->allocate ? "release" : "allocate"));
+    if (!PL_CHECK_SIZE(given, PULSE_CUDA_ALLOCATOR_INIT, error))
+        return false;
+    *allocator = *given;
+    return (given->allocate && given->release) ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT, "%sthe allocator's %s is NULL", prefix,
+                   given->allocate ? "release" : "allocate");
 }
 
 static void deallocate(const pl_heap *heap, void *data, size_t size) {

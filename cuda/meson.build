@@ -93,7 +93,7 @@ libpulseloco_cuda = library('pulseloco_cuda', cuda_kernels,
   link_with: stateless,
   dependencies: [pulseloco_dep, cuda_toolkit, core_dependencies],
   version: meson.project_version(),
-  soversion: 0,
+  soversion: soversion,
   install: true,
   install_rpath: ':'.join(['$ORIGIN'] + cuda_directories),
 )

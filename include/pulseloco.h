@@ -9,6 +9,9 @@
  * Buffers. The caller owns every buffer, the residual included. The library keeps no training
  * state, and no pointer once a round has ended. Buffers need no particular alignment.
  *
+ * Structs. Start each one that has a `size` field from its _INIT macro. A call refuses any other
+ * size with PULSE_ERROR_ARGUMENT.
+ *
  * Threads. One thread at a time may use a communicator and its round. Different communicators
  * are independent. Results do not depend on the caller's floating-point modes, which are restored.
  */
@@ -29,7 +32,7 @@ extern "C" {
 #endif
 
 #define PULSE_VERSION_MAJOR 0
-#define PULSE_VERSION_MINOR 2
+#define PULSE_VERSION_MINOR 3
 #define PULSE_VERSION_PATCH 0
 
 /* The version of the library that is loaded, as "major.minor.patch". */
@@ -118,9 +121,9 @@ typedef enum pulse_log_level {
 typedef void (*pulse_log_fn)(void *context, pulse_log_level level, const char *line);
 
 /* Start from PULSE_CONFIG_INIT. mantissa_bits, gate_scale, codec, algorithm and dither must be
- * equal on all ranks, except that PULSE_CODEC_AUTO and PULSE_CODEC_SMALL may be mixed. */
+ * equal on all ranks. */
 typedef struct pulse_config {
-    size_t size; /* set by PULSE_CONFIG_INIT, so that the struct can grow */
+    size_t size; /* set by PULSE_CONFIG_INIT */
 
     /* Mantissa bits kept in each value sent, 0 to 23. The rest stays in the residual. */
     int mantissa_bits;
@@ -153,13 +156,12 @@ typedef struct pulse_config {
      * leaves more noise in the weights. mantissa_bits and gate_scale must then keep their
      * defaults. */
     float dither;
-    uint32_t reserved; /* must be 0 */
 } pulse_config;
 
 #define PULSE_CONFIG_INIT                                                                          \
     {                                                                                              \
         sizeof(pulse_config), 23, 1.0F, PULSE_CODEC_AUTO, PULSE_ALGORITHM_AUTO, 0, PULSE_LOG_NONE, \
-            1800000, 0, NULL, NULL, 0, 0                                                           \
+            1800000, 0, NULL, NULL, 0                                                              \
     }
 
 /* ---- Communicators --------------------------------------------------------------------------- */

@@ -3,7 +3,7 @@ libpulseloco_mpi = library('pulseloco_mpi', 'streams.c', 'transport.c',
   dependencies: [pulseloco_dep, mpi],
   gnu_symbol_visibility: 'hidden',
   version: meson.project_version(),
-  soversion: 0,
+  soversion: soversion,
   install: true,
   install_rpath: '$ORIGIN',
 )

@@ -5,7 +5,7 @@
 
 #include "private.h"
 
-#define LIBRARY "libpulseloco_cuda.so.0"
+#define LIBRARY "libpulseloco_cuda.so." SOVERSION
 
 /* From CUDA's headers, which the shim is built without. */
 enum {

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/cores.h"
+#include "pulseloco_sync.h"
 #include "support/team.h"
 #include "support/trainer.h"
 
@@ -51,7 +52,6 @@ Test(comm, one_ranks_bad_setting_is_refused_on_all) {
     REFUSES(dither, 0x1p-9F, "dither is 0.001953125");
     REFUSES(dither, 0x1p-140F, "dither is 7.17");
     REFUSES(dither, NAN, "dither is nan");
-    REFUSES(reserved, 1, "reserved is not 0");
     REFUSES(codec, (pulse_codec)3, "codec is 3");
     REFUSES(algorithm, (pulse_algorithm)3, "algorithm is 3");
     REFUSES(threads, -1, "threads is -1");
@@ -86,24 +86,47 @@ Test(comm, a_bad_transport_is_refused) {
     cr_assert_eq(failed_expectations(), 0);
 }
 
-Test(comm, structs_from_a_newer_header_work_until_they_use_new_fields) {
-    struct {
-        pulse_config known;
-        int64_t added;
-    } config = {PULSE_CONFIG_INIT, 0};
-    struct {
-        pulse_stats known;
-        int64_t added;
-    } stats = {PULSE_STATS_INIT, 7};
-    config.known.size = sizeof config;
-    stats.known.size = sizeof stats;
+/* `call` uses a struct named `given`, which must be refused and left as it was. */
+#define REFUSES_OTHER_SIZES(type, init, call)                                                      \
+    for (size_t i = 0; i < 3; i++) {                                                               \
+        type given;                                                                                \
+        type before;                                                                               \
+        memset(&given, 0x5A, sizeof given);                                                        \
+        given.size = (size_t[]){0, sizeof given - 8, sizeof given + 8}[i];                         \
+        memcpy(&before, &given, sizeof given);                                                     \
+        EXPECT_STATUS(call, PULSE_ERROR_ARGUMENT, "initialise it with " #init);                    \
+        EXPECT(memcmp((const char *)&given, (const char *)&before, sizeof given) == 0);            \
+    }
+
+Test(comm, a_struct_of_another_size_is_refused) {
     pulse_comm *comm;
-    cr_assert_eq(create_alone(&config.known, &comm), PULSE_OK);
-    cr_assert_eq(pulse_comm_get_stats(comm, &stats.known), PULSE_OK);
-    cr_assert(stats.known.size == sizeof stats && stats.known.threads >= 1 && stats.added == 0);
-    config.added = 1;
-    cr_assert_eq(pulse_comm_set_config(comm, &config.known), PULSE_ERROR_ARGUMENT);
+    REFUSES_OTHER_SIZES(pulse_transport, PULSE_TRANSPORT_INIT,
+                        pulse_comm_from_transport(&given, NULL, &comm))
+    cr_assert_eq(create_alone(NULL, &comm), PULSE_OK);
+    REFUSES_OTHER_SIZES(pulse_config, PULSE_CONFIG_INIT, pulse_comm_set_config(comm, &given))
+    REFUSES_OTHER_SIZES(pulse_config, PULSE_CONFIG_INIT, pulse_comm_get_config(comm, &given))
+    REFUSES_OTHER_SIZES(pulse_stats, PULSE_STATS_INIT, pulse_comm_get_stats(comm, &given))
+
+    float value = 1;
+    const pulse_tensor tensor = {"w", &value, 1, PULSE_F32, 0, NULL};
+    const char *chain = "/dev/null/chain";
+    pulse_sync *sync;
+    pulse_patch *patch;
+    cr_assert_eq(pulse_sync_create(1, &sync), PULSE_OK);
+    cr_assert_eq(pulse_sync_diff(sync, NULL, 0, &tensor, 1, 0, 1, &patch), PULSE_OK);
+    REFUSES_OTHER_SIZES(pulse_patch_info, PULSE_PATCH_INFO_INIT,
+                        pulse_patch_get_info(patch, &given))
+    REFUSES_OTHER_SIZES(pulse_sync_report, PULSE_SYNC_REPORT_INIT,
+                        pulse_sync_broadcast(sync, patch, &tensor, 1, 0, comm, &given))
+    REFUSES_OTHER_SIZES(pulse_sync_report, PULSE_SYNC_REPORT_INIT,
+                        pulse_chain_pull(sync, chain, &tensor, 1, 1, &given))
+    REFUSES_OTHER_SIZES(pulse_chain_config, PULSE_CHAIN_CONFIG_INIT,
+                        pulse_chain_publish(sync, chain, NULL, &tensor, 1, 1, &given, NULL))
+    REFUSES_OTHER_SIZES(pulse_store, PULSE_STORE_INIT, pulse_store_register("shop://", &given))
+    pulse_patch_destroy(patch);
+    pulse_sync_destroy(sync);
     pulse_comm_destroy(comm);
+    cr_assert_eq(failed_expectations(), 0);
 }
 
 Test(comm, a_malformed_variable_is_named) {
@@ -151,10 +174,13 @@ Test(comm, statistics_count_what_the_transport_carried) {
     cr_assert(run_on_each_transport((team){.ranks = 4, .body = count_bytes}));
 }
 
-/* Rank 1's transport is as a program built on the first release gives it. */
 static void connect_unlike_transports(member *self) {
     pulse_transport transport = *self->transport;
-    transport.size = self->rank == 1 ? offsetof(pulse_transport, send) : transport.size;
+    if (self->rank == 1) {
+        transport.send = NULL;
+        transport.receive = NULL;
+        transport.progress = NULL;
+    }
     if (EXPECT_OK(pulse_comm_from_transport(&transport, NULL, &self->comm)))
         expect_next_round_works(self->comm);
 }
@@ -167,17 +193,14 @@ Test(comm, streams_are_used_only_if_all_ranks_have_them) {
 static void mix_codecs(member *self) {
     trainer t = make_trainer(self->rank, 5000, DATA_TRAINING);
     pulse_config config = PULSE_CONFIG_INIT;
-    config.codec = self->rank == 1 ? PULSE_CODEC_FAST : PULSE_CODEC_AUTO;
-    EXPECT_OK(pulse_comm_set_config(self->comm, &config));
-    EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_MISMATCH,
-                  "codec differs between ranks: rank 1 has fast, and rank 0 has auto");
     config.codec = self->rank == 1 ? PULSE_CODEC_SMALL : PULSE_CODEC_AUTO;
     EXPECT_OK(pulse_comm_set_config(self->comm, &config));
-    EXPECT_OK(trainer_step(&t, self->comm));
+    EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_MISMATCH,
+                  "codec differs between ranks: rank 1 has small, and rank 0 has auto");
     free_trainer(&t);
 }
 
-Test(comm, the_default_codec_goes_with_the_small_one) {
+Test(comm, ranks_must_have_the_same_codec) {
     cr_assert(run_team((team){.ranks = 3, .body = mix_codecs}));
 }
 

@@ -62,11 +62,13 @@ pulse_status pulse_comm_get_stats(const pulse_comm *comm, pulse_stats *stats) {
     if (!comm || !stats)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "%s is NULL", comm ? "stats" : "comm");
     pulse_stats ours = comm->allreduce->stats;
+    ours.size = sizeof ours;
     ours.workspace_bytes = atomic_load(&comm->workspace.used) + atomic_load(&comm->in_flight.used);
     ours.threads = pl_pool_threads(comm->pool);
     const char *device = comm->allreduce->pipeline.backend->name;
     ours.isa = device ? device : comm->environment.kernels->name;
     pl_error error = {0};
-    pl_write_sized(stats, &ours, PL_STATS_TYPE, &error);
+    if (PL_CHECK_SIZE(stats, PULSE_STATS_INIT, &error))
+        *stats = ours;
     return pl_report(&error);
 }

@@ -44,14 +44,13 @@ static const field fields[] = {
     {"mantissa_bits", AT(mantissa_bits), NULL, ""},
     {"gate_scale", AT(gate_scale), NULL, "", true},
     {"algorithm", AT(algorithm), pl_algorithm_names, ""},
+    {"codec", AT(codec), pl_codec_names, ""},
 };
 
 enum {
     BROADCAST_FIELDS = 2, /* a broadcast compares only the first of them */
     ROUND_FIELDS = sizeof fields / sizeof *fields
 };
-
-static const field codec_field = {"codec", AT(codec), pl_codec_names, ""};
 
 bool pl_find_mismatch(const void *values, size_t size, size_t stride, int ranks,
                       pl_mismatch *found) {
@@ -87,8 +86,12 @@ static void format_field(const field *what, const pl_call_header *header, char *
             snprintf(text, capacity, "%s", what->names[i]);
 }
 
-static bool fail_to_agree(const field *what, const pl_call_header *headers, pl_mismatch mismatch,
-                          pl_error *error) {
+static bool check_field(const field *what, const pl_call_header *headers, int ranks,
+                        pl_error *error) {
+    pl_mismatch mismatch = {0};
+    if (!pl_find_mismatch((const char *)headers + what->offset, what->size, sizeof *headers, ranks,
+                          &mismatch))
+        return true;
     char odd[48];
     char usual[48];
     format_field(what, &headers[mismatch.odd], odd, sizeof odd);
@@ -96,28 +99,6 @@ static bool fail_to_agree(const field *what, const pl_call_header *headers, pl_m
     return pl_fail(error, PULSE_ERROR_MISMATCH,
                    "%s differs between ranks: rank %d has %s, and rank %d has %s%s", what->name,
                    mismatch.odd, odd, mismatch.usual, usual, what->advice);
-}
-
-static bool check_field(const field *what, const pl_call_header *headers, int ranks,
-                        pl_error *error) {
-    pl_mismatch mismatch = {0};
-    return !pl_find_mismatch((const char *)headers + what->offset, what->size, sizeof *headers,
-                             ranks, &mismatch) ||
-           fail_to_agree(what, headers, mismatch, error);
-}
-
-/* PULSE_CODEC_SMALL was once the default, so a program may ask for it on some ranks and leave the
- * default on others. Only PULSE_CODEC_FAST must be on all ranks or none. */
-static bool check_codecs(const pl_call_header *headers, int ranks, pl_error *error) {
-    int count[2] = {0};
-    int first[2] = {0};
-    for (int rank = ranks - 1; rank >= 0; rank--) {
-        count[headers[rank].codec == PULSE_CODEC_FAST]++;
-        first[headers[rank].codec == PULSE_CODEC_FAST] = rank;
-    }
-    bool usual = count[0] == count[1] ? first[1] == 0 : count[1] > count[0];
-    return count[!usual] == 0 ||
-           fail_to_agree(&codec_field, headers, (pl_mismatch){first[!usual], first[usual]}, error);
 }
 
 void pl_open_with_header(pulse_comm *comm) {
@@ -136,7 +117,7 @@ bool pl_compare_headers(pulse_comm *comm) {
     for (size_t i = 0; i < (headers->is_broadcast ? BROADCAST_FIELDS : ROUND_FIELDS); i++)
         if (!check_field(&fields[i], headers, ranks, &comm->channel.error))
             return false;
-    return check_codecs(headers, ranks, &comm->channel.error);
+    return true;
 }
 
 void pl_agree_on_round_number(pulse_comm *comm) {

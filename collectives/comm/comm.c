@@ -143,6 +143,7 @@ pulse_status pulse_comm_get_config(const pulse_comm *comm, pulse_config *config)
     if (!comm || !config)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "%s is NULL", comm ? "config" : "comm");
     pl_error error = {0};
-    pl_write_sized(config, &comm->config, PL_CONFIG_TYPE, &error);
+    if (PL_CHECK_SIZE(config, PULSE_CONFIG_INIT, &error))
+        *config = comm->config;
     return pl_report(&error);
 }

@@ -47,9 +47,6 @@ static bool check_config(const pulse_config *config, pl_error *error) {
     if (config->timeout_ms < 0)
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "timeout_ms is %lld; use 0 to wait for ever",
                        (long long)config->timeout_ms);
-    if (config->reserved != 0)
-        return pl_fail(error, PULSE_ERROR_ARGUMENT,
-                       "reserved is not 0; start the config from PULSE_CONFIG_INIT");
     return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
            check_dither(config, error) &&
            check_range("codec", (int)config->codec, PULSE_CODEC_AUTO, error) &&
@@ -59,12 +56,10 @@ static bool check_config(const pulse_config *config, pl_error *error) {
 }
 
 bool pl_read_config(const pulse_config *given, int rank, pulse_config *config, pl_error *error) {
-    pulse_config read = PULSE_CONFIG_INIT;
     pl_error cause = {0};
-    if (given &&
-        !(pl_read_sized(&read, given, PL_CONFIG_TYPE, &cause) && check_config(&read, &cause)))
+    if (given && !(PL_CHECK_SIZE(given, PULSE_CONFIG_INIT, &cause) && check_config(given, &cause)))
         return pl_fail(error, cause.status, "rank %d: %s", rank, cause.text);
-    *config = read;
+    *config = given ? *given : (pulse_config)PULSE_CONFIG_INIT;
     return true;
 }
 

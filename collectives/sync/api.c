@@ -162,7 +162,8 @@ pulse_status pulse_patch_get_info(const pulse_patch *patch, pulse_patch_info *in
         ours.changed += pl_changed_elements(patch->tensors[i]);
     }
     pl_error error = {0};
-    pl_write_sized(info, &ours, PL_PATCH_INFO_TYPE, &error);
+    if (PL_CHECK_SIZE(info, PULSE_PATCH_INFO_INIT, &error))
+        *info = ours;
     return pl_report(&error);
 }
 
@@ -184,7 +185,11 @@ pulse_status pulse_patch_get_tensor(const pulse_patch *patch, size_t index, puls
 
 static bool write_report(pulse_sync_report *report, const pulse_sync_report *ours,
                          pl_error *error) {
-    return !report || pl_write_sized(report, ours, PL_SYNC_REPORT_TYPE, error);
+    if (report && !PL_CHECK_SIZE(report, PULSE_SYNC_REPORT_INIT, error))
+        return false;
+    if (report)
+        *report = *ours;
+    return true;
 }
 
 static bool check_snapshot(const pl_checkpoint *snapshot, const pl_checkpoint *next,
@@ -211,17 +216,18 @@ pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
                                  size_t count, uint64_t step, const pulse_chain_config *config,
                                  pulse_sync_report *report) {
     pl_error error = {0};
-    pulse_chain_config settings = PULSE_CHAIN_CONFIG_INIT;
+    const pulse_chain_config defaults = PULSE_CHAIN_CONFIG_INIT;
+    const pulse_chain_config *settings = config ? config : &defaults;
     pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
     pl_checkpoint before = {0};
     pl_checkpoint after = {0};
     pl_store written = {0};
     if (write_report(report, &done, &error) &&
-        (!config || pl_read_sized(&settings, config, PL_CHAIN_CONFIG_TYPE, &error)) &&
+        PL_CHECK_SIZE(settings, PULSE_CHAIN_CONFIG_INIT, &error) &&
         pl_accept_tensors(sync, next, count, "next", &after, &error) &&
         pl_accept_tensors(sync, snapshot, snapshot ? count : 0, "snapshot", &before, &error) &&
         check_snapshot(&before, &after, &error) &&
-        pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, &settings, &done,
+        pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, settings, &done,
                    snapshot ? &written : NULL, &error)) {
         write_report(report, &done, &error);
         if (snapshot)

@@ -263,9 +263,8 @@ static void accept_call(broadcast *self, const pulse_tensor *tensors, size_t cou
     if (self->root < 0 || self->root >= self->ranks)
         pl_fail(error, PULSE_ERROR_ARGUMENT, "root is %d, and there are %d ranks", self->root,
                 self->ranks);
-    if (report)
-        pl_write_sized(report, &(pulse_sync_report)PULSE_SYNC_REPORT_INIT, PL_SYNC_REPORT_TYPE,
-                       error);
+    if (report && PL_CHECK_SIZE(report, PULSE_SYNC_REPORT_INIT, error))
+        *report = (pulse_sync_report)PULSE_SYNC_REPORT_INIT;
     if (pl_accept_tensors(self->sync, tensors, count, "tensors", &self->weights, error) &&
         self->rank != self->root)
         pl_check_writable(&self->weights, error);
@@ -307,7 +306,7 @@ pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
         status = pl_report(&self.error);
     }
     if (status == PULSE_OK && report)
-        pl_write_sized(report, &done, PL_SYNC_REPORT_TYPE, &self.error);
+        *report = done;
     pl_discard(&self.application);
     pulse_patch_destroy(self.own_patch);
     pl_checkpoint_free(&self.weights);

@@ -49,10 +49,9 @@ pulse_status pulse_store_register(const char *prefix, const pulse_store *store) 
         return pl_refuse(PULSE_ERROR_ARGUMENT,
                          "prefix must start with a scheme, as \"s3://\" does");
     pl_error error = {0};
-    pulse_store calls = PULSE_STORE_INIT;
-    if (store && !pl_read_sized(&calls, store, PL_STORE_TYPE, &error))
+    if (store && !PL_CHECK_SIZE(store, PULSE_STORE_INIT, &error))
         return pl_report(&error);
-    if (store && !calls.read)
+    if (store && !store->read)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "the store's read is NULL");
     registration *added = store ? malloc(sizeof *added + strlen(prefix) + 1) : NULL;
     if (store && !added)
@@ -65,7 +64,7 @@ pulse_status pulse_store_register(const char *prefix, const pulse_store *store) 
     registration *replaced = *link;
     *link = replaced ? replaced->next : NULL;
     if (added) {
-        *added = (registration){registered, calls};
+        *added = (registration){registered, *store};
         memcpy(added->prefix, prefix, strlen(prefix) + 1);
         registered = added;
     }

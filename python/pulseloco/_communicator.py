@@ -46,9 +46,9 @@ class Stats:
     algorithm: str
     threads: int
     isa: str
-    round_trips: float = 0.0
-    link_round_trip_seconds: float = 0.0
-    link_bytes_per_second: float = 0.0
+    round_trips: float
+    link_round_trip_seconds: float
+    link_bytes_per_second: float
 
     @property
     def density(self) -> float:

@@ -19,7 +19,6 @@ from ctypes import (
     c_int,
     c_int64,
     c_size_t,
-    c_uint32,
     c_uint64,
     c_void_p,
 )
@@ -48,7 +47,6 @@ class Config(Structure):
         (c_size_t, "workspace_limit"),
         (c_void_p, "log log_context"),
         (c_float, "dither"),
-        (c_uint32, "reserved"),
     )
 
 

@@ -35,6 +35,6 @@ expect 0 '^FAIL  kernels ' cat "$stage/report"
 printf '#!/bin/sh\nwhile :; do :; done\n' >"$bundle/bin/pulseloco-bench"
 expect 1 '^There is no time left' "${run[@]}" --emulator --seconds 2 kernels
 # A library that the bundle lacks is not taken from the build, nor its absence for that of a GPU.
-rm "$bundle/lib/libpulseloco.so.0"
+rm "$bundle"/lib/libpulseloco.so.*
 expect 1 '^FAIL  sync ' "${run[@]}" --emulator sync
 echo "The GPU bundle passes on the emulator."

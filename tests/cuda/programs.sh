@@ -8,9 +8,11 @@ source "$(dirname "$0")/../support/expect.sh"
 libraries=$(mktemp -d)
 trap 'rm -rf "$libraries"' EXIT
 under_shim=(env LD_PRELOAD="$preload" LD_LIBRARY_PATH="$libraries" PULSELOCO_LOSSLESS=1)
-touch "$libraries/libpulseloco_cuda.so.0"
+emulated=$(realpath "$(dirname "$shimmed")")/emulator/libpulseloco_cuda.so
+soname=$(readlink "$emulated")
+touch "$libraries/$soname"
 expect 0 passed "$launch" 3 "${under_shim[@]}" "$shimmed" unloadable
-ln -sf "$(realpath "$(dirname "$shimmed")")/emulator/libpulseloco_cuda.so.0" "$libraries"
+ln -sf "$emulated" "$libraries/$soname"
 expect 0 'rank 0: calls: 4 gated, 2 lossless, 2 dense for NaN' \
   "$launch" 3 "${under_shim[@]}" PULSELOCO_REPORT=1 "$shimmed"
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# installed.sh BUILD_DIRECTORY: what `meson install` gives is enough to build programs against, and
-# has the recorded ABI. The build must have MPI, CUDA and debug information.
+# installed.sh BUILD_DIRECTORY: what `meson install` gives is enough to build programs against.
+# The build must have MPI and CUDA.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "$here/../.." && pwd)
@@ -32,19 +32,18 @@ exports_only() {
     exit 1
   fi
 }
+version=$(pkg-config --modversion pulseloco)
 for library in libpulseloco{,_mpi,_cuda}.so; do
-  expect 0 "soname: \[$library\.0\]" readelf -d "$libdir/$library"
+  expect 0 "soname: \[$library\.${version%.*}\]" readelf -d "$libdir/$library"
   exports_only '^pulse_' "$libdir/$library"
 done
 exports_only '^(pulse_shim|MPI)_' "$libdir/libpulseloco_shim.so"
-"$here/abi.sh" check "$libdir" "$includedir"
-"$here/older_programs.sh" "$libdir"
 
 cc "$root/examples/minimal.c" -o "$stage/minimal" "${flags[@]}" -lm -Wl,-rpath,"$libdir"
 expect 0 'round 5' "$root/scripts/launch" 2 "$stage/minimal"
 cc "$root/examples/gpu.c" -o "$stage/gpu" "${flags[@]}" -lm -Wl,-rpath,"$libdir"
 expect failure 'no usable GPU' "$root/scripts/launch" 1 env CUDA_VISIBLE_DEVICES= "$stage/gpu"
-expect 0 '^pulseloco [0-9]' pulseloco --version
+expect 0 "^pulseloco $version\$" pulseloco --version
 expect 0 'nothing was ever bound' "$root/scripts/launch" 2 env PULSELOCO_REPORT=1 \
   LD_PRELOAD="$libdir/libpulseloco_shim.so" pulseloco-bench -m 4K -i 1
 
@@ -55,4 +54,4 @@ expect 0 'round 5' "$root/scripts/launch" 2 "$stage/cmake/minimal"
 expect 0 'summed in C\+\+' "$stage/cmake/alone"
 
 LD_LIBRARY_PATH=$libdir /usr/bin/python3 -B "$here/snippets.py"
-echo "The installed libraries have their ABI, and serve pkg-config, CMake and the manual's snippets."
+echo "The installed libraries serve pkg-config, CMake and the manual's snippets."

@@ -182,8 +182,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
         """
-        # A subclass may have overridden `begin` before it had an argument.
-        return (self.begin() if weight is None else self.begin(weight=weight))._complete()
+        return self.begin(weight=weight)._complete()
 
     @_signals.deferred
     def after_inner_step(self, *, weight: float | None = None) -> Stats | None:

@@ -42,7 +42,7 @@ emulated_library = shared_library('pulseloco_cuda',
   link_whole: cuda_host,
   link_with: [stateless, emulator],
   dependencies: [pulseloco_dep, core_dependencies],
-  soversion: 0,
+  soversion: soversion,
 )
 emulated_cuda_dep = declare_dependency(
   link_with: [emulated_library, emulator],
