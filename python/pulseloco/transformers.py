@@ -16,6 +16,7 @@ from pulseloco import _slices, _weights, sync
 from pulseloco._communicator import Stats
 from pulseloco._errors import ArgumentError, MismatchError, NotFoundError
 from pulseloco.torch import OuterOptimizer, _site
+from pulseloco.torch._transport.values import all_gather_json
 
 __all__ = ["DiLoCoMixin"]
 
@@ -70,9 +71,8 @@ class _Rounds(transformers.TrainerCallback):
         self._run = ""
 
     def _gather(self, value: Any) -> list[Any]:
-        """Collective. Return the values of all ranks of all sites."""
-        by_site: list[Any] = [None] * self._sites.size()
-        dist.all_gather_object(by_site, self._site.gather(value), self._sites)
+        """Collective. Return the values of all ranks of all sites, as JSON gives them back."""
+        by_site = all_gather_json(self._site.gather(value), self._sites)
         return [each for values in by_site for each in values]
 
     def _state_files(self, folder: Path, pattern: str = "") -> list[Path]:
@@ -85,7 +85,7 @@ class _Rounds(transformers.TrainerCallback):
             for file in self._state_files(folder, "checkpoint-*/")
             if (step := file.parent.name.removeprefix("checkpoint-")).isdigit()
         }
-        everyones = self._gather(own)
+        everyones = [set(map(tuple, each)) for each in self._gather(list(own))]
         if common := set.intersection(*everyones):
             return str(folder / f"checkpoint-{max(common)[0]}")
         if len({step for each in everyones for step, _ in each}) > 1:
@@ -98,7 +98,7 @@ class _Rounds(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         plans = self._gather((state.global_step, state.max_steps, secrets.token_hex(4)))
-        if len(spans := {plan[:2] for plan in plans}) > 1:
+        if len(spans := {tuple(plan[:2]) for plan in plans}) > 1:
             raise MismatchError(
                 f"the sites would train over different steps, {sorted(spans)}; give all the same "
                 "max_steps, and resume all from the same step"
