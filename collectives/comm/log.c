@@ -35,6 +35,6 @@ void pl_log_settings(const pulse_comm *comm) {
 }
 
 void pl_log_failure(const pulse_comm *comm) {
-    pl_log(comm, PULSE_LOG_WARN, "round %" PRIu64 " failed, with nothing changed: %s",
-           comm->rounds_committed + 1, comm->channel.error.text);
+    pl_log(comm, PULSE_LOG_WARN, "round %" PRIu64 " failed: %s", comm->rounds_committed + 1,
+           comm->channel.error.text);
 }
