@@ -8,6 +8,11 @@ build_packages=("${core_packages[@]}" libjansson-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy python3-xxhash
   python3-zstandard iproute2)
+# shellcheck disable=SC2034
+python_packages=("${build_packages[@]}" python3-venv g++)
+# shellcheck disable=SC2034
+lint_packages=("${build_packages[@]}" libcriterion-dev libsimde-dev git clang clang-format clang-tidy
+  jq shellcheck libc6-dev-arm64-cross python3-venv)
 
 # need PACKAGE...: installs those that are missing.
 need() {
@@ -33,6 +38,32 @@ need() {
   "${as_root[@]}" apt-get update -qq || true
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Stops at once unless the two tools that apt-get cannot install are here. Without them, the tests
+# of GPUs and of buckets would only be skipped.
+need_cuda_and_micromamba() {
+  if ! command -v nvcc >/dev/null && [[ ! -x /usr/local/cuda/bin/nvcc ]]; then
+    echo "This needs the CUDA toolkit, with NCCL, and nvcc on the PATH. It needs no GPU." >&2
+    return 1
+  fi
+  if ! command -v micromamba >/dev/null; then
+    echo "This needs micromamba on the PATH, to install programs from conda-forge." >&2
+    return 1
+  fi
+}
+
+stop_background() {
+  local job
+  for job in $(jobs -pr); do kill -- "-$job" || true; done
+}
+
+# in_background COMMAND...: starts it, and sets $!. It and its children end with this script.
+in_background() {
+  trap stop_background EXIT
+  set -m # gives the job a process group of its own
+  "$@" </dev/null &
+  set +m
 }
 
 # quietly COMMAND...: shows its output only if it fails.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# archive.sh BUILD_DIRECTORY: `meson dist` packs the last commit, and that builds as a subproject.
+# `meson dist` packs the last commit, and that builds as a subproject.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=tests/support/expect.sh
@@ -7,11 +7,11 @@ source "$here/../support/expect.sh"
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
-rm -rf "$1/meson-dist"
-expect 0 Created meson dist -C "$1" --no-tests --allow-dirty --formats gztar
+expect 0 'Build targets' meson setup "$stage/dist" "$here/../.." -Dcuda=disabled -Dtests=disabled
+expect 0 Created meson dist -C "$stage/dist" --no-tests --allow-dirty --formats gztar
 cp -r "$here/consumer" "$here/../../examples/minimal.c" "$stage"
 mkdir -p "$stage/consumer/subprojects/pulseloco"
-tar -xf "$1"/meson-dist/*.tar.gz -C "$stage/consumer/subprojects/pulseloco" --strip-components 1
+tar -xf "$stage"/dist/meson-dist/*.tar.gz -C "$stage/consumer/subprojects/pulseloco" --strip-components 1
 expect 0 'pulseloco *: YES' meson setup "$stage/build" "$stage/consumer" --force-fallback-for pulseloco \
   -Dpulseloco:cuda=disabled
 expect 0 Linking meson compile -C "$stage/build" minimal alone
