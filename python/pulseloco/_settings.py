@@ -1,7 +1,6 @@
 """A communicator's settings: as keyword arguments, as attributes, and as the C library's struct."""
 
 import ctypes
-import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypedDict, cast
@@ -111,7 +110,5 @@ class Adjustable:
         is_fixed = name in Settings.__annotations__ and name not in RULE
         if is_ours and (is_fixed or name in self._misnomers):
             remedy = "pass it as a keyword argument" if is_fixed else f"set {self._misnomers[name]}"
-            warnings.warn(
-                f"setting {name} on a {type(self).__name__} has no effect; {remedy}", stacklevel=2
-            )
+            raise AttributeError(f"{name} cannot be set on a {type(self).__name__}; {remedy}")
         super().__setattr__(name, value)

@@ -113,7 +113,7 @@ def change_the_rule(rank, _):
         with pytest.raises(pulseloco.ArgumentError, match="power of two"):
             outer.dither = value
     for name in "timeout", "mu":
-        with pytest.warns(UserWarning, match=f"setting {name} .* has no effect"):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set"):
             setattr(outer, name, 1)
     if rank:
         outer = OuterOptimizer(make_parameters())
