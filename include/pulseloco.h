@@ -151,10 +151,10 @@ typedef struct pulse_config {
     void *log_context;
 
     /* 0 selects entries with the paper's gate. A power of two from 1/256 to 256 selects them with
-     * the dithered rule, which sends whole quanta: `dither` times BF16's spacing at the largest
-     * weight in each block of 64 elements of a tensor. A larger value sends fewer entries, and
-     * leaves more noise in the weights. mantissa_bits and gate_scale must then keep their
-     * defaults. */
+     * the dithered rule, which sends whole quanta: `dither` times BF16's spacing at the size of
+     * each block of 64 elements of a tensor. That size is the block's largest weight, unless that
+     * is an outlier (docs/algorithm.md). A larger value sends fewer entries, and leaves more noise
+     * in the weights. mantissa_bits and gate_scale must then keep their defaults. */
     float dither;
 } pulse_config;
 
@@ -281,8 +281,9 @@ PULSE_API pulse_status pulse_allreduce(const float *grad, float *out, const floa
 
 /* Collective. DiLoCo's whole outer step: the gated mean g of theta - local, then Nesterov,
  *     momentum = mu * momentum + g;   theta -= lr * (g + mu * momentum);   local = theta.
- * The four buffers must not overlap. lr and mu must be finite, and equal on all ranks. Momentum
- * must be equal on all ranks too. A sample of it is compared, unless mu is 0. */
+ * A momentum below 2^-120 is then stored as 0. The four buffers must not overlap. lr and mu must be
+ * finite, and equal on all ranks. Momentum must be equal on all ranks too. A sample of it is
+ * compared, unless mu is 0. */
 PULSE_API pulse_status pulse_outer_step(float *theta, float *local, float *momentum,
                                         float *residual, size_t count, float lr, float mu,
                                         pulse_comm *comm);

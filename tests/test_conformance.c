@@ -1,5 +1,6 @@
 /* Results against the definition, bit for bit. */
 #include <criterion/criterion.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "comm/comm.h"
@@ -136,6 +137,28 @@ static void run_on_own_kernels(member *self) {
 
 Test(conformance, ranks_may_differ_in_instruction_set_and_threads) {
     cr_assert(run_team((team){.ranks = 3, .body = run_on_own_kernels}));
+}
+
+/* Nothing is sent, so the momentum only decays. It starts at every size from 1 down to the least
+ * subnormal, as a checkpoint's may. */
+static void decay(member *self) {
+    trainer t = make_trainer(0, 300, DATA_STILL);
+    for (size_t i = 0; i < t.count; i++)
+        t.momentum[i] = ldexpf(i % 2 ? -1 : 1, -(int)(i / 2));
+    size_t subnormal = 0;
+    for (int round = 0; round < 800; round++) {
+        EXPECT_OK(trainer_step(&t, self->comm));
+        for (size_t i = 0; i < t.count; i++)
+            subnormal += fpclassify(t.momentum[i]) == FP_SUBNORMAL;
+    }
+    EXPECT(subnormal == 0);
+    for (size_t i = 0; i < t.count; i++)
+        EXPECT(pl_bits(t.momentum[i]) == 0);
+    free_trainer(&t);
+}
+
+Test(conformance, momentum_decays_to_zero_and_is_never_subnormal) {
+    cr_assert(run_team((team){.ranks = 1, .body = decay}));
 }
 
 /* With one rank and a sum, `out` is what was sent. A whole quantum may be far larger than s, so

@@ -107,6 +107,50 @@ Test(dither, weights_of_zero_send_their_floats) {
     cr_assert(run_dithered((team){.ranks = 2, .body = start_from_zero}, 1));
 }
 
+/* The weights of each quarter of a block, and the power of two at the block's size. */
+static const struct {
+    float quarters[4];
+    float size;
+} blocks[] = {
+    {{1, 1.9F, 1, 1}, 1},
+    {{1, 2, 3, 2}, 2},
+    {{8, 0.125F, 0.125F, 0.125F}, 0.25F},
+    {{0.125F, -8, 4, 4}, 0.25F},
+    {{4, 4, -0.125F, 8}, 0.25F},
+    {{0.125F, 0.125F, 0.125F, 1024}, 16},
+    {{1, 1, 1, 0}, 0x1p-6F},
+    {{0x1p-96F, 0, 0, 0}, 0x1p-100F},
+    {{0x1p-130F, 0x1p-130F, 0x1p-130F, 0x1p-130F}, 0x1p-100F},
+    {{1, 1, 1, 1}, 0x1p-6F}, /* the tensor ends before this block's last quarter */
+};
+
+/* An update of half a quantum is sent as a whole one, or not at all. */
+static void reveal_quanta(member *self) {
+    bool sent[sizeof blocks / sizeof *blocks] = {false};
+    trainer t = make_trainer(0, sizeof blocks / sizeof *blocks * 64 - 16, DATA_STILL);
+    for (size_t place = 0; place < 16; place++) {
+        for (size_t i = 0; i < t.count; i++) {
+            t.theta[i] = i % 16 == place ? blocks[i / 64].quarters[i % 64 / 16] : 0;
+            t.grad[i] = blocks[i / 64].size * 0x1p-8F;
+            t.residual[i] = 0;
+        }
+        EXPECT_OK(
+            pulse_allreduce(t.grad, t.out, t.theta, t.residual, t.count, PULSE_SUM, self->comm));
+        for (size_t i = 0; i < t.count; i++) {
+            EXPECT_THAT(fabsf(t.residual[i]) == t.grad[i], "block %zu left %a", i / 64,
+                        t.residual[i]);
+            sent[i / 64] |= t.out[i] != 0;
+        }
+    }
+    for (size_t block = 0; block < sizeof blocks / sizeof *blocks; block++)
+        EXPECT_THAT(sent[block], "block %zu sent nothing", block);
+    free_trainer(&t);
+}
+
+Test(dither, an_outlier_does_not_make_its_block_coarse) {
+    cr_assert(run_dithered((team){.ranks = 1, .body = reveal_quanta}, 1));
+}
+
 static void refuse_with_the_gates_settings(member *self) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.dither = 2;

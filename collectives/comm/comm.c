@@ -6,7 +6,7 @@
 #include "base/sized_struct.h"
 
 enum {
-    WIRE_VERSION = 2,
+    WIRE_VERSION = 3,
     /* More threads gain little, since a round is bound by memory bandwidth, and each thread needs
      * its own scratch. */
     MAX_DEFAULT_THREADS = 8

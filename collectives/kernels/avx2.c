@@ -21,10 +21,16 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)_mm256_max_epu32((__m256i)a, (__m256i)b);
 }
 
-INLINE uints spread_maximum(uints x) {
-    x = maximum(x, (uints)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1));
-    x = maximum(x, (uints)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(1, 0, 3, 2)));
-    return maximum(x, (uints)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(2, 3, 0, 1)));
+INLINE uints minimum(uints a, uints b) {
+    return (uints)_mm256_min_epu32((__m256i)a, (__m256i)b);
+}
+
+INLINE uints swap_lanes(uints x, unsigned distance) {
+    if (distance == 1)
+        return (uints)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(2, 3, 0, 1));
+    if (distance == 2)
+        return (uints)_mm256_shuffle_epi32((__m256i)x, _MM_SHUFFLE(1, 0, 3, 2));
+    return (uints)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1);
 }
 
 INLINE floats round_down(floats x) {

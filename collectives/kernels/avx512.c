@@ -18,12 +18,13 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)_mm512_max_epu32((__m512i)a, (__m512i)b);
 }
 
-INLINE uints spread_maximum(uints x) {
+INLINE uints minimum(uints a, uints b) {
+    return (uints)_mm512_min_epu32((__m512i)a, (__m512i)b);
+}
+
+INLINE uints swap_lanes(uints x, unsigned distance) {
     const uints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-#pragma GCC unroll 4
-    for (uint32_t distance = 1; distance < LANES; distance *= 2)
-        x = maximum(x, (uints)_mm512_permutexvar_epi32((__m512i)(lane ^ distance), (__m512i)x));
-    return x;
+    return (uints)_mm512_permutexvar_epi32((__m512i)(lane ^ distance), (__m512i)x);
 }
 
 INLINE floats round_down(floats x) {

@@ -3,6 +3,7 @@
 #define PL_COMMIT_H
 
 #include "kernels/inputs.h"
+#include "kernels/momentum.h"
 
 enum {
     NORM_WORDS = 16 /* words whose squares are summed as floats, before a double takes over */
@@ -23,6 +24,12 @@ static double total_squares(floats partial, const float *values, size_t count) {
     for (size_t i = 0; any(seen) && i < count; i++)
         total += (double)pl_element(values, i) * pl_element(values, i);
     return total;
+}
+
+/* pl_stored_momentum, in every lane. */
+INLINE floats stored_momentum(floats momentum) {
+    ints is_kept = ((ints)momentum & 0x7FFFFFFF) >= (ints)splat(PL_LEAST_MOMENTUM);
+    return (floats)((ints)momentum & is_kept);
 }
 
 INLINE void store_word(float *to, const floats *vectors) {
@@ -84,7 +91,7 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
             if (form == PL_FORM_STEP) {
                 momentum = mu * momentum + g;
                 residuals[lane / LANES] = s - sent;
-                momenta[lane / LANES] = momentum;
+                momenta[lane / LANES] = stored_momentum(momentum);
                 thetas[lane / LANES] = fused(minus_lr, fused(mu, momentum, g), theta);
             } else if (streams) {
                 stream(arrays.output + i, g);

@@ -20,8 +20,9 @@ INLINE lanes differ(floats a, floats b);
 /* Returns the lanes where a < b. Both must be below 2^31. */
 INLINE lanes below(uints a, uints b);
 INLINE uints maximum(uints a, uints b);
-/* The largest lane, in all lanes. */
-INLINE uints spread_maximum(uints x);
+INLINE uints minimum(uints a, uints b);
+/* Lane i gets lane i ^ distance. The distance is a constant power of two, below LANES. */
+INLINE uints swap_lanes(uints x, unsigned distance);
 INLINE floats round_down(floats x);
 /* Whether any bit is set. */
 INLINE bool any(uints x);

@@ -23,8 +23,13 @@ INLINE uints maximum(uints a, uints b) {
     return (uints)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
 }
 
-INLINE uints spread_maximum(uints x) {
-    return splat_bits(vmaxvq_u32((uint32x4_t)x));
+INLINE uints minimum(uints a, uints b) {
+    return (uints)vminq_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
+INLINE uints swap_lanes(uints x, unsigned distance) {
+    return (uints)(distance == 1 ? vrev64q_u32((uint32x4_t)x)
+                                 : vextq_u32((uint32x4_t)x, (uint32x4_t)x, 2));
 }
 
 INLINE floats round_down(floats x) {

@@ -10,15 +10,26 @@
 #include "base/host_device.h"
 
 enum {
+    PL_QUARTER = 16,                 /* elements in a quarter of a block */
     PL_DITHER_CODES = 17,            /* 1 stands for a dither of 1/256, and 17 for 256 */
-    PL_LEAST_EXPONENT = 127 - 100,   /* smaller weights, and zeros, count as 2^-100 */
+    PL_LEAST_EXPONENT = 127 - 100,   /* a block's size is at least 2^-100 */
+    PL_OUTLIER_BITS = 6,             /* and at least 2^-6 of its largest weight */
     PL_WHOLE_BITS = (127 + 23) << 23 /* a float of 2^23 or more has no fraction */
 };
 
-/* Returns a block's quantum, given the exponent field of its largest weight. BF16's spacing is 2^-7
- * of that weight's power of two, and `dither` is 2^(code - 9). */
-PL_HOST_DEVICE uint32_t pl_quantum_exponent(uint32_t largest, uint32_t dither_code) {
-    return (largest > PL_LEAST_EXPONENT ? largest : (uint32_t)PL_LEAST_EXPONENT) + dither_code - 16;
+/* Returns a block's size, given the least and the largest of its quarters' largest weights. All
+ * three are exponent fields. The size is at most twice `least`, so that an outlier does not make
+ * its neighbours coarse. */
+PL_HOST_DEVICE uint32_t pl_size_exponent(uint32_t least, uint32_t largest) {
+    uint32_t size = least < largest ? least + 1 : largest;
+    size = size + PL_OUTLIER_BITS > largest ? size : largest - PL_OUTLIER_BITS;
+    return size > PL_LEAST_EXPONENT ? size : (uint32_t)PL_LEAST_EXPONENT;
+}
+
+/* Returns a block's quantum, given the exponent field of its size. BF16's spacing is 2^-7 of that
+ * power of two, and `dither` is 2^(code - 9). */
+PL_HOST_DEVICE uint32_t pl_quantum_exponent(uint32_t size, uint32_t dither_code) {
+    return size + dither_code - 16;
 }
 
 /* Returns the bits of 1 / quantum. Multiplying by that is the same as dividing. */

@@ -1,6 +1,7 @@
 /* The kernels in plain C: the definition that the others must match. */
 #include <math.h>
 
+#include "kernels/momentum.h"
 #include "kernels/portable.h"
 #include "kernels/word_stream.h"
 
@@ -44,15 +45,25 @@ static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t
     return count;
 }
 
+static uint32_t block_size(const float *theta) {
+    uint32_t least = UINT32_MAX;
+    uint32_t largest = 0;
+    for (size_t first = 0; first < PL_WORD; first += PL_QUARTER) {
+        uint32_t quarter = 0;
+        for (size_t i = first; i < first + PL_QUARTER; i++)
+            quarter = PL_MAX(quarter, (uint32_t)pl_exponent(pl_load32(theta + i)));
+        least = PL_MIN(least, quarter);
+        largest = PL_MAX(largest, quarter);
+    }
+    return pl_size_exponent(least, largest);
+}
+
 static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
                      uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
     size_t count = 0;
     for (size_t word = 0; word < words; word++) {
         size_t first = word * PL_WORD;
-        uint32_t largest = 0;
-        for (size_t i = first; i < first + PL_WORD; i++)
-            largest = PL_MAX(largest, (uint32_t)pl_exponent(pl_load32(arrays.theta + i)));
-        quanta[word] = (uint8_t)pl_quantum_exponent(largest, rule->dither);
+        quanta[word] = (uint8_t)pl_quantum_exponent(block_size(arrays.theta + first), rule->dither);
         float quantum = pl_float((uint32_t)quanta[word] << 23);
         mask[word] = 0;
         for (size_t i = first; i < first + PL_WORD; i++) {
@@ -93,7 +104,7 @@ static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const 
         }
         float momentum = rule->mu * pl_element(arrays.output, i) + g;
         float theta = fmaf(-rule->lr, fmaf(rule->mu, momentum, g), pl_element(arrays.theta, i));
-        store(arrays.output, i, momentum);
+        store(arrays.output, i, pl_stored_momentum(momentum));
         store(arrays.theta, i, theta);
         store(arrays.input, i, theta);
     }

@@ -101,14 +101,35 @@ static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t
 #undef GATE
 }
 
-/* Returns the largest |theta| of a word in every lane, as bits that are shifted left by one. */
-INLINE uints largest_weight(const float *theta) {
-    uints largest = {0};
+/* Returns the largest |theta| of each quarter of a word, as bits that are shifted left by one.
+ * Every group of four lanes has all four. */
+INLINE uints largest_of_quarters(const float *theta) {
+    uints four[4];
     EACH_VECTOR(lane) {
         uints bits = (uints)load(theta + lane);
-        largest = maximum(largest, bits + bits);
+        uints *quarter = &four[lane / PL_QUARTER];
+        *quarter = lane % PL_QUARTER ? maximum(*quarter, bits + bits) : bits + bits;
     }
-    return spread_maximum(largest);
+    /* Transposing on the way lets one reduction serve all four. */
+    uints front = maximum(zip_low(four[0], four[1]), zip_high(four[0], four[1]));
+    uints back = maximum(zip_low(four[2], four[3]), zip_high(four[2], four[3]));
+    uints all = maximum(zip_low(front, back), zip_high(front, back));
+#pragma GCC unroll 2
+    for (unsigned distance = 4; distance < LANES; distance *= 2)
+        all = maximum(all, swap_lanes(all, distance));
+    return all;
+}
+
+/* pl_size_exponent in every lane, given the quarters' exponent fields in every group of four. */
+INLINE uints size_exponent(uints quarters) {
+    uints neighbours = swap_lanes(quarters, 1);
+    uints least = minimum(quarters, neighbours);
+    uints largest = maximum(quarters, neighbours);
+    least = minimum(least, swap_lanes(least, 2));
+    largest = maximum(largest, swap_lanes(largest, 2));
+    uints lower_bound =
+        maximum(largest, splat_bits(PL_LEAST_EXPONENT + PL_OUTLIER_BITS)) - PL_OUTLIER_BITS;
+    return maximum(minimum(least + 1, largest), lower_bound);
 }
 
 /* Returns what is sent of s, given the bits of the quantum. */
@@ -133,10 +154,10 @@ INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t wo
     float *next = values;
     recent_words recent;
     for (size_t word = 0; word < words; word++) {
-        uints weight = largest_weight(arrays.theta + word * PL_WORD);
-        uints exponent = maximum(weight >> 24, splat_bits(PL_LEAST_EXPONENT)) + exponent_change;
+        uints quarters = largest_of_quarters(arrays.theta + word * PL_WORD);
+        uints exponent = size_exponent(quarters >> 24) + exponent_change;
         quanta[word] = (uint8_t)exponent[0];
-        largest = maximum(largest, weight);
+        largest = maximum(largest, quarters);
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
             fetch_inputs(form, arrays, i);

@@ -4,6 +4,7 @@
 
 #include "kernels/arithmetic.cuh"
 #include "kernels/dither.cuh"
+#include "kernels/momentum.h"
 
 enum {
     COMMIT_ROWS =
@@ -96,8 +97,9 @@ PL_DEVICE double commit_warp_tile(dense_tile dense, bool dithered, const pl_arit
             out[i] = rule->adds_own ? __fadd_rn(out[i], mine[i]) : out[i];
             /* Most sums are zero, and division is slow. */
             float g = out[i] != 0 ? __fdiv_rn(out[i], rule->divisor) : 0;
-            out[i] = step ? __fadd_rn(__fmul_rn(rule->mu, momentum[i]), g) : g;
-            theta[i] = __fmaf_rn(-rule->lr, __fmaf_rn(rule->mu, out[i], g), theta[i]);
+            momentum[i] = __fadd_rn(__fmul_rn(rule->mu, momentum[i]), g);
+            theta[i] = __fmaf_rn(-rule->lr, __fmaf_rn(rule->mu, momentum[i], g), theta[i]);
+            out[i] = step ? pl_stored_momentum(momentum[i]) : g;
         }
         squares += sum_squares(residual, COUNT);
         PL_UNROLL

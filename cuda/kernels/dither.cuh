@@ -7,6 +7,7 @@
 #include "kernels/quantum.h"
 
 enum {
+    QUARTER_LANES = PL_QUARTER / 4,
     WORD_LANES = 16
 };
 
@@ -22,11 +23,19 @@ PL_DEVICE unsigned find_quantum(const float *four_weights, unsigned dither) {
     for (unsigned k = 0; k < 4; k++)
         largest = max(largest, __float_as_uint(four_weights[k]) << 1);
     PL_UNROLL
-    for (int distance = 1; distance < WORD_LANES; distance *= 2) {
+    for (int distance = 1; distance < QUARTER_LANES; distance *= 2) {
         unsigned other = __shfl_xor_sync(PL_ALL_LANES, largest, distance);
         largest = max(largest, other);
     }
-    return pl_quantum_exponent(largest >> 24, dither);
+    unsigned least = largest;
+    PL_UNROLL
+    for (int distance = QUARTER_LANES; distance < WORD_LANES; distance *= 2) {
+        unsigned other_least = __shfl_xor_sync(PL_ALL_LANES, least, distance);
+        unsigned other_largest = __shfl_xor_sync(PL_ALL_LANES, largest, distance);
+        least = min(least, other_least);
+        largest = max(largest, other_largest);
+    }
+    return pl_quantum_exponent(pl_size_exponent(least >> 24, largest >> 24), dither);
 }
 
 /* The counter of a lane's first element in a row. Padding may get any, since its s is zero. */

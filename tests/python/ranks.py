@@ -98,8 +98,10 @@ def _mix(x):
 def dithered(s, theta, dither, rank):
     """For updates that are far below 2^23 quanta."""
     count = theta.numel()
-    blocks = torch.nn.functional.pad(theta.reshape(-1), (0, -count % 64)).view(-1, 64)
-    exponents = blocks.abs().amax(1).frexp().exponent.repeat_interleave(64)[:count]
+    blocks = torch.nn.functional.pad(theta.reshape(-1), (0, -count % 64)).view(-1, 4, 16)
+    least, largest = blocks.abs().amax(2).aminmax(dim=1)
+    sizes = (2 * least).clamp(largest / 64, largest).clamp(min=2.0**-100)
+    exponents = sizes.frexp().exponent.repeat_interleave(64)[:count]
     quanta = torch.ldexp(torch.full((count,), dither / 256), exponents).view(theta.shape)
     hashed = _mix(np.arange(count, dtype=np.uint32) + _mix(np.array([rank + 1], np.uint32)))
     phases = torch.from_numpy((hashed >> 8 | 1).astype(np.float32) / 2**24).view(theta.shape)
@@ -136,6 +138,7 @@ class Definition:
         mean = self.reduce({trainer: self.theta - each for trainer, each in weights.items()})
         self.momentum = 0.9 * self.momentum + mean
         self.theta = _fma(-0.7, _fma(0.9, self.momentum, mean), self.theta)
+        self.momentum = torch.where(self.momentum.abs() < 2.0**-120, 0, self.momentum)
 
 
 def free_address():

@@ -21,10 +21,13 @@ float define_sent(float s, float theta, int mantissa_bits, float gate_scale) {
 void define_quanta(const float *theta, size_t count, float dither, float *quanta) {
     for (size_t first = 0; first < count; first += 64) {
         size_t end = count - first < 64 ? count : first + 64;
-        float largest = 0x1p-100F;
+        float quarters[4] = {0};
         for (size_t i = first; i < end; i++)
-            largest = fmaxf(largest, fabsf(theta[i]));
-        float spacing = ldexpf(1, ilogbf(largest) - 7);
+            quarters[i % 64 / 16] = fmaxf(quarters[i % 64 / 16], fabsf(theta[i]));
+        float largest = fmaxf(fmaxf(quarters[0], quarters[1]), fmaxf(quarters[2], quarters[3]));
+        float least = fminf(fminf(quarters[0], quarters[1]), fminf(quarters[2], quarters[3]));
+        float size = fmaxf(fminf(2 * least, largest), fmaxf(largest / 64, 0x1p-100F));
+        float spacing = ldexpf(1, ilogbf(size) - 7);
         for (size_t i = first; i < end; i++)
             quanta[i] = dither * spacing;
     }
@@ -49,4 +52,6 @@ void define_nesterov(float *theta, float *momentum, float g, float lr, float mu)
     float decayed = mu * *momentum;
     *momentum = decayed + g;
     *theta = fmaf(-lr, fmaf(mu, *momentum, g), *theta);
+    if (fabsf(*momentum) < 0x1p-120F)
+        *momentum = 0;
 }

@@ -275,6 +275,10 @@ void run_trial(pulse_comm *comm, const trial *plan) {
         vary_blocks(&random, ideal.arrays[THETA], plan->count);
     for (size_t at = 0; plan->data == DATA_TINY && at < ranks * plan->count; at++)
         ideal.residuals[at] = plan->call == TRIAL_LOSSLESS ? 0 : random_weight(&random, DATA_TINY);
+    /* Momenta that decay to within a few bits of the least that is stored. */
+    for (size_t i = 0; plan->data == DATA_TINY && plan->call == TRIAL_STEP && i < plan->count; i++)
+        ideal.arrays[OUTPUT][i] = (i % 2 ? -0x1p-120F : 0x1p-120F) / 0.9F *
+                                  (1 + ((float)random_below(&random, 5) - 2) * 0x1p-23F);
     load_array(plan, tensors, tensor_count, OUTPUT, ideal.arrays[OUTPUT]);
     load_array(plan, tensors, tensor_count, THETA, ideal.arrays[THETA]);
     load_array(plan, tensors, tensor_count, RESIDUAL, ideal.arrays[RESIDUAL]);
