@@ -145,7 +145,8 @@ typedef struct pulse_config {
     int64_t timeout_ms;
     /* Bytes of workspace past which a round fails with PULSE_ERROR_MEMORY. 0 sets no limit.
      * Messages in flight are not counted. They have a budget of 128 MiB, or of a quarter of this
-     * limit if that is less, which a rank divides among its peers and may exceed by one window. */
+     * limit if that is less, which a rank divides among its peers and may exceed by one window.
+     * With no limit on any rank, pulse_allgather_begin on streams has no budget. */
     size_t workspace_limit;
     pulse_log_fn log; /* NULL writes to stderr */
     void *log_context;
@@ -352,6 +353,20 @@ PULSE_API pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *t
                                                 size_t tensor_count, float lr, float mu,
                                                 pulse_comm *comm, pulse_round **round);
 
+/* Collective. Begins a round that gives every rank the bytes of all, as sites need to exchange
+ * updates (pulseloco_update.h). `data` is in host memory, and is frozen until the round ends. Sizes
+ * may differ between ranks, and may be 0. The round advances, fails and ends as those above do. It
+ * is not counted as a round, and the ranks' rules, codecs and algorithms are not compared. The
+ * bytes of all ranks count as workspace. */
+PULSE_API pulse_status pulse_allgather_begin(const void *data, size_t size, pulse_comm *comm,
+                                             pulse_round **round);
+
+/* Local. Gives a rank's bytes, this rank's included, after an all-gather's commit. They last until
+ * the communicator's next collective begins, or its workspace is released, as a change of
+ * workspace_limit also does. At other times, or if there is no such rank, it returns NULL and sets
+ * *size to 0. `size` may be NULL. */
+PULSE_API const void *pulse_comm_gathered(const pulse_comm *comm, int rank, size_t *size);
+
 /* Advances the round, and sets *done once its communication has succeeded or failed. It does not
  * wait for other ranks, unless the transport itself blocks and allows no background thread. */
 PULSE_API pulse_status pulse_round_test(pulse_round *round, int *done);
@@ -367,12 +382,13 @@ PULSE_API pulse_status pulse_round_commit(pulse_round *round);
 /* Ends the round with nothing written. If the ranks are still communicating, this waits until the
  * others have been told, and they get PULSE_ERROR_ABORTED. If it is too late for that, as it is
  * once this rank has voted, they may commit. The next round then reports it once, as
- * PULSE_ERROR_MISMATCH. NULL is ignored. */
+ * PULSE_ERROR_MISMATCH, unless this was an all-gather. NULL is ignored. */
 PULSE_API pulse_status pulse_round_abort(pulse_round *round);
 
 /* ---- Statistics ------------------------------------------------------------------------------ */
 
-/* One round, as this rank saw it. Start from PULSE_STATS_INIT. */
+/* One round, as this rank saw it. Start from PULSE_STATS_INIT. An all-gather has no elements, and
+ * all its time is in wait_seconds. */
 typedef struct pulse_stats {
     size_t size;               /* set by PULSE_STATS_INIT */
     uint64_t elements;         /* in all tensors */

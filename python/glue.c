@@ -41,7 +41,7 @@ pulse_status pulse_python_wait_briefly(pulse_round *round, int *done) {
 }
 
 void pulse_python_request_abort(pulse_comm *comm) {
-    atomic_store(&comm->allreduce->pipeline.abort_asked, true);
+    atomic_store(&comm->abort_asked, true);
 }
 
 void pulse_python_interrupt(pulse_comm *comm) {

@@ -8,6 +8,7 @@ public_support = static_library('public_support',
   'support/on_host.c',
   'support/overlap.c',
   'support/following.c',
+  'support/gathering.c',
   'support/memory_store.c',
   'support/trainer.c',
   'support/trial.c',
@@ -62,6 +63,7 @@ subdir('faults')
 subdir('fuzz')
 
 unit = executable('unit',
+  'test_allgather.c',
   'test_bytes.c',
   'test_codec.c',
   'test_comm.c',

@@ -3,6 +3,7 @@
 #include <criterion/criterion.h>
 
 #include "allreduce/state.h"
+#include "support/gathering.h"
 #include "support/team.h"
 #include "support/trainer.h"
 #include "support/weights.h"
@@ -67,6 +68,15 @@ static void time_broadcast(member *self) {
     free_weights(&next);
 }
 
+static void time_bytes(member *self) {
+    journey *plan = self->context;
+    size_t start = start_clock(self);
+    EXPECT_OK(gather_and_check(self->comm, 3, plan->count));
+    stop_clock(self, start);
+    if (self->rank == 1)
+        plan->reported_trips = stats_of(self->comm).round_trips;
+}
+
 /* Checks two sizes ten times apart, on streams and on both kinds of exchange. */
 static void expect_crossings(int ranks, journey plan, size_t on_streams, size_t on_exchanges) {
     bool is_round = plan.algorithm != PULSE_ALGORITHM_AUTO;
@@ -89,6 +99,16 @@ static void expect_crossings(int ranks, journey plan, size_t on_streams, size_t 
 Test(trips, all_gather_takes_one) {
     expect_crossings(2, (journey){20000, PULSE_ALGORITHM_ALLGATHER}, 2, 3);
     expect_crossings(4, (journey){20000, PULSE_ALGORITHM_ALLGATHER}, 2, 3);
+}
+
+/* The larger size is past a pair's share of the budget of bytes in flight. */
+Test(trips, gathering_bytes_takes_one_whatever_their_size) {
+    for (size_t size = 140 << 10; size <= 140 << 20; size <<= 10) {
+        journey plan = {size};
+        cr_assert(run_team(
+            (team){.ranks = 2, .body = time_bytes, .context = &plan, .transport = STREAMS}));
+        cr_assert(plan.crossings == 2 && plan.reported_trips == 1, "%zu crossings", plan.crossings);
+    }
 }
 
 Test(trips, split_takes_one_and_a_half) {

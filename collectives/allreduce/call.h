@@ -7,10 +7,11 @@
 
 /* A call's arguments, before they have been checked. */
 typedef struct pl_call {
-    bool is_step;     /* `list` has pulse_outer_step_tensor, not pulse_allreduce_tensor */
-    bool is_list;     /* error messages give the tensor's index */
-    bool lacks_round; /* a nonblocking call was given NULL for `round` */
-    bool overlaps;    /* training goes on in `local`, which may be NULL, during this step */
+    bool is_step;      /* `list` has pulse_outer_step_tensor, not pulse_allreduce_tensor */
+    bool is_list;      /* error messages give the tensor's index */
+    bool lacks_round;  /* a nonblocking call was given NULL for `round` */
+    bool overlaps;     /* training goes on in `local`, which may be NULL, during this step */
+    bool is_allgather; /* `list` has bytes, and the fields after `count` are unused */
     const void *list;
     size_t count;
     pulse_op op;

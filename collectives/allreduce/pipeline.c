@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "allreduce/traffic.h"
 #include "base/clock.h"
 #include "comm/agreement.h"
 
@@ -93,11 +94,11 @@ void pl_pipeline_begin(pl_pipeline *pipeline, const pl_call *call, pl_backend *b
     pipeline->metadata.selected = pipeline->metadata.in_union = 0;
     pipeline->stats = (pulse_stats)PULSE_STATS_INIT;
     memset(pipeline->seconds, 0, sizeof pipeline->seconds);
-    atomic_store(&pipeline->abort_asked, false);
     pipeline->backend = backend;
     pipeline->is_slow = hides_host_coding(comm->channel.agreed_speed);
     pipeline->round.kernels = comm->environment.kernels;
     pipeline->round.timeout_ms = comm->config.timeout_ms;
+    comm->headers[own_rank(pipeline)] = (pl_call_header){.collective = PL_ALLREDUCE};
 
     pl_error *error = &comm->channel.error;
     if (error->status == PULSE_OK &&
@@ -328,16 +329,10 @@ static void run_stage(pl_pipeline *self, pl_stage stage) {
     self->seconds[PL_ENCODE] += pl_now() - start;
 }
 
-static bool fail_if_aborted(pl_pipeline *self) {
-    return atomic_load(&self->abort_asked) &&
-           !pl_fail(&self->comm->channel.error, PULSE_ERROR_ABORTED, "rank %d aborted the round",
-                    own_rank(self));
-}
-
 static bool step(void *context) {
     pl_pipeline *self = context;
     pl_channel *channel = &self->comm->channel;
-    if (fail_if_aborted(self))
+    if (pl_fail_if_aborted(self->comm))
         return true;
     if (!self->has_agreed && pl_channel_has_openings(channel) &&
         !(self->has_agreed = pl_compare_headers(self->comm)))
@@ -348,11 +343,8 @@ static bool step(void *context) {
         return true;
 
     const pl_plan *plan = &self->round.plan;
-    if ((plan->algorithm->has_owners ? self->collected : self->added_up) == plan->windows) {
-        if (!self->holds_vote)
-            pl_channel_vote_yes(channel, false);
-        return !self->holds_vote;
-    }
+    if ((plan->algorithm->has_owners ? self->collected : self->added_up) == plan->windows)
+        return pl_vote_yes_unless_held(self->comm);
     pl_stage stage = next_stage(self);
     if (stage.select == NO_WINDOW && stage.add_up == NO_WINDOW && stage.collect == NO_WINDOW)
         return false;
@@ -361,14 +353,11 @@ static bool step(void *context) {
 }
 
 static void fill_statistics(pl_pipeline *self) {
-    const pl_channel *channel = &self->comm->channel;
     pulse_stats *stats = &self->stats;
     uint64_t ranks = (uint64_t)rank_count(self);
     uint64_t both_ways = 2 * sizeof(float) * (uint64_t)self->round.tensors.elements;
     stats->elements = self->round.tensors.elements;
     stats->entries_union = self->metadata.in_union;
-    stats->bytes_sent = channel->box.bytes_sent;
-    stats->bytes_received = channel->box.bytes_received;
     stats->dense_ring_bytes = both_ways - (both_ways + ranks - 1) / ranks;
     stats->algorithm = self->round.plan.algorithm->id;
     stats->select_seconds = self->seconds[PL_SELECT];
@@ -379,13 +368,11 @@ static void fill_statistics(pl_pipeline *self) {
     double rest = pl_now() - self->began - work;
     stats->wait_seconds = PL_MAX(rest, 0);
     size_t crossings = 1U + self->round.plan.algorithm->has_owners + may_stay_on_devices(self);
-    stats->round_trips = pl_channel_round_trips(channel, crossings);
-    stats->link_round_trip_seconds = pl_round_trip_seconds(channel->agreed_speed);
-    stats->link_bytes_per_second = pl_bytes_per_second(channel->agreed_speed);
+    pl_count_traffic(&self->comm->channel, crossings, stats);
 }
 
 pl_progress pl_pipeline_advance(pl_pipeline *pipeline) {
-    fail_if_aborted(pipeline);
+    pl_fail_if_aborted(pipeline->comm);
     if (!pipeline->has_opened)
         open_channel(pipeline);
     pl_progress progress = pl_channel_run(&pipeline->comm->channel, step, pipeline);

@@ -29,9 +29,7 @@ typedef struct pl_pipeline {
     pl_backend *backend;
     pl_round_spec round;
     pl_packets packets;
-    atomic_bool abort_asked; /* any thread may set it */
 
-    bool holds_vote; /* while set, the round stops short of voting yes */
     bool has_opened;
     bool has_agreed; /* all call headers have come, and are alike */
     bool has_plan;

@@ -1,5 +1,5 @@
-/* The public all-reduce calls, blocking and nonblocking. They drive the pipeline, on the caller's
- * thread or a background one, and then commit or abort. */
+/* The public calls of a round, blocking and nonblocking. They drive an all-reduce's pipeline or an
+ * all-gather, on the caller's thread or a background one, and then commit or abort. */
 #include "allreduce/round.h"
 
 #include <fenv.h>
@@ -21,9 +21,15 @@ static fenv_t enter_default_modes(void) {
     return callers;
 }
 
+static pl_progress run_until_idle(pulse_round *round) {
+    pl_allreduce *state = round->comm->allreduce;
+    return round->is_allgather ? pl_gather_advance(&state->gather)
+                               : pl_pipeline_advance(&state->pipeline);
+}
+
 static pl_progress run_to_end(pulse_round *round) {
     pl_progress progress;
-    while ((progress = pl_pipeline_advance(&round->comm->allreduce->pipeline)) == PL_PENDING)
+    while ((progress = run_until_idle(round)) == PL_PENDING)
         pl_link_pause(&round->comm->channel.link, !atomic_load(&round->awaited));
     return progress;
 }
@@ -50,8 +56,7 @@ static pl_progress drive(pulse_round *round, bool wait) {
         return atomic_load(&round->progress);
     }
     fenv_t modes = enter_default_modes();
-    pl_progress progress =
-        wait ? run_to_end(round) : pl_pipeline_advance(&round->comm->allreduce->pipeline);
+    pl_progress progress = wait ? run_to_end(round) : run_until_idle(round);
     fesetenv(&modes);
     return progress;
 }
@@ -91,27 +96,37 @@ static void advance(pulse_round *round, bool wait) {
     pl_progress progress = drive(round, wait);
     if (progress == PL_ARRIVED) {
         comm->round_state = PL_READY;
-        comm->allreduce->stats = comm->allreduce->pipeline.stats;
+        comm->allreduce->stats =
+            round->is_allgather ? comm->allreduce->gather.stats : comm->allreduce->pipeline.stats;
     } else if (progress == PL_STOPPED) {
         comm->round_state = PL_FAILED;
-        pl_agree_on_round_number(comm);
+        if (!round->is_allgather)
+            pl_agree_on_round_number(comm);
         return_gradient(round);
         /* Free what this round allocated, so that it does not make a smaller round fail too. */
         if (comm->channel.error.status == PULSE_ERROR_MEMORY)
             pl_allreduce_release(comm->allreduce);
-        if (!atomic_load(&comm->allreduce->pipeline.abort_asked))
+        if (!atomic_load(&comm->abort_asked))
             pl_log_failure(comm);
     }
 }
 
-/* A failure here or in the call's own arguments is left in the channel, to be reported on all
- * ranks. */
-static void accept_call(pulse_comm *comm, const pl_call *call) {
+static void accept_allgather(pulse_comm *comm, const pl_call *call) {
+    if (call->lacks_round)
+        pl_fail(&comm->channel.error, PULSE_ERROR_ARGUMENT, "rank %d: round is NULL",
+                pulse_comm_rank(comm));
+    pl_gather_begin(&comm->allreduce->gather, call->list, call->count);
+    /* Buffers that were sized for another call would count against the limit. */
+    if (comm->config.workspace_limit)
+        pl_allreduce_release(comm->allreduce);
+}
+
+static void accept_allreduce(pulse_comm *comm, const pl_call *call) {
     pl_allreduce *state = comm->allreduce;
     const pl_tensors *tensors = &state->pipeline.round.tensors;
     size_t last_elements = tensors->elements;
     pl_error *error = &comm->channel.error;
-    *error = (pl_error){0};
+    pl_gather_release(&state->gather);
     pl_workers_prepare(&state->workers, error);
     pl_backend *device = call->device_backend ? call->device_backend(comm, error) : NULL;
     pl_pipeline_begin(&state->pipeline, call, device ? device : state->host);
@@ -131,7 +146,11 @@ static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
     if (status != PULSE_OK)
         return status;
     fenv_t modes = enter_default_modes();
-    accept_call(comm, call);
+    atomic_store(&comm->abort_asked, false);
+    comm->allreduce->round.is_allgather = call->is_allgather;
+    /* A call that is refused leaves its error in the channel, to be reported on all ranks. */
+    comm->channel.error = (pl_error){0};
+    (call->is_allgather ? accept_allgather : accept_allreduce)(comm, call);
     fesetenv(&modes);
     comm->round_state = PL_COMMUNICATING;
     atomic_store(&comm->allreduce->round.awaited, false);
@@ -161,9 +180,9 @@ pulse_status pl_begin_round(pulse_comm *comm, pl_call call, pulse_round **handle
                            pl_thread_start(&round->thread, run_in_background, round);
     if (!round->in_background && (comm->channel.uses_streams || transport->test)) {
         /* A yes cannot be taken back, and the caller may yet abort straight away. */
-        comm->allreduce->pipeline.holds_vote = comm->channel.uses_streams;
+        comm->holds_vote = comm->channel.uses_streams;
         advance(round, false);
-        comm->allreduce->pipeline.holds_vote = false;
+        comm->holds_vote = false;
     }
     *handle = round;
     return PULSE_OK;
@@ -207,6 +226,19 @@ pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *tensors, si
                           round);
 }
 
+pulse_status pulse_allgather_begin(const void *data, size_t size, pulse_comm *comm,
+                                   pulse_round **round) {
+    return pl_begin_round(comm, (pl_call){.is_allgather = true, .list = data, .count = size},
+                          round);
+}
+
+const void *pulse_comm_gathered(const pulse_comm *comm, int rank, size_t *size) {
+    pl_span bytes = comm ? pl_gather_result(&comm->allreduce->gather, rank) : (pl_span){0};
+    if (size)
+        *size = bytes.size;
+    return bytes.data;
+}
+
 static pulse_status check_open(const pulse_round *round) {
     if (!round)
         return pl_refuse(PULSE_ERROR_ARGUMENT, "round is NULL");
@@ -248,10 +280,14 @@ static bool write_results(pulse_round *round, double *squares, pl_error *error) 
            backend->overlap_pass(backend, PL_ADD_PROGRESS, error);
 }
 
-pulse_status pulse_round_commit(pulse_round *round) {
-    pulse_status status = test_or_wait(round, true);
-    if (status != PULSE_OK)
-        return status;
+static pulse_status commit_allgather(pulse_round *round) {
+    round->comm->allreduce->gather.is_committed = true;
+    round->comm->round_state = PL_IDLE;
+    pl_log_allgather(round->comm);
+    return PULSE_OK;
+}
+
+static pulse_status commit_allreduce(pulse_round *round) {
     pulse_comm *comm = round->comm;
     fenv_t modes = enter_default_modes();
     double start = pl_now();
@@ -277,6 +313,13 @@ pulse_status pulse_round_commit(pulse_round *round) {
     return pl_report(&error);
 }
 
+pulse_status pulse_round_commit(pulse_round *round) {
+    pulse_status status = test_or_wait(round, true);
+    if (status != PULSE_OK)
+        return status;
+    return round->is_allgather ? commit_allgather(round) : commit_allreduce(round);
+}
+
 pulse_status pulse_round_abort(pulse_round *round) {
     if (!round)
         return PULSE_OK;
@@ -286,7 +329,7 @@ pulse_status pulse_round_abort(pulse_round *round) {
     pulse_comm *comm = round->comm;
     bool had_failed = comm->round_state == PL_FAILED;
     if (comm->round_state == PL_COMMUNICATING) {
-        atomic_store(&comm->allreduce->pipeline.abort_asked, true);
+        atomic_store(&comm->abort_asked, true);
         advance(round, true);
     }
     return_gradient(round);

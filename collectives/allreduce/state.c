@@ -12,7 +12,8 @@ pl_allreduce *pl_allreduce_create(pulse_comm *comm) {
     self->workers = (pl_workers){comm, pl_channel_advance};
     self->stats = (pulse_stats)PULSE_STATS_INIT;
     self->host = pl_make_host_backend(&self->workers, &comm->workspace);
-    if (pl_pipeline_init(&self->pipeline, comm, self->host) && self->host)
+    if (pl_pipeline_init(&self->pipeline, comm, self->host) && self->host &&
+        pl_gather_init(&self->gather, comm))
         return self;
     pl_allreduce_destroy(self);
     return NULL;
@@ -26,12 +27,14 @@ void pl_allreduce_destroy(pl_allreduce *self) {
     if (self->device)
         self->device->destroy(self->device);
     pl_pipeline_destroy(&self->pipeline);
+    pl_gather_destroy(&self->gather);
     pl_workers_destroy(&self->workers);
     free(self);
 }
 
 void pl_allreduce_release_buffers(pl_allreduce *self) {
     pulse_comm *comm = self->round.comm;
+    pl_gather_release(&self->gather);
     pl_workers_release(&self->workers);
     pl_buffer_release(&self->pipeline.spans, &comm->workspace);
     self->host->release(self->host);

@@ -2,15 +2,17 @@
 #ifndef PL_ALLREDUCE_STATE_H
 #define PL_ALLREDUCE_STATE_H
 
+#include "allreduce/gather_bytes.h"
 #include "allreduce/pipeline.h"
 #include "allreduce/workers.h"
 
 /* The handle of the communicator's one round, whose state is comm->round_state. */
 struct pulse_round {
     pulse_comm *comm;
+    bool is_allgather;   /* `gather` runs it, and not `pipeline` */
     bool holds_gradient; /* an overlapped step has moved the pseudo-gradient into the residual */
-    /* While a background thread runs the pipeline, the caller's thread may use only the atomic
-     * fields of the round and the pipeline to reach it. */
+    /* While a background thread runs the round, the caller's thread may use only the atomic
+     * fields of the round and the communicator to reach it. */
     bool in_background;
     pthread_t thread;
     atomic_bool awaited;
@@ -20,6 +22,7 @@ struct pulse_round {
 typedef struct pl_allreduce {
     pulse_round round;
     pl_pipeline pipeline;
+    pl_gather gather;
     pl_workers workers;
     pl_backend *host;
     pl_backend *device;  /* NULL until a GPU is used */

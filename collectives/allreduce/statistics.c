@@ -31,6 +31,14 @@ static void warn_of_tcp_settings(pulse_comm *comm) {
            8e-6 * traffic.bytes_per_second, 1e3 * traffic.round_trip, advice);
 }
 
+void pl_log_allgather(pulse_comm *comm) {
+    const pulse_stats *stats = &comm->allreduce->stats;
+    pl_log(comm, PULSE_LOG_INFO,
+           "all-gather: %" PRIu64 " bytes sent, %" PRIu64 " received, in %.1f ms; round trips %g",
+           stats->bytes_sent, stats->bytes_received, 1e3 * stats->wait_seconds, stats->round_trips);
+    warn_of_tcp_settings(comm);
+}
+
 void pl_log_commit(pulse_comm *comm) {
     const pulse_stats *stats = &comm->allreduce->stats;
     double sent = percent(stats->entries_sent, stats->elements);

@@ -6,5 +6,6 @@
 
 /* Logs the statistics of the round that has just been committed. */
 void pl_log_commit(pulse_comm *comm);
+void pl_log_allgather(pulse_comm *comm);
 
 #endif

@@ -9,7 +9,7 @@ _Static_assert(sizeof(pl_call_header) == 64, "the header is a wire format, and h
 
 static const char *const forms[] = {"a lossless pulse_allreduce (theta is NULL)",
                                     "a gated pulse_allreduce", "pulse_outer_step", NULL};
-static const char *const collectives[] = {"a round", "a broadcast", NULL};
+static const char *const collectives[] = {"a round", "a broadcast", "an all-gather", NULL};
 static const char *const ops[] = {"PULSE_MEAN", "PULSE_SUM", NULL};
 static const char *const dithers[] = {
     "0", "0.00390625", "0.0078125", "0.015625", "0.03125", "0.0625", "0.125", "0.25", "0.5", "1",
@@ -28,7 +28,7 @@ typedef struct field {
 
 /* The first field that differs is the one reported, so root causes come before their effects. */
 static const field fields[] = {
-    {"the collective", AT(is_broadcast), collectives, ""},
+    {"the collective", AT(collective), collectives, ""},
     {"the root", AT(root), NULL, ""},
     {"the round number", AT(round), NULL,
      "; one committed a round that another aborted, so their weights may differ"},
@@ -48,7 +48,7 @@ static const field fields[] = {
 };
 
 enum {
-    BROADCAST_FIELDS = 2, /* a broadcast compares only the first of them */
+    COMMON_FIELDS = 2, /* a broadcast or an all-gather compares only the first of them */
     ROUND_FIELDS = sizeof fields / sizeof *fields
 };
 
@@ -114,7 +114,8 @@ bool pl_compare_headers(pulse_comm *comm) {
     const pl_call_header *headers = comm->headers;
     int ranks = pulse_comm_size(comm);
     read_headers(comm);
-    for (size_t i = 0; i < (headers->is_broadcast ? BROADCAST_FIELDS : ROUND_FIELDS); i++)
+    for (size_t i = 0; i < (headers->collective == PL_ALLREDUCE ? ROUND_FIELDS : COMMON_FIELDS);
+         i++)
         if (!check_field(&fields[i], headers, ranks, &comm->channel.error))
             return false;
     return true;
@@ -129,6 +130,18 @@ void pl_agree_on_round_number(pulse_comm *comm) {
         comm->rounds_committed = PL_MAX(comm->rounds_committed, comm->headers[rank].round);
 }
 
+bool pl_fail_if_aborted(pulse_comm *comm) {
+    return atomic_load(&comm->abort_asked) &&
+           !pl_fail(&comm->channel.error, PULSE_ERROR_ABORTED, "rank %d aborted the round",
+                    pulse_comm_rank(comm));
+}
+
+bool pl_vote_yes_unless_held(pulse_comm *comm) {
+    if (!comm->holds_vote)
+        pl_channel_vote_yes(&comm->channel, false);
+    return !comm->holds_vote;
+}
+
 pulse_status pl_fail_on_all_ranks(pulse_comm *comm, pulse_status status, const char *message) {
     pulse_status usable = pl_check_usable(comm);
     if (usable != PULSE_OK)
@@ -136,6 +149,7 @@ pulse_status pl_fail_on_all_ranks(pulse_comm *comm, pulse_status status, const c
     comm->round_state = PL_IDLE;
     comm->channel.error = (pl_error){0};
     pl_fail(&comm->channel.error, status, "rank %d: %s", pulse_comm_rank(comm), message);
+    comm->headers[pulse_comm_rank(comm)] = (pl_call_header){0};
     pl_open_with_header(comm);
     pl_channel_finish(&comm->channel, NULL, NULL);
     pl_log_failure(comm);

@@ -17,7 +17,13 @@ bool pl_compare_headers(pulse_comm *comm);
  * fingerprint. */
 void pl_agree_on_round_number(pulse_comm *comm);
 
-/* Collective, in place of the round or broadcast that the other ranks are in. Every rank's call
+/* If the open round's abort has been asked for, this sets the channel's error and returns true. */
+bool pl_fail_if_aborted(pulse_comm *comm);
+
+/* Call this once the open round has all that it needs. Returns whether it voted. */
+bool pl_vote_yes_unless_held(pulse_comm *comm);
+
+/* Collective, in place of whichever collective the other ranks are in. Every rank's call
  * then fails with this status and message, or with those of a lower rank that has failed too. */
 pulse_status pl_fail_on_all_ranks(pulse_comm *comm, pulse_status status, const char *message);
 

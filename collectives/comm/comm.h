@@ -29,6 +29,8 @@ struct pulse_comm {
 
     uint64_t rounds_committed;
     pl_round_state round_state;
+    atomic_bool abort_asked;        /* of the open round; any thread may set it */
+    bool holds_vote;                /* while set, the open round stops short of voting yes */
     struct pl_allreduce *allreduce; /* created and freed by init.c */
 };
 

@@ -35,6 +35,9 @@ void pl_log_settings(const pulse_comm *comm) {
 }
 
 void pl_log_failure(const pulse_comm *comm) {
-    pl_log(comm, PULSE_LOG_WARN, "round %" PRIu64 " failed: %s", comm->rounds_committed + 1,
-           comm->channel.error.text);
+    if (comm->headers[pulse_comm_rank(comm)].collective == PL_ALLGATHER)
+        pl_log(comm, PULSE_LOG_WARN, "an all-gather failed: %s", comm->channel.error.text);
+    else
+        pl_log(comm, PULSE_LOG_WARN, "round %" PRIu64 " failed: %s", comm->rounds_committed + 1,
+               comm->channel.error.text);
 }

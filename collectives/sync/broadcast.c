@@ -202,8 +202,10 @@ static bool step(void *context) {
  * all ranks have stopped with an error. */
 static bool distribute(broadcast *self, const pulse_patch *patch, uint64_t digest) {
     size_t size = patch ? patch->header.size : 0;
-    self->comm->headers[self->rank] = (pl_call_header){
-        .patch_size = size, .digest = digest, .is_broadcast = 1, .root = (uint32_t)self->root};
+    self->comm->headers[self->rank] = (pl_call_header){.patch_size = size,
+                                                       .digest = digest,
+                                                       .collective = PL_BROADCAST,
+                                                       .root = (uint32_t)self->root};
     self->has_agreed = false;
     self->bytes = patch ? patch->store.data : NULL;
     if (is_root(self) && self->parties)

@@ -1,6 +1,9 @@
 #include "faults/player.h"
 
+#include <stdlib.h>
 #include <xxhash.h>
+
+#include "support/gathering.h"
 
 static int root_of(const game *rules) {
     return (int)(rules->seed % (uint64_t)rules->ranks);
@@ -34,6 +37,7 @@ void free_player(player *self) {
     free_trainer(&self->trainer);
     free_weights(&self->roots);
     free_weights(&self->own);
+    free(self->bytes);
     pulse_patch_destroy(self->patch);
     pulse_sync_destroy(self->sync);
 }
@@ -51,10 +55,37 @@ static void prepare_broadcast(player *self) {
     }
 }
 
+static size_t most_bytes(const game *rules) {
+    return 4 * rules->count;
+}
+
+static void prepare_bytes(player *self) {
+    free(self->bytes);
+    self->bytes = bytes_of_rank(self->rank, self->rules->seed + self->turn, most_bytes(self->rules),
+                                &self->size);
+}
+
+/* It allocates nothing itself, since allocations may be made to fail. */
+static pulse_status gather_bytes(player *self, pulse_comm *comm) {
+    pulse_round *round = NULL;
+    pulse_status status = pulse_allgather_begin(self->bytes, self->size, comm, &round);
+    status = status == PULSE_OK ? pulse_round_commit(round) : status;
+    for (int rank = 0; status == PULSE_OK && rank < self->rules->ranks; rank++) {
+        size_t size;
+        const void *bytes = pulse_comm_gathered(comm, rank, &size);
+        self->gathered = XXH3_64bits_withSeed(bytes, size, self->gathered);
+    }
+    return status;
+}
+
 void prepare_turn(player *self) {
     self->turn++;
     if (self->rules->kind == GAME_BROADCAST) {
         prepare_broadcast(self);
+        return;
+    }
+    if (self->rules->kind == GAME_BYTES) {
+        prepare_bytes(self);
         return;
     }
     trainer *t = &self->trainer;
@@ -73,6 +104,8 @@ pulse_status take_turn(player *self, pulse_comm *comm) {
         EXPECT(status != PULSE_OK || same_weights(&self->own, &self->roots));
         return status;
     }
+    if (self->rules->kind == GAME_BYTES)
+        return gather_bytes(self, comm);
     if ((self->rules->seed / 8 + self->turn) % 2)
         return trainer_allreduce(&self->trainer, comm);
     pulse_round *round = NULL;
@@ -86,5 +119,5 @@ uint64_t state_of(const player *self) {
     for (const pulse_tensor *each = self->own.tensors; each < self->own.tensors + self->own.count;
          each++)
         state = XXH3_64bits_withSeed(each->data, tensor_bytes(each), state);
-    return state;
+    return state ^ self->gathered;
 }

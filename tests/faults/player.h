@@ -1,4 +1,5 @@
-/* One rank's part in a few turns of rounds or broadcasts, all drawn from a seed. */
+/* One rank's part in a few turns of rounds, broadcasts or all-gathers of bytes, all drawn from a
+ * seed. */
 #ifndef PLAYER_H
 #define PLAYER_H
 
@@ -9,6 +10,7 @@ typedef enum game_kind {
     GAME_ALLGATHER,
     GAME_SPLIT,
     GAME_BROADCAST,
+    GAME_BYTES,
     GAME_KINDS
 } game_kind;
 
@@ -28,6 +30,9 @@ typedef struct player {
     weights roots; /* the root's weights, which every rank works out */
     weights own;
     pulse_patch *patch;
+    uint8_t *bytes;
+    size_t size;
+    uint64_t gathered; /* a hash of all that it has gathered */
 } player;
 
 pulse_config config_for(const game *rules);

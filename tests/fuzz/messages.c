@@ -1,4 +1,4 @@
-/* All that a peer sends, from the handshake to the end of a round or a broadcast.
+/* All that a peer sends, from the handshake to the end of a round, a broadcast or an all-gather.
  *
  * The first byte picks the call and the kind of transport. Records follow, each with a header, the
  * size of a body in two bytes, and the body. They reach the library as frames or as batches, under
@@ -18,6 +18,7 @@ enum {
     IS_FAST = 8,
     IS_BROADCAST = 16,
     FAILS = 32, /* in a seed, the peer fails */
+    IS_ALLGATHER = 64,
     HEADER = offsetof(pl_frame_header, check),
     HEADERS = 2 * sizeof(pl_frame_header),
     FRAMING = HEADERS + 8,
@@ -122,6 +123,17 @@ static pulse_status make_broadcast(uint8_t choice, pulse_comm *comm) {
     return status;
 }
 
+static pulse_status make_allgather(pulse_comm *comm) {
+    static const uint8_t own[COUNT] = {1, 2, 3};
+    pulse_round *round;
+    REQUIRE(pulse_allgather_begin(own, sizeof own, comm, &round) == PULSE_OK);
+    pulse_status status = pulse_round_commit(round);
+    size_t size;
+    const void *copy = pulse_comm_gathered(comm, 0, &size);
+    REQUIRE(status == PULSE_OK ? size == sizeof own && memcmp(copy, own, size) == 0 : !copy);
+    return status;
+}
+
 static pulse_status make_call(uint8_t choice, const pulse_transport *transport) {
     pulse_config config = PULSE_CONFIG_INIT;
     config.threads = 1;
@@ -132,6 +144,8 @@ static pulse_status make_call(uint8_t choice, const pulse_transport *transport) 
     pulse_status status = pulse_comm_from_transport(transport, &config, &comm);
     if (status == PULSE_OK && transport->rank == 1 && choice & FAILS)
         status = pulse_allreduce(NULL, NULL, NULL, NULL, 1, PULSE_SUM, comm);
+    else if (status == PULSE_OK && choice & IS_ALLGATHER)
+        status = make_allgather(comm);
     else if (status == PULSE_OK)
         status = (choice & IS_BROADCAST ? make_broadcast : make_round)(choice, comm);
     pulse_comm_destroy(comm);
@@ -181,7 +195,9 @@ static void rehearse(member *self) {
 }
 
 void make_seeds(void (*take)(const void *data, size_t size)) {
-    for (unsigned choice = 0; choice < FAILS + 2; choice++) {
+    for (unsigned choice = 0; choice < IS_ALLGATHER + 2; choice++) {
+        if (choice == FAILS + 2)
+            choice = IS_ALLGATHER;
         recording tape = {1, {(uint8_t)choice}};
         REQUIRE(run_team((team){.ranks = 2,
                                 .body = rehearse,

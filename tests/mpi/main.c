@@ -8,6 +8,7 @@
 
 #include "pulseloco_mpi.h"
 #include "support/definition.h"
+#include "support/gathering.h"
 #include "support/trainer.h"
 #include "support/trial.h"
 
@@ -21,6 +22,8 @@ static void check_results(pulse_comm *comm) {
     large.call = TRIAL_STEP;
     large.nonblocking = true;
     run_trial(comm, &large);
+    for (uint64_t seed = 0; seed < 4; seed++)
+        EXPECT_OK(gather_and_check(comm, seed, seed == 0 ? 20 << 20 : 1000));
 }
 
 static void check_errors(pulse_comm *comm, int rank, int ranks) {
