@@ -5,6 +5,7 @@
 #include "allreduce/state.h"
 #include "comm/call_header.h"
 #include "fixture.h"
+#include "support/gathering.h"
 
 enum {
     TRIALS = 20
@@ -209,6 +210,19 @@ static bool in_managed_memory(void) {
     return run_on_nccl(1, managed_trial);
 }
 
+/* The rounds in between keep their packets on the device, and the bytes are the host's. */
+static void gather_between_rounds(nccl_rank *self) {
+    configure(self->comm, PULSE_CODEC_FAST, PULSE_ALGORITHM_AUTO);
+    for (uint64_t seed = 0; seed < 4; seed++) {
+        EXPECT_OK(gather_and_check(self->comm, seed, seed == 1 ? 3 << 20 : 1000));
+        expect_gpu_round_works(self->comm);
+    }
+}
+
+static bool in_an_allgather(void) {
+    return run_on_nccl(1, gather_between_rounds) && run_on_nccl(3, gather_between_rounds);
+}
+
 /* Those without NCCL come first, so that trouble with it does not hide how the kernels do. */
 const test_case conformance_cases[] = {
     {"exact, through every kernel that needs no NCCL", through_every_kernel},
@@ -220,4 +234,5 @@ const test_case conformance_cases[] = {
     {"exact, with the state in pinned host memory", with_pinned_state},
     {"exact, in managed memory", in_managed_memory},
     {"exact, with as few bytes as the host sends", as_few_bytes},
+    {"exact, in an all-gather of bytes over NCCL", in_an_allgather},
     {0}};
