@@ -26,7 +26,7 @@ static bool read_transport(const pulse_transport *given, pulse_transport *transp
     if (!transport->start && !transport->send && transport->ranks > 1)
         return pl_fail(error, bad, "rank %d: the transport's start is NULL, and so is its send",
                        transport->rank);
-    if (transport->flags & ~(uint64_t)PULSE_TRANSPORT_ANY_THREAD)
+    if (transport->flags & ~(uint64_t)(PULSE_TRANSPORT_ANY_THREAD | PL_TRANSPORT_JOINS_SITES))
         return pl_fail(error, bad, "rank %d: the transport has unknown flags", transport->rank);
     return true;
 }

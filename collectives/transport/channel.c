@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "transport/waiting.h"
 
 /* Seconds between polls during computation. A poll may make system calls, and under MPI those add
  * up to a tenth of a round if one follows every chunk. */
@@ -144,6 +145,8 @@ static pl_progress end_call(pl_channel *channel) {
     channel->is_open = false;
     if (channel->link.error.status != PULSE_OK) {
         channel->error = channel->link.error;
+        if (channel->error.status == PULSE_ERROR_TIMEOUT)
+            pl_add_awaited(channel, &channel->error);
         channel->broken = true;
     } else if (channel->box.has_failure) {
         adopt_failure(channel);
@@ -175,8 +178,13 @@ pl_progress pl_channel_run(pl_channel *channel, pl_step step, void *context) {
                            : pl_exchanges_poll(&channel->exchanges, channel->vote, is_idle);
         if (is_over || channel->link.error.status != PULSE_OK)
             return end_call(channel);
-        if (!worked && channel->box.arrivals == arrivals)
-            return pl_link_may_wait(&channel->link) ? PL_PENDING : end_call(channel);
+        if (worked || channel->box.arrivals != arrivals)
+            continue;
+        if (!pl_link_may_wait(&channel->link))
+            return end_call(channel);
+        if (pl_link_notice_is_due(&channel->link))
+            pl_tell_of_wait(channel);
+        return PL_PENDING;
     }
 }
 

@@ -230,9 +230,12 @@ static void post(pl_exchanges *self, pl_choice vote) {
     if (pl_meter_update(&self->meter, pl_now(), true) || self->posted > 1)
         pl_own(box)->info.speed = pl_slowest(&self->meter, 1, 0);
     self->own_header = common_header(self, vote);
-    for (int peer = 0; peer < box->ranks; peer++)
-        if (peer != box->rank)
-            seal(self, peer);
+    for (int peer = 0; peer < box->ranks; peer++) {
+        if (peer == box->rank)
+            continue;
+        seal(self, peer);
+        memset(self->in.data + self->in.offsets[peer], 0, sizeof(pl_batch_header));
+    }
     const pl_batches *out = outgoing(self, self->serial);
     *self->link->transfer = (pl_link_exchange){.exchange = {.send = out->data,
                                                             .send_sizes = out->sizes,
@@ -369,6 +372,19 @@ bool pl_exchanges_poll(pl_exchanges *exchanges, pl_choice vote, bool is_idle) {
             return pl_all_have_voted(box);
         post_reason(exchanges);
     }
+    return false;
+}
+
+/* `post` zeroes each incoming header, and no real one is all zeros. The transport may be writing
+ * there now, but a torn read gives an answer that was true before or after. */
+__attribute__((no_sanitize("thread"))) bool pl_exchanges_have_heard(const pl_exchanges *exchanges,
+                                                                    int peer) {
+    if (!exchanges->is_under_way || exchanges->link->transfer->slices > 1)
+        return false;
+    const volatile uint8_t *header = exchanges->in.data + exchanges->in.offsets[peer];
+    for (size_t i = 0; i < sizeof(pl_batch_header); i++)
+        if (header[i])
+            return true;
     return false;
 }
 

@@ -76,6 +76,10 @@ void pl_exchanges_open(pl_exchanges *exchanges);
  * true once the call is over. */
 bool pl_exchanges_poll(pl_exchanges *exchanges, pl_choice vote, bool is_idle);
 
+/* Whether a peer's batch is known to have arrived, in the exchange that is under way. This is for
+ * messages to the user only. Some transports deliver nothing until they have every batch. */
+bool pl_exchanges_have_heard(const pl_exchanges *exchanges, int peer);
+
 /* Whether any message has still to leave. */
 bool pl_exchanges_have_unsent(const pl_exchanges *exchanges);
 /* Returns the lowest payload_tag of the messages that have still to leave, or UINT64_MAX. */

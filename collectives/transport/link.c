@@ -9,7 +9,8 @@
 #include "base/interrupt.h"
 
 enum {
-    MIN_SLICE_KIB = 4
+    MIN_SLICE_KIB = 4,
+    FIRST_NOTICE_MS = 30000
 };
 
 static void cancel_exchange(pl_link *link) {
@@ -157,7 +158,7 @@ void pl_link_flush(pl_link *link) {
 }
 
 void pl_link_note_progress(pl_link *link) {
-    link->waited = 0;
+    link->waited = link->waited_at_notice = 0;
     link->last_poll = pl_now();
 }
 
@@ -173,11 +174,19 @@ bool pl_link_may_wait(pl_link *link) {
     if (link->waited < timeout)
         return true;
     pl_fail(&link->error, PULSE_ERROR_TIMEOUT,
-            "rank %d: no progress for %" PRId64 " ms (timeout_ms); another rank is dead, cut off "
-            "or late",
-            link->transport.rank, link->timeout_ms);
+            "rank %d: no progress for %" PRId64 " ms (timeout_ms)", link->transport.rank,
+            link->timeout_ms);
     cancel_exchange(link);
     return false;
+}
+
+bool pl_link_notice_is_due(pl_link *link) {
+    int64_t first_ms =
+        link->timeout_ms ? PL_MIN(link->timeout_ms / 2, FIRST_NOTICE_MS) : FIRST_NOTICE_MS;
+    if (link->waited <= fmax(1e-3 * (double)first_ms, 2 * link->waited_at_notice))
+        return false;
+    link->waited_at_notice = link->waited;
+    return true;
 }
 
 /* MPI moves data only while it is called, so sleeping costs speed on a fast link. Spinning costs

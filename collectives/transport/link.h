@@ -16,6 +16,9 @@ enum {
     PL_MS_PER_KIB = 16    /* of the timeout, for each KiB of a slice: half a megabit a second */
 };
 
+/* A flag of the Python package's transports: each rank is a site, and is called one in messages. */
+#define PL_TRANSPORT_JOINS_SITES (1U << 31)
+
 /* Device memory that travels beside one peer's batch, and that the transport checks for damage. */
 typedef struct pl_device_payload {
     size_t size;
@@ -67,6 +70,7 @@ typedef struct pl_link {
     bool in_flight;            /* the transport may touch the exchange's buffers */
     size_t unsent;             /* bytes that `send` took, and that have not left yet */
     double waited;             /* seconds spent waiting since the last progress */
+    double waited_at_notice;   /* when the user was last told of this wait */
     double last_poll;
     atomic_bool interrupted; /* any thread may set it, to make the link fail */
 } pl_link;
@@ -97,6 +101,9 @@ void pl_link_note_progress(pl_link *link);
 /* Call this after each poll that got nowhere. It fails the link, and returns false, if the time
  * is up or the link has been interrupted. */
 bool pl_link_may_wait(pl_link *link);
+/* Whether it is time to tell the user of this wait: after 30 seconds, or half the timeout if that
+ * is less, and again whenever the wait has doubled. */
+bool pl_link_notice_is_due(pl_link *link);
 /* Gives up the processor for a time that suits how long the wait has been. If the thread has been
  * interrupted, the next pl_link_may_wait fails the link. */
 void pl_link_pause(pl_link *link, bool in_background);

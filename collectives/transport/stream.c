@@ -303,6 +303,10 @@ static bool has_ended(const pl_streams *self, int peer) {
                                        (self->box->has_failure ? out->has_closed : out->has_voted));
 }
 
+bool pl_streams_await(const pl_streams *streams, int peer) {
+    return !has_ended(streams, peer);
+}
+
 bool pl_streams_poll(pl_streams *streams, pl_choice vote, bool is_idle) {
     const pl_mailbox *box = streams->box;
     if (!is_idle)

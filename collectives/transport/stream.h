@@ -77,6 +77,8 @@ void pl_streams_advance(pl_streams *streams);
 /* Also casts this rank's vote, which is `vote` unless a rank has failed. Returns true once the call
  * is over. */
 bool pl_streams_poll(pl_streams *streams, pl_choice vote, bool is_idle);
+/* Whether the call cannot end until a peer has sent or read more. */
+bool pl_streams_await(const pl_streams *streams, int peer);
 /* Frees the frames that a fatal error left unfinished. */
 void pl_streams_discard(pl_streams *streams);
 
