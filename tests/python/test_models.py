@@ -251,14 +251,14 @@ def test_ddp_across_sites_gets_a_warning():
     run(spans_the_sites, 2)
 
 
-def test_a_launcher_without_a_process_group_gets_a_warning(monkeypatch):
+def test_a_launcher_without_a_process_group_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     tensors = {"w": torch.ones(2)}
     for call in (
         OuterOptimizer(tensors).step,
         lambda: Reducer().all_reduce(tensors, {"w": torch.ones(2)}),
     ):
-        with pytest.warns(UserWarning, match="each rank trains alone"):
+        with pytest.raises(pulseloco.StateError, match="each rank would train alone"):
             call()
 
 

@@ -25,24 +25,32 @@ from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
 from pulseloco.torch import _site
-from pulseloco.torch._transport import gloo, nccl
+from pulseloco.torch._transport import gloo, keepalive, nccl
 from pulseloco.torch._transport.gloo import FOR_EVER
 
 FIRST_TAG = 0x504C0000
 # Gloo picks a network interface by the tag, modulo the number of interfaces. Every number up to 16
 # divides this, so tags that differ by it use the same interface.
 SAME_INTERFACE = 720720
+JOINS_SITES = 1 << 31  # PL_TRANSPORT_JOINS_SITES
+# Where launchers put the number of ranks: torchrun, Open MPI, MPICH and Intel MPI, and srun.
+LAUNCHERS_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
+# For each group that `join_sites` made, the timeout that it was given.
+joined_timeouts: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _links_made: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _running: "set[_Link]" = set()
-_half_connected: "dict[Any, _Link]" = {}  # by group, after `connect` was interrupted
+# By group, after `connect` was interrupted.
+_half_connected: "weakref.WeakKeyDictionary[Any, _Link]" = weakref.WeakKeyDictionary()
 _inherited: list[Any] = []  # the groups of the process that forked this one
 
 
 def track(group: Any) -> Any:
-    """Note a group that is to be used later, so that a forked child can tell it from its own."""
+    """Note a group for later: keep its connections alive, and let a forked child recognise it."""
     if dist.is_available() and isinstance(group, dist.ProcessGroup):
         _links_made.setdefault(group, 0)
+        if has_tags(group):
+            keepalive.keep_gloo_alive()
     return group
 
 
@@ -58,7 +66,7 @@ def resolve(group: Any) -> Any:
 def has_tags(group: Any) -> bool:
     """Whether the group is gloo, which alone keeps tagged messages and collectives apart."""
     try:
-        return bool(group._get_backend(torch.device("cpu")).name() == "gloo")
+        return bool(gloo.backend_of(group).name() == "gloo")
     except RuntimeError:
         return False
 
@@ -77,13 +85,19 @@ def _describe(text: Any, error: Exception) -> None:
 
 
 class _Link:
-    """The transport's callbacks, and the thread that runs their exchanges on the group."""
+    """The transport's callbacks, and the thread that runs their exchanges on the group.
+
+    A thread may be stuck in one of gloo's waits long after `close`. So threads hold only the back
+    end, and their waits are failed once the program has let go of the group.
+    """
 
     def __init__(self, group: Any, gpu: int | None, timeout_ms: int) -> None:
-        self.group = group
-        self.ranks = int(group.size())
+        self.group = group  # kept alive while a communicator uses it
+        self.rank, self.ranks = int(group.rank()), int(group.size())
+        self.flags = _native.ANY_THREAD | (JOINS_SITES if group in joined_timeouts else 0)
         _links_made[group] = _links_made.get(group, 0) + 1
         self.tag = FIRST_TAG + _links_made[group] if has_tags(group) else None
+        self.backend = group if self.tag is None else gloo.backend_of(group)
         self.stream = None if gpu is None else torch.cuda.Stream(gpu)
         self.error = error = ctypes.create_string_buffer(256)
         self.status = ctypes.c_int(0)
@@ -110,6 +124,7 @@ class _Link:
         )
         # A daemon, or Python would wait for it before it ran the exit handler that ends it.
         self.thread = threading.Thread(target=self.serve, name="pulseloco", daemon=True)
+        self.finalizer = _connection.finalize(group, self.stop)
         _running.add(self)
         self.thread.start()
 
@@ -118,10 +133,10 @@ class _Link:
         head = (
             ctypes.sizeof(_native.Transport),
             ctypes.addressof(self.status),
-            self.group.rank(),
+            self.rank,
             self.ranks,
         )
-        transport = _native.Transport(*head, *addresses, None, _native.ANY_THREAD)
+        transport = _native.Transport(*head, *addresses, None, self.flags)
         for name in ("send", "receive", "progress") if self.streams else ():
             callback = getattr(_native.core, f"pulse_python_{name}")
             setattr(transport, name, ctypes.cast(callback, ctypes.c_void_p))
@@ -139,13 +154,25 @@ class _Link:
         return [self.thread, *(self.streams.threads if self.streams else ())]
 
     def close(self) -> None:
-        """Release the group: now, or when the waits that are stuck in it end."""
+        """End the threads: now, or when the waits that they are stuck in end."""
         self.closer = threading.current_thread()
         self.exchanges.put(None)
         streams_have_ended = self.streams is None or self.streams.close()
         self.is_stuck = self.status.value == _native.PENDING or not streams_have_ended
         if not self.is_stuck and self.thread is not threading.current_thread():
             self.thread.join()
+        self.group = None
+
+    def stop(self) -> None:
+        """Close, and fail the waits that are stuck, after which the group cannot be used."""
+        backend = self.backend
+        if self.closer is None:
+            self.close()
+        if self.is_stuck and backend is not None:
+            if self.tag is None:
+                _keep_for_ever(backend)  # its destructor would wait for the collective
+            else:
+                _disconnect(backend, self.tag - SAME_INTERFACE)
 
     def stop_for_exit(self) -> None:
         """Stop the threads at exit.
@@ -153,13 +180,7 @@ class _Link:
         A thread that returns from PyTorch while Python shuts down aborts the process.
         """
         self.exiting = True
-        group = self.group
-        self.close()
-        if self.is_stuck and group is not None:
-            if self.tag is None:
-                _keep_for_ever(group)  # its destructor would wait for the collective
-            else:
-                _disconnect(group, self.tag - SAME_INTERFACE)
+        self.stop()
         deadline = time.monotonic() + 1
         for thread in self.threads():
             thread.join(deadline - time.monotonic())
@@ -184,7 +205,8 @@ class _Link:
                 thread.join()
         if self.streams is not None:
             self.streams.release_pages()
-        self.group = None
+        self.finalizer.detach()
+        self.backend = None
         _running.discard(self)
 
     def shake_hands(self, exchange: _native.Exchange) -> None:
@@ -204,7 +226,7 @@ class _Link:
             return
         works = [
             post([region], peer, self.tag)
-            for post, regions in ((self.group.recv, receives), (self.group.send, sends))
+            for post, regions in ((self.backend.recv, receives), (self.backend.send, sends))
             for peer, region in enumerate(regions)
             if len(region)
         ]
@@ -218,7 +240,7 @@ class _Link:
         with torch.cuda.stream(self.stream):
             outgoing = torch.cat(sends).to(self.stream.device if self.stream else "cpu")
             incoming = outgoing.new_empty(sum(sizes[0]))
-            work = self.group.alltoall_base(incoming, outgoing, *sizes, options)
+            work = self.backend.alltoall_base(incoming, outgoing, *sizes, options)
             while not work.is_completed():
                 if self.exiting:
                     raise StateError("the process is exiting")
@@ -325,21 +347,29 @@ def _gpu_for(tensors: Iterable[torch.Tensor], group: Any) -> int:
     return int(torch.cuda.current_device() if device is None else device.index)
 
 
+def _require_one_rank() -> None:
+    """The first variable that is set decides, since one launcher may run another."""
+    name = next(filter(os.environ.get, LAUNCHERS_SIZES), None)
+    if name is not None and os.environ[name] != "1":
+        raise StateError(
+            f"{name} is {os.environ[name]}, but there is no process group, so each rank would "
+            "train alone. Call torch.distributed.init_process_group first, or set WORLD_SIZE=1 if "
+            "the ranks are separate runs"
+        )
+
+
 def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings) -> Communicator:
     """Like `connect`, within a deferred call. A group that needs a GPU uses that of `tensors`."""
     group = resolve(_site.process_group(group))
     if group is None:
-        if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
-            warnings.warn(
-                f"WORLD_SIZE is {size}, but there is no process group, so each rank trains alone. "
-                "Call torch.distributed.init_process_group first",
-                stacklevel=2,
-            )
+        _require_one_rank()
         return Communicator.alone(**settings)
     if group.size() > 1 and any(group is each for each in _inherited):
         raise StateError(
             "the process group belongs to the process that forked this one; make a new group here"
         )
+    if group in joined_timeouts:
+        settings = Settings(timeout=joined_timeouts[group]) | settings
     config = make_config(settings)
     needs_gpu = torch.device("cpu") not in track(group)._device_types and not has_tags(group)
     gpu = _gpu_for(tensors, group) if needs_gpu else None
@@ -357,7 +387,7 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
 
 def _connect_through_group(group: Any, gpu: int | None, config: _native.Config) -> Communicator:
     link = _half_connected.pop(group, None) or _Link(group, gpu, config.timeout_ms)
-    link.started = 0
+    link.group, link.started = group, 0
     handle = ctypes.c_void_p()
     try:
         _signals.call_interruptibly(
@@ -366,8 +396,9 @@ def _connect_through_group(group: Any, gpu: int | None, config: _native.Config) 
         )
     except BaseException:
         if link.started == 1 and (_signals.interrupted() or _signals.cancelled()):
-            _half_connected[group] = link
+            _half_connected[group], link.group = link, None
         else:
             link.close()
         raise
+    track(group)  # again, since gloo may connect lazily
     return Communicator(handle, aborts_in_background=link.tag is not None, on_close=link.close)
