@@ -12,7 +12,8 @@ struct request {
     const char *paths[2]; /* A path that was left out is NULL. */
     const char *output;
     const char *base;
-    uint64_t step; /* This and base_step are PULSE_ANY_STEP unless they were given. */
+    pl_store includes; /* The patterns of --include, as a path list. The caller closes it. */
+    uint64_t step;     /* This and base_step are PULSE_ANY_STEP unless they were given. */
     uint64_t base_step;
     pulse_chain_config chain;
     double interval;

@@ -7,12 +7,12 @@
 #include "export.h"
 #include "folder_swap.h"
 #include "messages.h"
+#include "outgoing.h"
 #include "output_layout.h"
 #include "patch_stack.h"
 #include "paths.h"
 #include "progress.h"
 #include "read_checkpoint.h"
-#include "shard_index.h"
 #include "sync/atomic_file.h"
 #include "sync/patch_write.h"
 
@@ -64,15 +64,19 @@ bool run_diff(pulse_sync *sync, const request *asked, pl_error *error) {
     source new = {0};
     pl_atomic_file temporary = {0};
     bool done =
-        open_source(&old, asked->paths[0], error) && open_source(&new, asked->paths[1], error) &&
-        check_shards(&new.checkpoint, asked->paths[1], error) &&
-        check_not_in_source(asked->output, &old, error) &&
-        check_not_in_source(asked->output, &new, error) && check_patch_path(asked->output, error) &&
-        pl_atomic_file_open(&temporary, asked->output, false, error);
+        open_source(&old, asked->paths[0], &(selection){asked->includes}, error) &&
+        open_outgoing(&new, asked, error) && check_not_in_source(asked->output, &old, error) &&
+        check_not_in_source(asked->output, &new, error) && check_patch_path(asked->output, error);
+    readers allowed = {0};
+    narrow_to_checkpoint(&allowed, &old.checkpoint, asked->paths[0]);
+    narrow_to_checkpoint(&allowed, &new.checkpoint, asked->paths[1]);
+    mode_t mode = 0;
+    done = done && open_draft(&temporary, asked->output, false, &allowed, &mode, error);
     begin_phase("comparing", &new.checkpoint);
-    done =
-        done && pl_diff(sync, &old.checkpoint, &new.checkpoint, &header, &temporary.store, error) &&
-        pl_atomic_file_flush(&temporary, error) && pl_atomic_file_commit(&temporary, true, error);
+    done = done &&
+           pl_diff(sync, &old.checkpoint, &new.checkpoint, &header, &temporary.store, error) &&
+           finish_file(&temporary.store, mode, error) &&
+           pl_atomic_file_commit(&temporary, true, error);
     if (done)
         summarise(asked, &temporary);
     pl_atomic_file_close(&temporary);
@@ -81,22 +85,19 @@ bool run_diff(pulse_sync *sync, const request *asked, pl_error *error) {
     return done;
 }
 
-/* When a patch is applied in place, the worker's own files are left out of the base. */
-static bool open_base(source *base, const request *asked, const pulse_patch *patch,
-                      pl_error *error) {
-    const char *path = asked->paths[0];
-    return lies_in(path, asked->output) && lies_in(asked->output, path)
-               ? open_worker(base, path, patch, error)
-               : open_source(base, path, error);
-}
-
 bool run_apply(pulse_sync *sync, const request *asked, pl_error *error) {
     source base = {0};
     /* This error is held back, because one in the base is reported first. */
     pl_error unreadable = {0};
     pulse_patch *patch = pl_patch_open(asked->paths[1], &unreadable);
-    bool done = finish_killed_swap(asked->output, error) && open_base(&base, asked, patch, error) &&
-                (patch || pl_fail(error, unreadable.status, "%s", unreadable.text));
+    bool done = finish_killed_swap(asked->output, error);
+    bool is_in_place =
+        lies_in(asked->paths[0], asked->output) && lies_in(asked->output, asked->paths[0]);
+    /* A patch from memory has no files, so a new folder gets the base's side files. */
+    bool copies_layout = patch && patch->result.file_count == 0 && !is_in_place;
+    const selection wanted = {.patch = copies_layout ? NULL : patch, .takes_removed = true};
+    done = done && open_source(&base, asked->paths[0], &wanted, error) &&
+           (patch || pl_fail(error, unreadable.status, "%s", unreadable.text));
     begin_phase("checking", &base.checkpoint);
     if (!done || !patch || !check_not_input(asked->output, &patch->store, error) ||
         !pl_take_digests(sync, &base.checkpoint, error)) {
@@ -107,6 +108,10 @@ bool run_apply(pulse_sync *sync, const request *asked, pl_error *error) {
     patch_stack stack = start_patch_stack(&base.checkpoint);
     destination out = {
         .path = asked->output, .stack = &stack, .base = &base.checkpoint, .force = asked->force};
+    narrow_to_path(&out.readers, asked->paths[1]);
+    /* In place, each file keeps the limits of its own mode. */
+    if (!is_in_place)
+        narrow_to_checkpoint(&out.readers, &base.checkpoint, asked->paths[0]);
     done = push_patch(&stack, patch, error) && lay_out_result(&stack, asked->output, error) &&
            write_output(sync, &out, error);
     if (done)

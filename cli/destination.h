@@ -3,6 +3,7 @@
 #define CLI_DESTINATION_H
 
 #include "patch_stack.h"
+#include "readers.h"
 
 typedef struct destination {
     const char *path;
@@ -11,6 +12,7 @@ typedef struct destination {
     const pl_checkpoint *base;
     pl_chain *chain; /* NULL when a single patch is applied. */
     bool force;
+    readers readers; /* Those who may read what the result is made from. */
     /* write_output sets this if it failed because someone else wrote to the path, so that a retry
      * may work. */
     bool changed;

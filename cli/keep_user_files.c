@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "messages.h"
+#include "path_list.h"
 #include "paths.h"
 #include "sync/atomic_file.h"
 
@@ -45,13 +46,6 @@ static uint64_t made_folder_key(const char *path) {
  * name loses no data. */
 static bool is_shared_link(const key_set *known, const char *path, const struct stat *status) {
     return status->st_nlink > 1 && has_key(known, link_key(path, status));
-}
-
-static bool join(char joined[PATH_MAX], const char *folder, const char *path) {
-    if (snprintf(joined, PATH_MAX, "%s%s%s", folder, path[0] ? "/" : "", path) < PATH_MAX)
-        return true;
-    errno = ENAMETOOLONG;
-    return false;
 }
 
 typedef bool (*entry_visitor)(void *context, FTS *tree, FTSENT *entry, pl_error *error);
@@ -120,7 +114,8 @@ static bool carry_file(const carry_context *self, FTS *tree, FTSENT *entry, cons
     uint64_t key = file_key(path, entry->fts_statp);
     struct stat there;
     bool is_taken = lstat(to, &there) == 0;
-    bool is_blocked = is_taken ? S_ISDIR(there.st_mode) || has_tensors(path) : errno == ENOTDIR;
+    bool is_blocked = is_taken ? S_ISDIR(there.st_mode) || has_tensors(path) || is_hidden(path)
+                               : errno == ENOTDIR;
     if (has_key(self->replaceable, key)) {
         /* A real folder replaces this symbolic link, so it needs the user's files from the link's
          * target. */
@@ -163,7 +158,7 @@ static bool carry_entry(void *context, FTS *tree, FTSENT *entry, pl_error *error
     const char *path = path_below(entry);
     uint64_t key = file_key(path, entry->fts_statp);
     char to[PATH_MAX];
-    if (!join(to, self->new_folder, path))
+    if (!join_path(to, self->new_folder, path))
         return pl_fail_on(error, "keep", entry->fts_path);
     if (entry->fts_info == FTS_DP) {
         if (!entry->fts_number || !has_key(self->replaceable, key) || rmdir(to) != 0)
@@ -208,12 +203,12 @@ static bool unlink_if_stale(void *context, FTS *tree, FTSENT *entry, pl_error *e
     const char *path = path_below(entry);
     const struct stat *status = entry->fts_statp;
     char original[PATH_MAX];
-    if (!has_key(self->known, link_key(path, status)) || !join(original, self->other, path) ||
+    if (!has_key(self->known, link_key(path, status)) || !join_path(original, self->other, path) ||
         pl_names_file(original, status) || unlink(entry->fts_path) != 0)
         return true;
     return add_key(&self->removed, link_key(path, status), error) &&
            add_key(&self->removed, duplicate_key(path, status), error) &&
-           pl_store_append(self->busy, path, strlen(path) + 1, error);
+           add_path(self->busy, path, error);
 }
 
 static bool list_if_new(void *context, FTS *tree, FTSENT *entry, pl_error *error) {
@@ -223,8 +218,9 @@ static bool list_if_new(void *context, FTS *tree, FTSENT *entry, pl_error *error
     char to[PATH_MAX];
     return S_ISDIR(entry->fts_statp->st_mode) ||
            has_key(self->known, file_key(path, entry->fts_statp)) ||
-           has_key(self->known, link_key(path, entry->fts_statp)) || !join(to, self->other, path) ||
-           !is_missing(to) || pl_store_append(self->busy, path, strlen(path) + 1, error);
+           has_key(self->known, link_key(path, entry->fts_statp)) ||
+           !join_path(to, self->other, path) || !is_missing(to) ||
+           add_path(self->busy, path, error);
 }
 
 bool find_busy_files(const char *folder, const char *new_folder, key_set *known, pl_store *busy,
@@ -248,9 +244,8 @@ static bool rename_if_free(const char *from, const char *to) {
 void move_busy_files(const char *old, const char *folder, const pl_store *busy) {
     char from[PATH_MAX];
     char to[PATH_MAX];
-    for (size_t at = 0; at < busy->size; at += strlen((const char *)busy->data + at) + 1) {
-        const char *path = (const char *)busy->data + at;
-        if (join(from, old, path) && join(to, folder, path))
+    for (const char *path = NULL; (path = next_path(busy, path));) {
+        if (join_path(from, old, path) && join_path(to, folder, path))
             rename_if_free(from, to);
     }
 }
@@ -300,7 +295,7 @@ static bool drop_if_stale(void *context, FTS *tree, FTSENT *entry, pl_error *err
     const char *path = path_below(entry);
     const struct stat *status = entry->fts_statp;
     char old[PATH_MAX];
-    if (entry->fts_info == FTS_D || !join(old, self->folder, path))
+    if (entry->fts_info == FTS_D || !join_path(old, self->folder, path))
         return true;
     if (entry->fts_info == FTS_DP) {
         if (has_key(self->known, made_folder_key(path)) && is_missing(old))
@@ -361,7 +356,7 @@ static bool merge_entry(void *context, FTS *tree, FTSENT *entry, pl_error *error
     const char *path = path_below(entry);
     char to[PATH_MAX];
     struct stat there;
-    if (!join(to, self->folder, path))
+    if (!join_path(to, self->folder, path))
         return pl_fail_on(error, "keep", entry->fts_path);
     if (entry->fts_info == FTS_DP)
         rmdir(entry->fts_path);

@@ -11,8 +11,8 @@ bool changed_meanwhile(const char *path, bool *changed, pl_error *error);
 
 /* Links everything in `folder` that is not `replaceable` into `new_folder`, and gives the new
  * subfolders their final modes. Fills `known` with the files of both folders, for the functions
- * below. Fails as changed_meanwhile does if weights or a subfolder have appeared at a path that the
- * new folder uses. */
+ * below. Fails as changed_meanwhile does if weights, a hidden file or a subfolder have appeared at
+ * a path that the new folder uses. */
 bool carry_over(const char *folder, const char *new_folder, const key_set *replaceable,
                 key_set *known, bool *changed, pl_error *error);
 

@@ -1,4 +1,17 @@
-checkpoint_reader = files('json_guard.c', 'paths.c', 'safetensors.c', 'read_checkpoint.c', 'source.c')
+checkpoint_reader = files(
+  'json_guard.c',
+  'key_set.c',
+  'model_names.c',
+  'origin.c',
+  'paths.c',
+  'progress.c',
+  'read_checkpoint.c',
+  'references.c',
+  'safetensors.c',
+  'selection.c',
+  'shard_index.c',
+  'source.c',
+)
 
 # The Python package builds these into a library.
 command_sources = checkpoint_reader + files(
@@ -9,18 +22,16 @@ command_sources = checkpoint_reader + files(
   'export.c',
   'folder_swap.c',
   'inspect.c',
-  'key_set.c',
   'output_layout.c',
   'messages.c',
   'options.c',
-  'origin.c',
+  'outgoing.c',
   'overwrite.c',
   'patch_stack.c',
-  'progress.c',
   'publish.c',
   'pull.c',
+  'readers.c',
   'run.c',
-  'shard_index.c',
   'verify.c',
 )
 

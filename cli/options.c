@@ -7,13 +7,14 @@
 
 #include "commands.h"
 #include "messages.h"
+#include "path_list.h"
 #include "sync/location.h"
 
 static const char overview[] =
     "usage: pulseloco COMMAND [OPTION...] PATH...\n"
     "Lossless patches between checkpoints. A checkpoint is a safetensors file, or a folder of "
     "them\n"
-    "with any other files. A chain is a directory of patches and anchors.\n\n";
+    "with their configuration and tokenizer. A chain is a directory of patches and anchors.\n\n";
 
 static const char about_urls[] =
     "\nWith the command that pip installs, CHAIN may also be a URL: s3://BUCKET/PATH, gs://..., "
@@ -31,6 +32,13 @@ static const char epilogue[] =
     "5 a damaged or invalid file, 6 cannot read or write, 7 no such step or no route to it,\n"
     "8 the step or the output is taken.\n";
 
+#define ABOUT_INCLUDE                                                                              \
+    "      --include PATH    send this file or folder too; may be repeated, and may have "         \
+    "wildcards\n"                                                                                  \
+    "\nOnly the model is sent: safetensors, their index, and the configuration, tokenizer and "    \
+    "code\n"                                                                                       \
+    "that loaders read. PATH is relative to the checkpoint, as in --include 'docs/*.md'.\n"
+
 typedef struct subcommand {
     const char *name;
     command run;
@@ -43,20 +51,22 @@ typedef struct subcommand {
 } subcommand;
 
 static const subcommand subcommands[] = {
-    {"diff", run_diff, 2, 2, "osB", "OLD NEW -o PATCH", "make the patch between two checkpoints",
+    {"diff", run_diff, 2, 2, "osBI", "OLD NEW -o PATCH", "make the patch between two checkpoints",
      "  -o, --output PATCH\n"
      "      --step N        the number to record for NEW (one more than OLD's)\n"
-     "      --base-step N   the number to record for OLD (one less than NEW's, or 0)\n"},
+     "      --base-step N   the number to record for OLD (one less than NEW's, or "
+     "0)\n" ABOUT_INCLUDE},
     {"apply", run_apply, 2, 2, "oF", "BASE PATCH -o OUT", "write the patch's result, byte for byte",
      "  -o, --output OUT    may be BASE; it appears whole, or not at all\n"
      "      --force         replace or remove even what the patch does not describe\n"},
     {"inspect", run_inspect, 1, 1, "j", "PATCH|CHAIN",
      "show each tensor's changes, or a chain's steps", "      --json\n"},
-    {"publish", run_publish, 2, 2, "sbak", "CHAIN CHECKPOINT", "add a step to a chain",
+    {"publish", run_publish, 2, 2, "sbakI", "CHAIN CHECKPOINT", "add a step to a chain",
      "      --step N          (one more than the latest)\n"
      "      --base OLD        the latest step's checkpoint, which saves rebuilding it\n"
      "      --anchor-every K  steps from one anchor to the next (50)\n"
-     "      --keep N          remove what the latest N steps do not need (keep all)\n"},
+     "      --keep N          remove what the latest N steps do not need (keep "
+     "all)\n" ABOUT_INCLUDE},
     {"pull", run_pull, 2, 2, "sfiF", "CHAIN CHECKPOINT",
      "bring a checkpoint up to date, or fetch one",
      "      --step N          (the latest)\n"
@@ -73,6 +83,7 @@ static const struct option known[] = {{"output", required_argument, NULL, 'o'},
                                       {"base", required_argument, NULL, 'b'},
                                       {"anchor-every", required_argument, NULL, 'a'},
                                       {"keep", required_argument, NULL, 'k'},
+                                      {"include", required_argument, NULL, 'I'},
                                       {"interval", required_argument, NULL, 'i'},
                                       {"threads", required_argument, NULL, 't'},
                                       {"follow", no_argument, NULL, 'f'},
@@ -100,9 +111,16 @@ static int help(const subcommand *chosen, FILE *to) {
     return to == stdout ? 0 : 2;
 }
 
+/* True for a URL, and for one that a space before it or the loss of a slash has made a path. */
+static bool resembles_url(const char *word) {
+    int end = 0;
+    (void)sscanf(word, " %*[a-zA-Z0-9+-]:/%n", &end);
+    return end > 0 || strstr(word, "://");
+}
+
 /* A misplaced URL is not quoted, since it may hold credentials. */
 static const char *quotable(const char *word) {
-    return strstr(word, "://") ? "(a URL)" : word;
+    return resembles_url(word) || strstr(word, ":/") ? "(a URL)" : word;
 }
 
 static bool read_raw(const char *text, uint64_t least, uint64_t most, uint64_t *value) {
@@ -122,7 +140,11 @@ static const char *set_option(int key, const char *text, request *asked) {
     case 'o':
     case 'b':
         *(key == 'o' ? &asked->output : &asked->base) = text;
-        return text[0] && strcmp(text, "-") != 0 && !pl_is_url(text) ? NULL : "a path";
+        return text[0] && strcmp(text, "-") != 0 && !resembles_url(text) ? NULL : "a path";
+    case 'I':
+        return text[0] && text[0] != '/' && !resembles_url(text)
+                   ? NULL
+                   : "a path relative to the checkpoint";
     case 's':
     case 'B':
         return read_raw(text, 0, most, key == 's' ? &asked->step : &asked->base_step)
@@ -179,6 +201,10 @@ static int take_option(const subcommand *chosen, int key, const char *word, requ
     const char *wanted = set_option(key, text, asked);
     if (wanted)
         print_error("--%s is \"%s\"; it must be %s", long_name(key), quotable(text), wanted);
+    if (!wanted && key == 'I' && !add_path(&asked->includes, text, &(pl_error){0})) {
+        print_error("out of memory");
+        return 1;
+    }
     return wanted ? 2 : -1;
 }
 
@@ -226,8 +252,13 @@ int parse_request(int argc, char **argv, request *asked) {
         return 2;
     }
     for (int i = 0; i < paths; i++) {
-        if (pl_is_url(asked->paths[i]) && (i > 0 || !strstr(chosen->usage, "CHAIN"))) {
+        if (resembles_url(asked->paths[i]) && (i > 0 || !strstr(chosen->usage, "CHAIN"))) {
             print_error("only a chain can be a URL; a checkpoint or a patch must be a path");
+            return 2;
+        }
+        if (resembles_url(asked->paths[i]) && !pl_is_url(asked->paths[i])) {
+            print_error("the chain looks like a URL, but does not start with SCHEME://; if it is a "
+                        "folder, start it with ./");
             return 2;
         }
     }

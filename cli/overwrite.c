@@ -10,11 +10,13 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "messages.h"
 #include "origin.h"
 #include "patch_keys.h"
 #include "paths.h"
 #include "progress.h"
 #include "safetensors.h"
+#include "selection.h"
 #include "shard_index.h"
 
 /* Headers from before Linux 5.8 lack this, though the program may run on a later kernel. */
@@ -24,9 +26,9 @@
 
 typedef enum unknown_kind {
     OTHER_FILE,
-    /* A dot file that the chain removes. It is deleted only if some step had the same bytes. If
-     * none did, it is kept, and is no reason to refuse. */
-    HIDDEN_FILE,
+    /* A side file that is not the model's, and that the chain removes. It is deleted only if some
+     * step had the same bytes. If none did, it is kept, and is no reason to refuse. */
+    EXTRA_FILE,
     /* A shard with a standard name, such as model-00001-of-00002.safetensors. It counts as an
      * earlier sharding of the same model, unless some tensor is in two of the folder's files. */
     MODEL_SHARD,
@@ -66,6 +68,7 @@ typedef struct overwrite_check {
     bool from_memory;
     uint64_t chain;
     key_set described; /* These keys describe the result. */
+    key_set model;     /* The text_keys of the paths that `publish` would take from the folder. */
     replaceable *old;
     pl_store unknowns;
     pl_store texts;
@@ -74,6 +77,8 @@ typedef struct overwrite_check {
     size_t tensors;     /* In all files. */
     bool shares_a_name; /* Some tensor's name is in the result too. */
     const item *current;
+    size_t clashes; /* This many hidden files stay, though the result has others at their paths. */
+    char first_clash[PATH_MAX];
 } overwrite_check;
 
 static bool keep_text(overwrite_check *self, const char *text, size_t *offset, pl_error *error) {
@@ -95,15 +100,22 @@ static bool add_unknown(overwrite_check *self, unknown each, const char *name, c
             pl_store_append(&self->unknowns, &each, sizeof each, error));
 }
 
+/* True for a path that is no part of the folder's model, and is not in the result's way. */
+static bool is_extra(const overwrite_check *self, const char *path) {
+    char above[PATH_MAX];
+    snprintf(above, sizeof above, "%s", path);
+    while (to_parent(above))
+        if (has_key(&self->described, key_of_path(above, false)))
+            return false;
+    return path[0] && !self->from_memory && !pl_has_file(self->result, path) &&
+           !has_key(&self->model, text_key(path));
+}
+
 static bool add_unknown_file(overwrite_check *self, unknown_kind kind, uint64_t key,
                              pl_error *error) {
     const item *file = self->current;
-    if (is_hidden(file->path) && !has_tensors(file->path)) {
-        /* A single patch has no earlier steps to search, so its list of removed paths decides. */
-        if (!self->out->chain)
-            return true;
-        kind = HIDDEN_FILE;
-    }
+    if (!has_tensors(file->path) && is_extra(self, file->path))
+        kind = EXTRA_FILE;
     return add_unknown(self, (unknown){kind, {key, key}, file_key(file->path, file->status)}, "",
                        "", error);
 }
@@ -191,12 +203,14 @@ static bool check_safetensors(overwrite_check *self, const pl_store *store, pl_e
 static bool check_side_file(overwrite_check *self, const pl_store *store, pl_error *error) {
     const char *path = self->current->path;
     pl_pair pair = {&(pl_part){.count = store->size, .file = store}};
-    json_t *map = NULL;
     bool is_model_index = strcmp(path, MODEL_INDEX) == 0;
     bool is_index = is_model_index || (self->from_memory && is_shard_index(path));
-    if (!pl_run_op(self->sync, PL_DIGEST, &pair, 1, NULL, NULL, error) ||
-        (is_index && !read_weight_map(store, &map, error)))
+    if (!pl_run_op(self->sync, PL_DIGEST, &pair, 1, NULL, NULL, error))
         return false;
+    pl_error cause = {0};
+    json_t *map = is_index ? read_weight_map(store, &cause) : NULL;
+    if (cause.status != PULSE_OK && cause.status != PULSE_ERROR_CORRUPT)
+        return pl_fail(error, cause.status, "%s", cause.text);
     uint64_t key = key_of_side_file(path, store->size, pair.digest);
     bool is_broken_index = self->from_memory && is_model_index && json_object_size(map) == 0;
     bool done = is_broken_index || json_object_size(map) > 0 ||
@@ -231,17 +245,49 @@ static bool check_contents(overwrite_check *self, const item *file, pl_error *er
     return done;
 }
 
-/* True if the item is kept even with --force. */
 static bool is_workers_own(const overwrite_check *self, const item *each) {
     const char *path = each->path;
     if (!path[0] || pl_has_file(self->result, path))
         return false;
     if (is_hidden(path))
-        return !each->was_pulled && !pl_removes(self->out->stack->last, path, true);
-    if (self->from_memory && strchr(path, '/'))
-        return true;
+        return !each->was_pulled;
+    if (!self->from_memory)
+        return is_extra(self, path) && !self->out->force && !each->was_pulled &&
+               !has_key(&self->out->stack->removed, text_key(path));
     bool is_stale_index = self->out->stack->has_new_header && is_shard_index(path);
-    return self->from_memory && !has_tensors(path) && !is_stale_index;
+    return strchr(path, '/') || (!has_tensors(path) && !is_stale_index);
+}
+
+/* Sets *digest to that of a regular file, if it is as large as `part`. */
+static bool hash_if_comparable(const overwrite_check *self, const item *file, const pl_part *part,
+                               uint64_t *digest, pl_error *error) {
+    if (!part || !S_ISREG(file->status->st_mode) || (size_t)file->status->st_size != part->count ||
+        access(file->full_path, R_OK) != 0)
+        return true;
+    pl_store store;
+    pl_pair pair = {&(pl_part){.count = part->count, .file = &store}};
+    bool done = pl_store_open(&store, file->full_path, error) &&
+                pl_run_op(self->sync, PL_DIGEST, &pair, 1, NULL, NULL, error);
+    pl_store_close(&store);
+    *digest = pair.digest;
+    return done;
+}
+
+/* Handles a hidden path that the result has too, where no pull wrote it. It stays the worker's,
+ * unless it is the very file that the patch was made from, and that the patch changes. */
+static bool check_hidden_clash(overwrite_check *self, const item *each, pl_error *error) {
+    char name[PATH_MAX + sizeof "0:"];
+    snprintf(name, sizeof name, "0:%s", each->path);
+    const pl_part *part = pl_find_namesake(self->result, &(pl_part){name, PL_NO_TENSOR});
+    uint64_t digest = UINT64_MAX;
+    if (!hash_if_comparable(self, each, part, &digest, error))
+        return false;
+    bool is_same = part && digest == part->digest;
+    if (!is_same && part && part->has_base && digest == part->base_digest)
+        return add_key(&self->old->files, file_key(each->path, each->status), error);
+    if (!is_same && self->clashes++ == 0)
+        snprintf(self->first_clash, sizeof self->first_clash, "%s", each->full_path);
+    return add_key(&self->old->yielded, text_key(each->path), error);
 }
 
 static void look_up_origin(const overwrite_check *self, item *each) {
@@ -258,9 +304,12 @@ static void look_up_origin(const overwrite_check *self, item *each) {
  * empty. */
 static bool check_item(overwrite_check *self, item each, bool has_children, pl_error *error) {
     look_up_origin(self, &each);
+    bool is_subfolder = S_ISDIR(each.status->st_mode);
+    if (is_hidden(each.path) && !each.was_pulled && pl_has_file(self->result, each.path) &&
+        !(is_subfolder && has_key(&self->described, key_of_path(each.path, true))))
+        return check_hidden_clash(self, &each, error);
     if (!has_children && is_workers_own(self, &each))
         return true;
-    bool is_subfolder = S_ISDIR(each.status->st_mode);
     if (!is_subfolder && !self->old->shard && has_tensors(each.path) &&
         !(self->old->shard = strdup(each.full_path)))
         return pl_no_memory(error);
@@ -321,7 +370,8 @@ static bool check_entry(overwrite_check *self, FTS *tree, FTSENT *entry, pl_erro
         errno = entry->fts_errno;
         return errno == ENOENT || pl_fail_on(error, "read", each.full_path);
     default:
-        if (entry->fts_info == FTS_SL && has_key(&self->described, key_of_path(each.path, true))) {
+        if (entry->fts_info == FTS_SL && !is_hidden(each.path) &&
+            has_key(&self->described, key_of_path(each.path, true))) {
             entry->fts_pointer = entry;
             fts_set(tree, entry, FTS_FOLLOW);
         }
@@ -329,6 +379,19 @@ static bool check_entry(overwrite_check *self, FTS *tree, FTSENT *entry, pl_erro
                    ? add_key(&self->old->files, file_key(each.path, each.status), error)
                    : check_item(self, each, false, error);
     }
+}
+
+static bool list_model(overwrite_check *self, pl_error *error) {
+    listing files;
+    bool done = select_files(self->out->path, &(selection){0}, &files, error);
+    for (const char *each = NULL; done && (each = next_path(&files.taken, each));) {
+        char path[PATH_MAX];
+        unlist_path(path, each);
+        done = add_key(&self->model, text_key(path), error);
+    }
+    sort_keys(&self->model);
+    free_listing(&files);
+    return done;
 }
 
 static bool check_folder(overwrite_check *self, pl_error *error) {
@@ -370,16 +433,16 @@ static bool search_chain(overwrite_check *self, pl_chain *chain, pl_error *error
     return done;
 }
 
-static bool keep_hidden_files(overwrite_check *self, pl_error *error) {
+static bool keep_extra_files(overwrite_check *self, pl_error *error) {
     const unknown *all = (unknown *)self->unknowns.data;
     key_set kept = {0};
     bool done = true;
     for (size_t i = 0; done && i < self->unknowns.size / sizeof *all; i++)
-        done = all[i].kind != HIDDEN_FILE || add_key(&kept, all[i].file_key, error);
+        done = all[i].kind != EXTRA_FILE || add_key(&kept, all[i].file_key, error);
     sort_keys(&kept);
     remove_keys(&self->old->files, &kept);
     free_keys(&kept);
-    drop_unknowns(self, &(key_set){0}, 1U << HIDDEN_FILE);
+    drop_unknowns(self, &(key_set){0}, 1U << EXTRA_FILE);
     return done;
 }
 
@@ -394,7 +457,7 @@ static bool resolve_unknowns(overwrite_check *self, pl_error *error) {
     if (self->shares_a_name)
         drop_unknowns(self, &(key_set){0}, 1U << PRUNED_TENSOR);
     if ((self->out->chain && !search_chain(self, self->out->chain, error)) ||
-        !keep_hidden_files(self, error))
+        !keep_extra_files(self, error))
         return false;
     if (self->unknowns.size == 0)
         return true;
@@ -437,13 +500,18 @@ bool check_overwrite(pulse_sync *sync, const destination *out, replaceable *old,
     if (!self.from_memory && out->chain && lies_in(out->chain->directory, out->path))
         return pl_fail(error, PULSE_ERROR_CONFLICT,
                        "the chain lies inside %s; pull to another folder", pl_brief(out->path));
-    bool done =
-        describe_paths(&self.described, self.result, error) &&
-        describe_patch(&self.described, last, out->base, !out->chain, error) &&
-        (wants_folder && exists ? check_folder(&self, error)
-                                : check_item(&self, (item){out->path, "", &name}, false, error)) &&
-        resolve_unknowns(&self, error);
+    bool done = describe_paths(&self.described, self.result, error) &&
+                describe_patch(&self.described, last, out->base, !out->chain, error) &&
+                (wants_folder && exists
+                     ? (self.from_memory || list_model(&self, error)) && check_folder(&self, error)
+                     : check_item(&self, (item){out->path, "", &name}, false, error)) &&
+                resolve_unknowns(&self, error);
+    if (done && self.clashes > 0)
+        print_error("%s%s kept, though the %s has another version", self.first_clash,
+                    self.clashes > 1 ? " and other hidden files are" : " is", source_name(&self));
     sort_keys(&old->files);
+    sort_keys(&old->yielded);
+    free_keys(&self.model);
     free_keys(&self.described);
     free_keys(&self.top_names);
     pl_store_close(&self.unknowns);
@@ -451,7 +519,17 @@ bool check_overwrite(pulse_sync *sync, const destination *out, replaceable *old,
     return done;
 }
 
+bool yields_to_worker(const replaceable *old, const char *path) {
+    char above[PATH_MAX];
+    snprintf(above, sizeof above, "%s", path);
+    while (!has_key(&old->yielded, text_key(above)))
+        if (!to_parent(above))
+            return false;
+    return true;
+}
+
 void free_replaceable(replaceable *old) {
+    free_keys(&old->yielded);
     free_keys(&old->files);
     free(old->shard);
 }

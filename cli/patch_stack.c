@@ -52,6 +52,7 @@ void free_patch_stack(patch_stack *self) {
     self->top = self->layout = NULL;
     close_patches(self);
     pl_store_close(&self->patches);
+    free_keys(&self->removed);
     pl_store_close(&self->scratch);
     close_source(&self->result);
 }
@@ -79,6 +80,12 @@ bool push_patch(patch_stack *self, pulse_patch *patch, pl_error *error) {
         return false;
     for (size_t i = 0; i < patch->result.count; i++)
         patch->result.parts[i].base = pl_find_match(base, &patch->result.parts[i]);
+    for (size_t i = 0; i < patch->removal_count; i++)
+        if (patch->removals[i].is_file &&
+            !add_key(&self->removed, text_key(patch->removals[i].name), error))
+            return false;
+    if (patch->removal_count > 0)
+        sort_keys(&self->removed);
     self->last = patch;
     self->top = &patch->result;
     self->layout = patch->result.file_count > 0 ? self->top : self->layout;

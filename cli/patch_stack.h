@@ -4,6 +4,7 @@
 #ifndef CLI_PATCH_STACK_H
 #define CLI_PATCH_STACK_H
 
+#include "key_set.h"
 #include "source.h"
 #include "sync/chain.h"
 #include "sync/pipeline.h"
@@ -15,6 +16,7 @@ typedef struct patch_stack {
     const pulse_patch *last; /* This patch's result is the top. */
     pl_store patches;        /* This array holds pointers to the open patches. */
     uint64_t cost;           /* The open patches take about this many bytes. */
+    key_set removed;         /* The text_keys of the files that any patch removed. It is sorted. */
 
     /* This many of the route's entries were flattened, and come before the open patches. */
     size_t flattened;

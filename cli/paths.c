@@ -1,5 +1,7 @@
 #include "paths.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -34,15 +36,37 @@ bool is_chain(const char *path) {
     return pl_is_url(path) || is_folder(path);
 }
 
+bool starts_with_folder(const char *path, const char *folder) {
+    size_t length = folder[1] ? strlen(folder) : 0;
+    return strncmp(path, folder, length) == 0 && (path[length] == '/' || path[length] == 0);
+}
+
 bool lies_in(const char *path, const char *folder) {
-    char *inner = realpath(path, NULL);
-    char *outer = realpath(folder, NULL);
-    size_t length = outer && outer[1] ? strlen(outer) : 0;
-    bool inside = inner && outer && strncmp(inner, outer, length) == 0 &&
-                  (inner[length] == '/' || inner[length] == 0);
-    free(inner);
-    free(outer);
-    return inside;
+    char inner[PATH_MAX];
+    char outer[PATH_MAX];
+    return realpath(path, inner) && realpath(folder, outer) && starts_with_folder(inner, outer);
+}
+
+bool join_path(char joined[PATH_MAX], const char *folder, const char *path) {
+    bool needs_slash = folder[0] && path[0] && folder[strlen(folder) - 1] != '/';
+    if (snprintf(joined, PATH_MAX, "%s%s%s", folder, needs_slash ? "/" : "", path) < PATH_MAX)
+        return true;
+    errno = ENAMETOOLONG;
+    return false;
+}
+
+bool to_parent(char *path) {
+    char *slash = strrchr(path, '/');
+    if (slash)
+        *slash = 0;
+    return slash != NULL;
+}
+
+bool unlist_path(char path[PATH_MAX], const char *listed) {
+    size_t length = strlen(listed);
+    bool is_subfolder = listed[length - 1] == '/';
+    snprintf(path, PATH_MAX, "%.*s", (int)length - is_subfolder, listed);
+    return is_subfolder;
 }
 
 const char *path_below(const FTSENT *entry) {

@@ -3,12 +3,12 @@
 
 #include "commands.h"
 #include "messages.h"
+#include "outgoing.h"
 #include "patch_stack.h"
 #include "paths.h"
 #include "progress.h"
 #include "read_checkpoint.h"
-#include "shard_index.h"
-#include "sync/atomic_file.h"
+#include "readers.h"
 
 typedef struct job {
     pulse_sync *sync;
@@ -49,19 +49,38 @@ static bool publish_on_chain(job *self, pl_error *error) {
                                                  : pl_fail(error, cause.status, "%s", cause.text);
 }
 
+/* Takes from the base the files that the latest step has, whatever was included at the time. */
+static bool open_base(source *base, const request *asked, pl_error *error) {
+    pl_chain chain = {0};
+    bool needs_step = is_folder(asked->base);
+    bool done = !needs_step ||
+                pl_chain_list_near(&chain, asked->paths[0], PL_LIST_LATEST, PULSE_ANY_STEP, error);
+    pl_chain_step *latest = done && chain.count > 0 ? &chain.steps[chain.count - 1] : NULL;
+    pulse_patch *patch = latest ? pl_step_open(&chain, latest) : NULL;
+    const selection wanted = {.patch = patch};
+    done = done && pl_had_access(&chain, error) && open_source(base, asked->base, &wanted, error);
+    pulse_patch_destroy(patch);
+    pl_chain_free(&chain);
+    return done;
+}
+
 bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
+    const char *chain = asked->paths[0];
     job self = {sync, asked, .config = asked->chain, .report = PULSE_SYNC_REPORT_INIT};
     source base = {0};
-    bool done = open_source(&self.own, asked->paths[1], error) &&
-                check_shards(&self.own.checkpoint, asked->paths[1], error) &&
-                (pl_is_url(asked->paths[0]) || pl_make_folder(asked->paths[0], error));
-    if (done && lies_in(asked->paths[0], asked->paths[1]))
+    bool done = open_outgoing(&self.own, asked, error);
+    readers allowed = {0};
+    narrow_to_checkpoint(&allowed, &self.own.checkpoint, asked->paths[1]);
+    mode_t usual = narrow_umask(&allowed, chain);
+    done = done && (pl_is_url(chain) || make_chain_folder(&allowed, chain, error));
+    if (done && lies_in(chain, asked->paths[1]))
         done = pl_fail(error, PULSE_ERROR_ARGUMENT,
-                       "the chain lies inside the checkpoint, and so would be published too");
+                       "the chain lies inside the checkpoint; give it a folder elsewhere");
     if (done && asked->base)
-        done = open_source(&base, asked->base, error) && publish_on(&self, &base.checkpoint, error);
+        done = open_base(&base, asked, error) && publish_on(&self, &base.checkpoint, error);
     else if (done)
         done = publish_on_chain(&self, error);
+    umask(usual);
     if (done)
         print_report(asked, "published", &self.report);
     close_source(&base);

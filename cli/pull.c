@@ -28,12 +28,26 @@ typedef struct job {
     bool changed; /* A copy of destination.changed. */
 } job;
 
+/* An object store has no modes to go by. */
+static readers readers_of(const pl_chain *chain, pl_route route) {
+    readers allowed = {0};
+    for (size_t i = 0; !chain->location.is_remote && i < route.count; i++) {
+        const pl_entry *entry = route.entries[i];
+        char path[PATH_MAX];
+        narrow_to_path(&allowed, chain->directory);
+        if (join_path(path, chain->directory, pl_entry_name(entry->step, entry->kind).text))
+            narrow_to_path(&allowed, path);
+    }
+    return allowed;
+}
+
 static bool write_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_route route,
                         pl_error *error) {
     job *self = context;
     const pl_checkpoint *own = self->own.checkpoint.has_digests ? &self->own.checkpoint : NULL;
     patch_stack stack = start_patch_stack(own);
     destination out = {self->asked->paths[1], &stack, own, chain, self->asked->force};
+    out.readers = readers_of(chain, route);
     pl_error cause = {0};
     bool done = route.count == 0 || (push_route(self->sync, &stack, chain, route, error) &&
                                      lay_out_result(&stack, out.path, error) &&
@@ -75,10 +89,11 @@ static bool read_own(job *self, uint64_t step, pl_error *error) {
             ? pl_chain_find(&chain, step, &cause)
             : NULL;
     pulse_patch *goal = found && is_folder(path) ? pl_step_open(&chain, found) : NULL;
+    const selection wanted = {.patch = goal, .chain = chain_key(self->asked->paths[0])};
     bool is_remote = chain.location.is_remote;
     bool is_unreachable = is_remote && (cause.status == PULSE_ERROR_IO || chain.lost_access);
     bool is_open = pl_had_access(&chain, &cause) && !is_unreachable &&
-                   open_worker(&self->own, path, goal, &cause);
+                   open_source(&self->own, path, &wanted, &cause);
     pulse_patch_destroy(goal);
     pl_chain_free(&chain);
     if (is_open)

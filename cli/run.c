@@ -45,8 +45,10 @@ int run_command(int argc, char **argv) {
     guard_json_memory();
     request asked;
     int status = parse_request(argc, argv, &asked);
-    if (status >= 0)
+    if (status >= 0) {
+        pl_store_close(&asked.includes);
         return status;
+    }
     allow_many_files();
     /* A write past the size limit then fails, and does not kill the process. */
     signal(SIGXFSZ, SIG_IGN);
@@ -57,6 +59,7 @@ int run_command(int argc, char **argv) {
         asked.run(sync, &asked, &error);
     }
     pulse_sync_destroy(sync);
+    pl_store_close(&asked.includes);
     clear_progress();
     if (error.status == PULSE_ERROR_ABORTED)
         raise(stop_signal());

@@ -3,14 +3,10 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "json_guard.h"
+#include "key_set.h"
 #include "paths.h"
-
-enum {
-    MOST_INDEX_BYTES = 1 << 28
-};
 
 bool is_model_shard(const char *path) {
     int end = 0;
@@ -55,22 +51,29 @@ void unsharded_name(const char *name, char whole[NAME_MAX + 1]) {
         snprintf(whole, NAME_MAX + 1, "%.*s%s", shard.start, name, name + shard.end);
 }
 
-bool read_weight_map(const pl_store *file, json_t **map, pl_error *error) {
-    *map = NULL;
-    if (file->size > MOST_INDEX_BYTES)
-        return true;
-    uint8_t *text = malloc(file->size + 1);
+json_t *read_weight_map(const pl_store *file, pl_error *error) {
+    char *text = read_text(file, error);
     if (!text)
-        return pl_no_memory(error);
-    bool done = pl_store_read(file, 0, file->size, text, error) != NULL;
-    json_t *index = done && !json_exceeded_limit(text, file->size)
-                        ? json_loadb((const char *)text, file->size, 0, NULL)
-                        : NULL;
-    json_t *found = json_object_get(index, "weight_map");
-    *map = json_is_object(found) ? json_incref(found) : NULL;
+        return NULL;
+    json_error_t cause;
+    json_t *index = parse_like_python(text, file->size, &cause);
+    json_t *map = json_object_get(index, "weight_map");
+    const char *fault = !index                       ? cause.text
+                        : json_object_size(map) == 0 ? "it has no weight_map, or an empty one"
+                                                     : NULL;
+    const char *tensor;
+    json_t *shard;
+    json_object_foreach(map, tensor, shard) {
+        if (!json_is_string(shard) || strlen(json_string_value(shard)) != json_string_length(shard))
+            fault = "its weight_map has a value that is no file name";
+    }
+    if (fault)
+        pl_fail(error, PULSE_ERROR_CORRUPT, "%s is not an index that loaders can read: %s",
+                pl_brief(file->path), fault);
+    map = fault ? NULL : json_incref(map);
     json_decref(index);
     free(text);
-    return done;
+    return map;
 }
 
 /* Returns where ".index" starts in NAME.safetensors.index.json, or in a variant's index such as
@@ -86,45 +89,97 @@ bool is_shard_index(const char *path) {
     return index_suffix(path) != NULL;
 }
 
-static bool has_shard(const pl_checkpoint *checkpoint, const char *folder, const char *index,
-                      const char *shard) {
-    char path[2 * PATH_MAX];
-    int parent = (int)(basename(index) - index);
-    if (!strchr(shard, '/')) {
-        snprintf(path, sizeof path, "%.*s%s", parent, index, shard);
-        return pl_has_file(checkpoint, path);
-    }
-    /* The checkpoint's list of files would not match a spelling such as ./NAME, so ask the file
-     * system. */
-    snprintf(path, sizeof path, "%s/%.*s%s", folder, parent, index, shard);
-    return access(path, F_OK) == 0;
+typedef struct index_check {
+    const pl_checkpoint *checkpoint;
+    const char *path; /* The index's path in the checkpoint. */
+    const pl_store *file;
+    json_t *map;
+} index_check;
+
+/* Writes a shard's path in the checkpoint, and returns whether the checkpoint has it. */
+static bool find_shard(const index_check *self, const json_t *name, char path[PATH_MAX]) {
+    const char *shard = json_string_value(name);
+    while (strncmp(shard, "./", 2) == 0)
+        shard += 2;
+    snprintf(path, PATH_MAX, "%.*s%s", (int)(basename(self->path) - self->path), self->path, shard);
+    return has_tensors(path) && pl_has_file(self->checkpoint, path);
 }
 
-static bool check_index(const pl_checkpoint *checkpoint, const char *folder, const char *index,
-                        const pl_store *file, pl_error *error) {
-    json_t *map;
-    if (!read_weight_map(file, &map, error))
-        return false;
-    const char *missing = NULL;
-    bool has_any = false;
-    const char *tensor;
-    json_t *value;
-    json_object_foreach(map, tensor, value) {
-        const char *shard = json_string_value(value);
-        if (shard && has_shard(checkpoint, folder, index, shard))
-            has_any = true;
-        else if (!missing)
-            missing = shard;
+/* A tensor whose name several files use has its file's path in front. */
+static bool check_tensor(const index_check *self, const char *tensor, const char *shard,
+                         pl_error *error) {
+    char *qualified;
+    if (asprintf(&qualified, "%s:%s", shard, tensor) < 0)
+        return pl_no_memory(error);
+    const pl_part *part = pl_find_namesake(self->checkpoint, &(pl_part){qualified, PULSE_U8});
+    free(qualified);
+    part = part ? part : pl_find_namesake(self->checkpoint, &(pl_part){tensor, PULSE_U8});
+    size_t folder_length = strlen(self->file->path) - strlen(self->path);
+    return (part && strcmp(part->file->path + folder_length, shard) == 0) ||
+           pl_fail(error, PULSE_ERROR_CORRUPT, "%s puts tensor \"%s\" in \"%s\", which lacks it",
+                   pl_brief(self->file->path), pl_brief(tensor), pl_brief(shard));
+}
+
+static bool is_same_set(const char *left, const char *right) {
+    shard_name a;
+    shard_name b;
+    return parse_shard_name(left, &a) && parse_shard_name(right, &b) && a.start == b.start &&
+           a.total == b.total && strncmp(left, right, (size_t)a.start) == 0 &&
+           strcmp(left + a.end, right + b.end) == 0;
+}
+
+/* Loaders open only the shards that the index names, and make up the weights that they miss. */
+static bool check_all_named(const index_check *self, const key_set *named, const char *one_shard,
+                            pl_error *error) {
+    for (size_t i = 0; i < self->checkpoint->file_count; i++) {
+        const pl_file *file = &self->checkpoint->files[i];
+        if (file->parts > 1 && is_same_set(file->path, one_shard) &&
+            !has_key(named, text_key(file->path)))
+            return pl_fail(error, PULSE_ERROR_CORRUPT, "%s names no tensor of the shard \"%s\"",
+                           pl_brief(self->file->path), pl_brief(file->path));
     }
-    /* A model that was saved in shards and then as one file keeps an index that loaders ignore. */
-    char whole[PATH_MAX];
-    snprintf(whole, sizeof whole, "%.*s", (int)(index_suffix(index) - index), index);
-    bool done = !missing || (!has_any && pl_has_file(checkpoint, whole)) ||
+    return true;
+}
+
+/* A model that was saved in shards and then as one file keeps an index that loaders ignore. */
+static bool is_left_over(const index_check *self) {
+    char path[PATH_MAX];
+    const char *tensor;
+    json_t *shard;
+    json_object_foreach(self->map, tensor, shard) {
+        if (find_shard(self, shard, path))
+            return false;
+    }
+    snprintf(path, sizeof path, "%.*s", (int)(index_suffix(self->path) - self->path), self->path);
+    return pl_has_file(self->checkpoint, path);
+}
+
+static bool check_map(const index_check *self, pl_error *error) {
+    key_set named = {0};
+    bool done = true;
+    char path[PATH_MAX] = "";
+    const char *tensor;
+    json_t *shard;
+    json_object_foreach(self->map, tensor, shard) {
+        done = done &&
+               (find_shard(self, shard, path) ||
                 pl_fail(error, PULSE_ERROR_CORRUPT,
                         "%s names the shard \"%s\", which is missing; try again once the "
                         "checkpoint is complete",
-                        pl_brief(file->path), pl_brief(missing));
-    json_decref(map);
+                        pl_brief(self->file->path), pl_brief(json_string_value(shard)))) &&
+               check_tensor(self, tensor, path, error) && add_key(&named, text_key(path), error);
+    }
+    sort_keys(&named);
+    done = done && check_all_named(self, &named, path, error);
+    free_keys(&named);
+    return done;
+}
+
+static bool check_index(const pl_checkpoint *checkpoint, const char *path, const pl_store *file,
+                        pl_error *error) {
+    const index_check self = {checkpoint, path, file, read_weight_map(file, error)};
+    bool done = self.map && (is_left_over(&self) || check_map(&self, error));
+    json_decref(self.map);
     return done;
 }
 
@@ -163,7 +218,7 @@ bool check_shards(const pl_checkpoint *checkpoint, const char *folder, pl_error 
     for (size_t i = 0; i < checkpoint->file_count; parts += checkpoint->files[i++].parts) {
         const pl_file *file = &checkpoint->files[i];
         if (file->parts > 0 && index_suffix(file->path) &&
-            !check_index(checkpoint, folder, file->path, parts->file, error))
+            !check_index(checkpoint, file->path, parts->file, error))
             return false;
     }
     for (size_t i = 0; i < checkpoint->file_count; i++)

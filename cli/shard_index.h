@@ -18,12 +18,12 @@ bool is_shard_index(const char *path);
  * the model is one file. */
 void unsharded_name(const char *name, char whole[NAME_MAX + 1]);
 
-/* Sets *map to an index's object of tensor names and file names, which the caller releases, or to
- * NULL if the file is no index. */
-bool read_weight_map(const pl_store *file, json_t **map, pl_error *error);
+/* Returns an index's object of tensor names and file names, which the caller releases. Returns NULL
+ * on failure, with PULSE_ERROR_CORRUPT if the file is no index. */
+json_t *read_weight_map(const pl_store *file, pl_error *error);
 
-/* Fails if a checkpoint, which was read from `folder`, lacks a shard that an index names or that
- * the "-of-N" in another shard's name implies. */
+/* Fails if a checkpoint, which was read from `folder`, has an index that is damaged or disagrees
+ * with the shards, or lacks a shard that the "-of-N" in another shard's name implies. */
 bool check_shards(const pl_checkpoint *checkpoint, const char *folder, pl_error *error);
 
 #endif

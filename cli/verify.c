@@ -19,10 +19,10 @@ enum {
     LISTINGS = 40
 };
 
-/* Reads a checkpoint and hashes it. With a `goal`, the worker's own files are left out. */
+/* Reads a checkpoint and hashes it. Besides the model, it takes the files that `goal` has. */
 static bool open_with_digests(pulse_sync *sync, source *own, const char *path,
                               const pulse_patch *goal, pl_error *error) {
-    if (!(goal ? open_worker(own, path, goal, error) : open_source(own, path, error)))
+    if (!open_source(own, path, &(selection){.patch = goal}, error))
         return false;
     begin_phase("checking", &own->checkpoint);
     return pl_take_digests(sync, &own->checkpoint, error);
@@ -145,34 +145,51 @@ static bool rebuild(void *sync, pl_chain *chain, pl_chain_step *goal, pl_route r
     return done;
 }
 
-/* Sets *found to the latest step that the checkpoint equals, and leaves it as it is if there is
- * none. */
-static bool find_step(pulse_sync *sync, const char *path, pl_chain *chain, const pulse_patch *goal,
-                      const pl_chain_step **found, pl_error *error) {
-    source own;
-    bool done = open_with_digests(sync, &own, path, goal, error);
-    uint64_t digest = pl_weights_digest(&own.checkpoint);
-    for (size_t i = chain->count; done && i > 0 && !*found; i--) {
-        pl_chain_step *step = &chain->steps[i - 1];
-        const pl_header *header = pl_step_header(chain, step);
-        if (header && header->digest == digest && pl_is_at(chain, step, &own.checkpoint))
-            *found = step;
-    }
-    close_source(&own);
-    return done && pl_had_access(chain, error);
+/* A checkpoint, and for a folder the files that it was read from. */
+typedef struct reading {
+    source source;
+    listing files;
+} reading;
+
+/* Reads the files that would make the folder this step, unless they are those that were read last.
+ */
+static bool read_as_step(pulse_sync *sync, const char *folder, const pulse_patch *step,
+                         reading *own, pl_error *error) {
+    listing files;
+    bool done = select_files(folder, &(selection){.patch = step}, &files, error);
+    const pl_store *last = &own->files.taken;
+    bool is_same = last->size > 0 && last->size == files.taken.size &&
+                   memcmp(last->data, files.taken.data, last->size) == 0;
+    free_listing(&own->files);
+    own->files = files;
+    if (!done || is_same)
+        return done;
+    close_source(&own->source);
+    if (!open_listed(&own->source, folder, &files, error))
+        return false;
+    begin_phase("checking", &own->source.checkpoint);
+    return pl_take_digests(sync, &own->source.checkpoint, error);
 }
 
-/* Prints which step the checkpoint is. An earlier step may have had hidden files that the latest
- * does not mention, so a folder that matches no step without its hidden files is tried again with
- * them. */
+/* Prints the latest step that the checkpoint equals. */
 static bool name_step(pulse_sync *sync, const request *asked, pl_chain *chain, pl_error *error) {
     const char *path = asked->paths[1];
     const pl_chain_step *found = NULL;
-    pulse_patch *latest =
-        is_folder(path) ? pl_step_open(chain, &chain->steps[chain->count - 1]) : NULL;
-    bool done = (!latest || find_step(sync, path, chain, latest, &found, error)) &&
-                (found || find_step(sync, path, chain, NULL, &found, error));
-    pulse_patch_destroy(latest);
+    reading own = {0};
+    const pl_checkpoint *checkpoint = &own.source.checkpoint;
+    bool has_files = is_folder(path);
+    bool done = has_files || open_with_digests(sync, &own.source, path, NULL, error);
+    for (size_t i = chain->count; done && i > 0 && !found; i--) {
+        pl_chain_step *step = &chain->steps[i - 1];
+        pulse_patch *patch = pl_step_open(chain, step);
+        done = pl_had_access(chain, error) && check_signal(error) &&
+               (!patch || !has_files || read_as_step(sync, path, patch, &own, error));
+        if (done && patch && pl_holds(checkpoint, &patch->result))
+            found = step;
+        pulse_patch_destroy(patch);
+    }
+    close_source(&own.source);
+    free_listing(&own.files);
     if (done && found)
         print_info(asked, "%s is step %" PRIu64, path, found->number);
     return done && (found || pl_fail(error, PULSE_ERROR_WRONG_BASE,

@@ -118,8 +118,10 @@ class Case(unittest.TestCase):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def publish_files(self, what, *options):
+        """Every file of a folder, whether or not it is the model's."""
         self.rewrite("trainer", what)
-        self.run_command("publish", "chain", "trainer", *options)
+        includes = [f"--include={name}" for name in what] if isinstance(what, dict) else []
+        self.run_command("publish", "chain", "trainer", *includes, *options)
 
     def publish_from_memory(self, steps, *arguments):
         data = b"".join(model(step)["embed"].tobytes() for step in steps)

@@ -9,7 +9,7 @@ from checkpoints import COMMAND, Case, model, safetensors
 
 
 def folder(step):
-    extra = {"early.txt": b"x"} if step < 2 else {}
+    extra = {"vocab.txt": b"x"} if step < 2 else {}
     return {"m.safetensors": safetensors(model(step)), "config.json": b"%d" % step, **extra}
 
 
@@ -73,9 +73,9 @@ class Chains(Case):
 
     def test_a_workers_own_files_are_not_lost(self):
         self.publish(0)
-        self.write("worker", {"notes.txt": b"mine"})
-        self.run_command("pull", "a/chain", "worker", status=8, says="notes.txt")
-        self.assertEqual(self.read("worker"), {"notes.txt": b"mine"})
+        self.write("worker", {"merges.txt": b"mine"})
+        self.run_command("pull", "a/chain", "worker", status=8, says="merges.txt")
+        self.assertEqual(self.read("worker"), {"merges.txt": b"mine"})
 
     def test_outputs_that_cannot_be_replaced_are_refused(self):
         self.publish(0)

@@ -11,8 +11,8 @@ from checkpoints import COMMAND, Case, model, safetensors, with_header
 
 
 class Files(Case):
-    def round_trip(self):
-        self.run_command("diff", "old", "new", "-o", "patch")
+    def round_trip(self, *options):
+        self.run_command("diff", "old", "new", "-o", "patch", *options)
         self.run_command("apply", "old", "patch", "-o", "out")
         self.assertEqual(self.read("out"), self.read("new"))
         return json.loads(self.run_command("inspect", "--json", "patch"))
@@ -73,7 +73,7 @@ class Files(Case):
             "new", {"config.json": b"{ }", "é": {"hollow": {}}, "run": b"#!", **shards, **same}
         )
         (self.root / "new/run").chmod(0o755)
-        report = self.round_trip()
+        report = self.round_trip("--include=*", "--include=._*")
         self.assertLess(report["bytes"], 4000)
         self.assertEqual(report["removed_files"], ["gone.txt"])
         self.assertTrue(os.access(self.root / "out/run", os.X_OK))
@@ -85,12 +85,12 @@ class Files(Case):
     def test_other_files_are_never_lost(self):
         self.write("old", {"m.safetensors": safetensors(model(0))})
         self.write("new", {"m.safetensors": safetensors(model(1)), ".git": {"big": b"x"}})
-        self.write("out", {"notes.txt": b"mine"})
+        self.write("out", {"vocab.txt": b"mine"})
         self.run_command("diff", "old", "new", "-o", "new/m.safetensors", status=8, says="an input")
         self.run_command("diff", "old", "new", "-o", "patch")
         self.run_command("apply", "old", "patch", "-o", "patch", status=8, says="an input")
-        self.run_command("apply", "old", "patch", "-o", "out", status=8, says="notes.txt")
-        self.assertEqual(self.read("out"), {"notes.txt": b"mine"})
+        self.run_command("apply", "old", "patch", "-o", "out", status=8, says="vocab.txt")
+        self.assertEqual(self.read("out"), {"vocab.txt": b"mine"})
         self.run_command("apply", "old", "patch", "-o", "out", "--force")
         self.assertEqual(self.read("out"), {"m.safetensors": safetensors(model(1))})
 
@@ -144,7 +144,7 @@ class Files(Case):
             name = "bad" if isinstance(data, bytes) else "folder"
             self.write(name, data)
             self.run_command("diff", name, name, "-o", "patch", status=5, says=says)
-        (self.root / "folder/link").symlink_to("nowhere")
+        (self.root / "folder/vocab.txt").symlink_to("nowhere")
         self.run_command(
             "diff", "folder", "folder", "-o", "patch", status=6, says="link to nothing"
         )
@@ -168,6 +168,27 @@ class Files(Case):
         self.run_command("diff", "a", "b", "-o", "c", "--keep=1", status=2, says="not an option")
         self.run_command("pull", "a", "b", "--step=-1", status=2, says="a whole number")
         self.run_command("inspect", "--", "-x", status=6, says="cannot open -x")
+
+    def test_the_password_of_a_url_is_never_printed(self):
+        self.write("m", safetensors(model(0)))
+        for start in (" none://", "\tnone://", "none:/", "'none://", "none://"):
+            url = f"{start}user:SECRET@place/run"
+            for words in [
+                [url],
+                ["publish", url, "m"],
+                ["pull", url, "out", "--follow"],
+                ["pull", "chain", url],
+                ["inspect", url],
+                ["inspect", f"--chain={url}"],
+                ["diff", "m", "m", "-o", url],
+                ["publish", "chain", "m", "--include", url],
+            ]:
+                run = subprocess.run(
+                    [COMMAND, *words], cwd=self.root, capture_output=True, timeout=60
+                )
+                self.assertEqual(run.returncode, 2, words)
+                self.assertNotIn(b"SECRET", run.stdout + run.stderr)
+        self.assertEqual(os.listdir(self.root), ["m"])
 
     def test_control_characters_never_reach_the_terminal(self):
         name, shown = "é重\x1b[2J\x7f\x9b\n€😀", "é重?[2J???€😀"

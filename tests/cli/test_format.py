@@ -55,7 +55,7 @@ class Format(Case):
             tensors["wild"] = np.where(
                 random.random(500) < 0.1, random.integers(-(2**63), 2**63 - 1, 500), 0
             )
-            self.write("new", {"m.safetensors": safetensors(tensors), "step": b"%d" % step})
+            self.write("new", {"m.safetensors": safetensors(tensors), "config.json": b"%d" % step})
             self.run_command("publish", "chain", "new")
             parts, files = decode(
                 self.read(f"chain/{step:012}.{'patch' if step else 'anchor'}"), parts
@@ -65,7 +65,7 @@ class Format(Case):
     def test_no_path_leads_outside(self):
         self.write("old", {"m.safetensors": safetensors(model(0))})
         self.write("new", {"m.safetensors": safetensors(model(0)), "victim": b"x"})
-        self.run_command("diff", "old", "new", "-o", "patch")
+        self.run_command("diff", "old", "new", "-o", "patch", "--include=victim")
         patch = self.read("patch")
 
         def apply_with(path, status, says):

@@ -33,8 +33,8 @@ def numbers(*values):
 class Memory(Case):
     def setUp(self):
         super().setUp()
-        self.write("old", {"m.safetensors": safetensors(model(0, 2000)), "a.json": b"0"})
-        self.write("new", {"m.safetensors": safetensors(model(1, 2000)), "b.json": b"1"})
+        self.write("old", {"m.safetensors": safetensors(model(0, 2000)), "vocab.json": b"0"})
+        self.write("new", {"m.safetensors": safetensors(model(1, 2000)), "config.json": b"{}"})
         self.run_command("diff", "old", "new", "-o", "patch")
 
     def refuse(self, *arguments, says):
@@ -111,7 +111,7 @@ class Memory(Case):
         def bytes_read(count):
             self.remove("chain")
             for name in "abc":
-                files = {f"{name}{i}": b"%d" % i for i in range(count)}
+                files = {f"{name}{i}.jinja": b"%d" % i for i in range(count)}
                 self.publish_files(files | {"m.safetensors": safetensors({})})
                 if name == "a":
                     self.rewrite("worker", self.read("trainer"))

@@ -17,20 +17,43 @@ class Origins(Case):
 
     def test_pulled_files_may_go_after_their_step_is_pruned(self):
         self.set_attribute("", "user.test", b"1")
-        extra = {"head.safetensors": safetensors({"head": np.ones(3, "f4")}), "a.txt": b"1"}
+        extra = {"head.safetensors": safetensors({"head": np.ones(3, "f4")}), "a.jinja": b"1"}
         self.publish_files({"m.safetensors": safetensors(model(0))} | extra)
         self.run_command("pull", "chain", "worker")
         for step in (1, 2):
             files = {"m.safetensors": safetensors(model(step))}
             self.publish_files(files, "--keep=1", "--anchor-every=1")
-        (self.root / "worker/a.txt").rename(self.root / "worker/mine.txt")
-        self.refuse_pull("mine.txt")
-        (self.root / "worker/mine.txt").rename(self.root / "worker/a.txt")
+        (self.root / "worker/a.jinja").rename(self.root / "worker/mine.jinja")
+        self.refuse_pull("mine.jinja")
+        (self.root / "worker/mine.jinja").rename(self.root / "worker/a.jinja")
         (self.root / "chain").rename(self.root / "another")
         self.run_command("pull", "another", "worker", status=8, says="--force")
         (self.root / "another").rename(self.root / "chain")
         self.run_command("pull", "chain", "worker")
         self.assertEqual(self.read("worker"), files)
+
+    def test_what_a_chain_no_longer_sends_leaves_the_worker(self):
+        self.set_attribute("", "user.test", b"1")
+        files = {"m.safetensors": safetensors(model(0))}
+        self.publish_files(files | {".env": b"1", "args.bin": b"2", "code": {"a.py": b"3"}})
+        self.run_command("pull", "chain", "worker")
+        self.run_command("publish", "chain", "trainer")
+        self.run_command("pull", "chain", "worker", says="1 patch, 0 anchors")
+        self.assertEqual(self.read("worker"), files)
+
+    def test_a_default_acl_shows_a_private_model_to_nobody(self):
+        anyone = 2**32 - 1
+        entries = [struct.pack("<HHI", tag, 7, anyone) for tag in (1, 4, 32)]
+        self.write("shared", {})
+        self.set_attribute("shared", "system.posix_acl_default", b"\2\0\0\0" + b"".join(entries))
+        self.write("trainer", {"m.safetensors": safetensors(model(0))})
+        (self.root / "trainer").chmod(0o700)
+        self.run_command("publish", "shared", "trainer", status=8, says="default ACL")
+        self.run_command("publish", "shared/chain", "trainer")
+        self.run_command("pull", "shared/chain", "shared/worker")
+        self.run_command("diff", "trainer", "trainer", "-o", "shared/patch")
+        for name in ("chain", "worker", "worker/m.safetensors", "patch"):
+            self.assertEqual((self.root / "shared" / name).stat().st_mode & 0o77, 0, name)
 
     def test_another_chain_at_the_same_path_is_not_taken_for_a_pruned_one(self):
         self.set_attribute("", "user.test", b"1")

@@ -51,7 +51,7 @@ class Overwrite(Case):
         self.assertEqual(self.read("worker"), folder(0))
 
     def test_files_that_the_chain_never_had_are_not_removed(self):
-        self.publish_files(folder(0) | {"notes.txt": b"the trainer's"})
+        self.publish_files(folder(0) | {"vocab.txt": b"the trainer's"})
         self.publish_files(folder(1))
         copy = safetensors(model(0))
         for name, data in {
@@ -60,18 +60,17 @@ class Overwrite(Case):
             "model-2.safetensors": b"unreadable",
             "adapter.safetensors": OTHER,
             "backup": {"model.safetensors": copy},
-            "empty": {},
             "model.safetensors.index.json": b'{"weight_map": {"other": "x"}}',
-            "notes.txt": b"the worker's",
+            "vocab.txt": b"the worker's",
         }.items():
             self.rewrite("worker", folder(0) | {name: data})
             self.refuse_pull(name)
         self.rewrite("worker", folder(0))
         for target in ("config.json", "nowhere", "../trainer"):
-            (self.root / "worker/link").symlink_to(target)
+            (self.root / "worker/link.jinja").symlink_to(target)
             self.refuse_pull("link")
-            (self.root / "worker/link").unlink()
-        self.write("worker/notes.txt", b"the trainer's")
+            (self.root / "worker/link.jinja").unlink()
+        self.write("worker/vocab.txt", b"the trainer's")
         self.pull()
         self.assertEqual(self.read("worker"), folder(1))
 
@@ -149,17 +148,49 @@ class Overwrite(Case):
         self.run_command("diff", "trainer", "trainer", "-o", "patch")
         self.pull(says="1 patch, 0 anchors")
         self.pull(says="pulled already")
+        self.remove("worker/.gitattributes")  # which needs extended attributes to go
         self.run_command("verify", "chain", "worker", says="is step 1")
         self.run_command("apply", "worker", "patch", "-o", "worker", "--force")
         self.assertEqual(self.read("worker"), self.read("wanted") | {".cache/link": None})
 
-    def test_a_cache_that_the_chain_once_had_goes_only_if_it_is_the_chains(self):
-        self.publish_files(folder(0) | {".cache": {"same": b"1", "differs": b"2"}})
-        self.publish_files(folder(1))
-        self.write("worker", folder(0) | {".cache": {"same": b"1", "differs": b"3"}})
-        self.pull(says="1 patch, 0 anchors")
-        self.assertEqual(self.read("worker/.cache"), {"differs": b"3"})
-        self.pull(says="pulled already")
+    def test_a_workers_hidden_files_stay_whatever_the_chain_has(self):
+        def theirs(step):
+            hidden = {".env": b"%d" % step, ".same": b"1", ".link": {"a": b"1"}, ".folder": b"1"}
+            return folder(step) | hidden | {".cache": {"clash": b"1", "new": b"1"}}
+
+        mine = {".env": b"mine", ".same": b"1", ".folder": {"a": b"2"}, ".cache": {"clash": b"2"}}
+        self.write("elsewhere", {"a": b"2"})
+        for step in (theirs(0), theirs(1), folder(2)):
+            self.publish_files(step)
+        for options in ([], ["--force"]):
+            self.rewrite("worker", mine)
+            (self.root / "worker/.link").symlink_to("../elsewhere")
+            before = self.read("worker")
+            for step in range(3):
+                self.pull("--step", step, *options)
+                added = {".cache/new": b"1"} if step < 2 else {}
+                found = self.read("worker")
+                if step == 2:  # without extended attributes, the chain's own stays too
+                    found.pop(".cache/new", None)
+                self.assertEqual(found, before | folder(step) | added)
+                self.assertTrue((self.root / "worker/.link").is_symlink())
+            self.pull(says="pulled already")
+
+    def test_apply_keeps_hidden_files_that_its_patch_has_or_removes(self):
+        self.publish_files(folder(0) | {".env": b"0", ".gone": b"0"})
+        self.publish_files(folder(1) | {".env": b"longer"})
+        mine = {".env": b"mine", ".gone": b"mine"}
+        for step, patch in enumerate(["000000000000.anchor", "000000000001.patch"]):
+            self.rewrite("worker", folder(0) | mine)
+            self.run_command("apply", "worker", f"chain/{patch}", "-o", "worker", "--force")
+            self.assertEqual(self.read("worker"), folder(step) | mine)
+
+    def test_a_hidden_file_that_is_the_patchs_base_follows_it(self):
+        for step in range(2):
+            self.publish_files(folder(step) | {".gitattributes": b"%d" % step})
+        self.write("worker", folder(0) | {".gitattributes": b"0"})
+        self.run_command("apply", "worker", "chain/000000000001.patch", "-o", "worker")
+        self.assertEqual(self.read("worker"), self.read("trainer"))
 
     def test_weights_from_memory_leave_all_other_files_untouched(self):
         self.publish_from_memory(range(2))

@@ -26,6 +26,20 @@ class Owners(Case):
             self.assertEqual((status.st_uid, status.st_gid), (owner, owner + 10), name)
         self.assertEqual((self.root / "worker/model-1.safetensors").stat().st_mode & 0o777, 0o640)
 
+    def test_one_groups_rights_do_not_go_to_another(self):
+        self.write("trainer", safetensors(model(0)))
+        self.write("theirs", {})
+        try:
+            for name, mode in {"trainer": 0o640, "theirs": 0o2775}.items():
+                os.chown(self.root / name, -1, 1001)
+                (self.root / name).chmod(mode)
+        except OSError as error:
+            self.skipTest(f"needs to give files away, as root can: {error}")
+        for chain, mode in {"chain": 0o600, "theirs/chain": 0o640}.items():
+            self.run_command("publish", chain, "trainer", umask=0o022)
+            anchor = self.root / chain / "000000000000.anchor"
+            self.assertEqual(anchor.stat().st_mode & 0o777, mode)
+
     def test_a_subfolder_that_cannot_be_moved_is_refused_before_anything_changes(self):
         self.publish_files({"m.safetensors": safetensors(model(1))})
         self.write("worker", {"m.safetensors": safetensors(model(0)), ".cache": {"a": b"1"}})

@@ -15,7 +15,7 @@ OTHER = safetensors({"other": model(0)["norm"]})
 
 
 def folder(step):
-    return {"m.safetensors": safetensors(model(step, 200)), f"step{step}.txt": b"x"}
+    return {"m.safetensors": safetensors(model(step, 200)), f"step{step}.jinja": b"x"}
 
 
 # Meson sets it, and each of these hundreds of runs would fill the scratch that it reserves.
@@ -134,6 +134,39 @@ class Races(Case):
             self.write("a", {"notes.txt": b"1"})
             self.assertEqual(self.resume(run), (0, ""))
             self.assertEqual(self.read("a"), folder(1) | {"notes.txt": b"1"})
+
+    def test_a_hidden_file_that_is_made_during_a_pull_is_not_replaced(self):
+        self.publish_files(folder(1) | {".env": b"theirs"})
+        for run in self.stops("fsync", lambda: self.rewrite("a", folder(1)), "pull", "chain", "a"):
+            self.write("a/.env", b"mine")
+            self.assertEqual(self.resume(run)[0], 0)
+            self.assertIn(b"mine", self.read("a").values())
+
+    def test_temporary_files_are_as_private_as_their_source(self):
+        self.write("trainer", folder(0))
+        self.write("file", OTHER)
+        for name in ("trainer", "file"):
+            (self.root / name).chmod(0o700)
+        self.run_command("publish", "chain", "trainer")
+        self.run_command("publish", "files", "file")
+
+        def prepare():
+            self.rewrite("out", {"chain": {}, "folder": folder(0), "file": b"", "patch": b""})
+            self.write("out/folder/m.safetensors", b"")
+            self.remove("out/folder/step0.jinja")
+
+        for words in [
+            ["publish", "out/chain", "trainer"],
+            ["diff", "trainer", "trainer", "-o", "out/patch"],
+            ["pull", "chain", "out/folder"],
+            ["pull", "files", "out/file"],
+        ]:
+            for _ in self.stops("fsync rename", prepare, *words):
+                for path in (self.root / "out").rglob("*"):
+                    status = path.stat()
+                    if path.is_file() and status.st_size and ".pulseloco-swap" not in path.name:
+                        self.assertEqual(status.st_mode & 0o77, 0, path)
+        self.remove("out")
 
     def test_two_pulls_may_share_a_folder(self):
         for run in self.pulls("nfs"):

@@ -18,7 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     snprintf(path, sizeof path, "/proc/self/fd/%d", file);
     source read;
     pl_error error = {0};
-    if (open_source(&read, path, &error)) {
+    if (open_source(&read, path, &(selection){0}, &error)) {
         uint64_t at = 0;
         const pl_checkpoint *all = &read.checkpoint;
         for (const pl_part *part = all->parts; part < all->parts + all->count; part++) {

@@ -180,7 +180,7 @@ def test_a_chain_of_version_1_is_continued(bucket, tmp_path):
         bucket.client.put(path.name, path.read_bytes())
     trainer, worker = tmp_path / "trainer", tmp_path / "worker"
     command("pull", GOLDEN, trainer)
-    (trainer / "notes.txt").write_text("added")
+    (trainer / "vocab.txt").write_text("added")
     assert "step 3: 1 patch, 0 anchors" in command("publish", bucket.url, trainer)
     assert "step 3: 3 patches, 1 anchor" in command("pull", bucket.url, worker)
     assert subprocess.run(["diff", "-r", trainer, worker]).returncode == 0

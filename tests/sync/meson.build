@@ -27,7 +27,7 @@ stepped = executable('stepped', '../cli/stepped.c',
 )
 # Each group is a test of its own, so that one that must be skipped does not hide the others.
 foreach name, modules : {
-  'command': ['chains', 'files', 'follow', 'format', 'overwrite', 'races'],
+  'command': ['chains', 'files', 'follow', 'format', 'indexes', 'overwrite', 'races', 'selection'],
   'command memory': ['memory'],
   'command origins': ['origins'],
   'command owners': ['owners'],
