@@ -67,14 +67,29 @@ int pl_gpu_holding(const void *address) {
     return found ? device : -1;
 }
 
+static const char *loading_problem(cudaError_t code) {
+    switch (code) {
+    case cudaErrorNoKernelImageForDevice:
+        return "this GPU is older than any that the kernels were built for, which by default is "
+               "compute capability 8.0";
+    case cudaErrorInvalidPtx:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorJitCompilationDisabled:
+        return "the kernels were not built for this GPU, and the driver cannot compile their PTX; "
+               "update the driver, or add the GPU to the build's gpu_architectures";
+    default:
+        return "the kernels could not be loaded";
+    }
+}
+
 bool pl_load_kernels(const char *prefix, pl_error *error) {
     /* Newer runtimes of the same major version may fill a longer struct. */
     struct cudaFuncAttributes attributes[2];
-    for (int kernel = 0; kernel < PL_KERNEL_COUNT; kernel++)
-        if (!usable(cudaFuncGetAttributes(attributes, pl_kernel_function(kernel)), prefix,
-                    "this GPU cannot load the kernels, which need compute capability 8.0", error))
-            return false;
-    return true;
+    cudaError_t code = cudaSuccess;
+    for (int kernel = 0; kernel < PL_KERNEL_COUNT && code == cudaSuccess; kernel++)
+        code = cudaFuncGetAttributes(attributes, pl_kernel_function(kernel));
+    return usable(code, prefix, loading_problem(code), error);
 }
 
 static bool lacks_context(int device) {

@@ -44,10 +44,20 @@ if get_option('werror')
   nvcc_command += ['--Werror=all-warnings', '-Xptxas=--warning-as-error']
 endif
 architectures = get_option('gpu_architectures')
+if architectures.length() == 0
+  # PTX is not enough for Blackwell, since a driver that is older than the toolkit cannot load it.
+  known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
+  foreach architecture : ['80', '90', '100', '120']
+    if 'sm_' + architecture in known
+      architectures += architecture
+    endif
+  endforeach
+endif
 foreach architecture : architectures
   nvcc_command += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
 endforeach
-nvcc_command += '-gencode=arch=compute_@0@,code=compute_@0@'.format(architectures[-1])
+# The oldest one's PTX serves every GPU that lies between the others, or after them.
+nvcc_command += '-gencode=arch=compute_@0@,code=compute_@0@'.format(architectures[0])
 
 cuda_kernels = custom_target('cuda_kernels',
   input: 'kernels/kernels.cu',

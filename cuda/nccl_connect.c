@@ -30,10 +30,23 @@ static bool read_parent(origin *from, int64_t timeout_ms, pl_error *error) {
                    (long long)timeout_ms);
 }
 
+/* The variable overrides a communicator's own setting, and nothing can end a blocking call's wait
+ * for a dead peer. It is parsed as NCCL parses it. */
+static bool may_be_nonblocking(pl_queue *queue) {
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    return !blocking || strtoll(blocking, NULL, 0) != 1 ||
+           pl_fail(&queue->error, PULSE_ERROR_ARGUMENT,
+                   "NCCL_COMM_BLOCKING=1 would let NCCL wait for a dead rank for ever, whatever "
+                   "the timeout; remove it from the environment or from nccl.conf");
+}
+
 /* Reports failure in the queue's error. Returns false only if it gave up while NCCL may still write
  * self->comm. */
 static bool make_own_comm(pl_nccl *self, const origin *from, int64_t timeout_ms) {
     pl_queue *queue = &self->staging.queue;
+    /* A split goes ahead, since peers with a blocking parent would wait in it for ever. */
+    if (!from->parent && !may_be_nonblocking(queue))
+        return true;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclResult_t code =
@@ -48,6 +61,7 @@ static bool make_own_comm(pl_nccl *self, const origin *from, int64_t timeout_ms)
         pl_fail(&queue->error, PULSE_ERROR_TIMEOUT,
                 "not all ranks came to make the communicator within %lld ms (timeout_ms)",
                 (long long)timeout_ms);
+    may_be_nonblocking(queue); /* by now, NCCL has added nccl.conf to the environment */
     return !in_progress;
 }
 

@@ -20,11 +20,17 @@ bool pl_nccl_worked(pl_queue *queue, ncclResult_t code, const char *what) {
                    ncclGetErrorString(code), detail && *detail ? ": " : "", detail ? detail : "");
 }
 
-/* Whether NCCL has finished its part of the last call, and nothing has failed since. */
+/* Whether NCCL has finished its part of the last call, and nothing has failed since.
+ *
+ * Before 2.26.2, a nonblocking call stays in the calling thread's own storage until the next call
+ * that uses the communicator, and polling is no such call. In between, NCCL crashes if that thread
+ * uses another communicator, such as the caller's, or ends. So ncclCommCount is the next call. */
 static bool settled(pl_queue *queue, ncclComm_t comm) {
     ncclResult_t state = ncclInProgress;
+    int ranks;
     return pl_nccl_worked(queue, ncclCommGetAsyncError(comm, &state), "ncclCommGetAsyncError") &&
-           pl_nccl_worked(queue, state, "NCCL failed") && state == ncclSuccess;
+           pl_nccl_worked(queue, state, "NCCL failed") && state == ncclSuccess &&
+           pl_nccl_worked(queue, ncclCommCount(comm, &ranks), "ncclCommCount");
 }
 
 static void sleep_briefly(void) {

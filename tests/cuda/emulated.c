@@ -159,6 +159,10 @@ static void no_driver(nccl_rank *self) {
     EXPECT(matches_host(&t.device, &t.host));
     emulator_fail("cudaFuncGetAttributes", 0, 1, cudaErrorNoKernelImageForDevice);
     EXPECT_STATUS(pulse_cuda_check(), PULSE_ERROR_DEVICE, "compute capability 8.0");
+    emulator_fail("cudaFuncGetAttributes", 0, 1, cudaErrorUnsupportedPtxVersion);
+    EXPECT_STATUS(pulse_cuda_check(), PULSE_ERROR_DEVICE, "cannot compile their PTX; update");
+    emulator_fail("cudaFuncGetAttributes", 1, 1, cudaErrorMemoryAllocation);
+    EXPECT_STATUS(pulse_cuda_check(), PULSE_ERROR_MEMORY, "could not be loaded: out of memory");
     EXPECT_OK(pulse_cuda_check());
     pulse_comm *comm;
     emulator_fail("ncclCommSplit", 0, 1, ncclSystemError);
@@ -237,6 +241,55 @@ static void transport_failures(nccl_rank *self) {
 
 static bool nccl_may_fail(void) {
     return run_on_nccl(2, transport_failures);
+}
+
+/* As DDP does between rounds, on the same thread. */
+static void reduce_on_own_comm(const nccl_rank *self) {
+    float value = 1;
+    float *device = on_gpu.allocate(sizeof value);
+    on_gpu.copy(device, &value, sizeof value);
+    EXPECT(ncclAllReduce(device, device, 1, ncclFloat, ncclSum, self->nccl, own_stream) ==
+           ncclSuccess);
+    on_gpu.copy(&value, device, sizeof value);
+    EXPECT(value == (float)self->ranks);
+    on_gpu.release(device);
+}
+
+static void alternate_with_caller(nccl_rank *self) {
+    both t = make_both(self->rank, COUNT);
+    reduce_on_own_comm(self);
+    EXPECT_OK(step_on_gpu(&t.device, self->comm));
+    reduce_on_own_comm(self);
+    pulse_round *round;
+    EXPECT_OK(begin_on_gpu(&t.device, self->comm, &round));
+    EXPECT_OK(pulse_round_commit(round));
+    reduce_on_own_comm(self);
+    if (self->rank == 0) {
+        shorten_timeout(self->comm, 100);
+        EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_TIMEOUT, "100 ms");
+    }
+    nccl_rank_barrier();
+    reduce_on_own_comm(self);
+    free_both(&t);
+}
+
+static bool the_callers_collectives_work(void) {
+    return run_on_nccl(2, alternate_with_caller);
+}
+
+static void force_blocking(nccl_rank *self) {
+    pulse_comm_destroy(self->comm);
+    setenv("NCCL_COMM_BLOCKING", "1", 1);
+    EXPECT_STATUS(pulse_comm_from_nccl(self->nccl, NULL, &self->comm), PULSE_ERROR_ARGUMENT,
+                  "NCCL_COMM_BLOCKING=1");
+    EXPECT(emulator_count().live_bytes == 0);
+    setenv("NCCL_COMM_BLOCKING", "0", 1);
+    EXPECT_OK(pulse_comm_from_nccl(self->nccl, NULL, &self->comm));
+    expect_gpu_round_works(self->comm);
+}
+
+static bool forced_blocking_is_refused(void) {
+    return run_on_nccl(2, force_blocking);
 }
 
 static void damage(nccl_rank *self) {
@@ -434,6 +487,8 @@ const test_case emulator_cases[] = {
     {"emulated: a failed patch changes nothing, or says so", patching_may_fail},
     {"emulated: any allocation on the host may fail", host_memory_may_fail},
     {"emulated: NCCL may fail", nccl_may_fail},
+    {"emulated: the caller's own collectives work between rounds", the_callers_collectives_work},
+    {"emulated: NCCL_COMM_BLOCKING=1 is refused", forced_blocking_is_refused},
     {"emulated: damage is found", damage_is_found},
     {"emulated: a stuck stream times out", a_stuck_stream_times_out},
     {"emulated: other stuck work does not hold up a timeout", other_stuck_work_is_no_hang},

@@ -67,6 +67,13 @@ def come_late(rank, folder):
     trainer.run(1, range(2))
 
 
+def force_blocking(rank, folder):
+    os.environ["NCCL_COMM_BLOCKING"] = "1"
+    group = nccl_group(folder, "all", rank, 1)
+    with pytest.raises(pulseloco.PulseError, match="NCCL_COMM_BLOCKING=1"):
+        connect(group)
+
+
 def test_survivors_regroup_and_a_late_rank_is_no_hang():
     if not EMULATOR.exists() or nccl._readiness() != nccl.READY:
         pytest.skip("it needs the CUDA toolkit, and scripts/test to have built the emulator")
@@ -77,3 +84,4 @@ def test_survivors_regroup_and_a_late_rank_is_no_hang():
 if __name__ == "__main__":
     run(survive, 3, world=False, killed=[2])
     run(come_late, 2, world=False)
+    run(force_blocking, 1, world=False)

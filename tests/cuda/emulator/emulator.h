@@ -7,6 +7,9 @@
  * - Nearly every call makes a context on the calling thread's current device.
  * - Memory may be neither allocated nor freed while NCCL waits for another rank.
  * - A send must be grouped, and ends only when a receive of the same size has taken it.
+ * - A thread may neither end nor use another communicator between a nonblocking NCCL call and the
+ *   next call that uses its communicator, since NCCL 2.23 to 2.26.1 would crash.
+ * - A communicator that NCCL_COMM_BLOCKING=1 has made blocking may not send or receive.
  *
  * EMULATOR_FAULT plants a fault: "barrier N" drops the kernels' Nth __syncthreads, and the name of
  * cudaStreamQuery, cudaStreamSynchronize or cudaStreamWaitEvent makes that call do nothing. */

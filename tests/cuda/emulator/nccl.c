@@ -1,6 +1,7 @@
 /* NCCL between processes. A message is a file, which its receiver removes. */
 #include <limits.h>
 #include <nccl.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +41,7 @@ struct ncclComm {
     int ranks;
     int device;
     bool blocking;
+    bool forced_to_block; /* by NCCL_COMM_BLOCKING */
     bool ended;
     int splits;
     int open_groups;
@@ -51,6 +53,7 @@ struct ncclComm {
     group *waiting;
     ncclComm_t child;
     ncclComm_t *child_home;
+    ncclComm_t *caller; /* the `last_called` of the thread that made that call */
 };
 
 /* NOLINTBEGIN(readability-redundant-declaration): nccl.h leaves the void out */
@@ -64,14 +67,47 @@ static atomic_bool destroy_hangs;
 static _Thread_local int depth;
 static _Thread_local group *open_group;
 
+/* As in NCCL 2.23 to 2.26.1, a nonblocking call lives in its thread's storage until the next call
+ * that uses the communicator, or its abort. ncclCommGetAsyncError does not count. */
+static _Thread_local ncclComm_t last_called;
+static pthread_key_t thread_end;
+
+static void check_no_call_is_held(void *unused) {
+    (void)unused;
+    LOCKED;
+    if (last_called)
+        misuse("a thread that holds a nonblocking NCCL call ends, or uses another communicator");
+}
+
+__attribute__((constructor)) static void watch_thread_ends(void) {
+    pthread_key_create(&thread_end, check_no_call_is_held);
+}
+
+static void hold_call(ncclComm_t comm) {
+    last_called = comm;
+    comm->caller = &last_called;
+    pthread_setspecific(thread_end, comm);
+}
+
+static void release_call(ncclComm_t comm) {
+    if (comm->caller)
+        *comm->caller = NULL;
+    comm->caller = NULL;
+}
+
 static void check_ready(ncclComm_t comm) {
+    LOCKED;
     if (comm->ended || comm->polls_left > 0)
         misuse("an NCCL communicator is used while it is busy, or after its end");
+    release_call(comm);
 }
 
 static void take_effect(ncclComm_t comm);
 
 static ncclResult_t finish_call(ncclComm_t comm) {
+    check_no_call_is_held(NULL);
+    if (!comm->blocking)
+        hold_call(comm);
     comm->polls_left = comm->blocking ? 0 : draw(4);
     if (comm->polls_left > 0)
         return ncclInProgress;
@@ -161,6 +197,8 @@ static ncclResult_t add_transfer(transfer job, ncclComm_t comm, cudaStream_t str
     check_ready(comm);
     if (depth == 0 || job.size == 0 || job.peer == comm->rank || job.peer >= comm->ranks)
         misuse("a send or receive is ungrouped, empty, or has no peer");
+    if (comm->forced_to_block)
+        misuse("a communicator that was meant to be nonblocking waits for a peer");
     if (!open_group) {
         open_group = must_allocate(sizeof *open_group);
         open_group->comm = comm;
@@ -267,6 +305,9 @@ static ncclComm_t make_comm(int rank, int ranks, int device, const ncclConfig_t 
                               .ranks = ranks,
                               .device = device,
                               .blocking = !config || config->blocking != 0};
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    made->forced_to_block = !made->blocking && blocking && strcmp(blocking, "1") == 0;
+    made->blocking |= made->forced_to_block;
     comms = made;
     return made;
 }
@@ -335,6 +376,7 @@ static void end_transfers(ncclComm_t comm) {
     LOCKED;
     if (comm->ended)
         misuse("an NCCL communicator is aborted after its end");
+    release_call(comm);
     open_transfers -= comm->open_groups;
     free(comm->waiting);
     comm->waiting = NULL;
