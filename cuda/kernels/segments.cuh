@@ -21,8 +21,14 @@ PL_KERNEL(4) hash_elements_kernel(const pl_hash_args args) {
         add_to_digest(args.keys, &sums, *all, tile, args.digests + launch_index(args.tiles));
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define READING_BLOCKS 3 /* with four, sm_120 spills registers */
+#else
+#define READING_BLOCKS 4
+#endif
+
 /* Copies each entry's elements to its list's values, cast, and padded as for a digest. */
-PL_KERNEL(4) read_elements_kernel(const pl_copy_args args) {
+PL_KERNEL(READING_BLOCKS) read_elements_kernel(const pl_copy_args args) {
     const pl_gpu_copy *copy = args.entries + launch_index(args.tiles);
     unsigned tile = blockIdx.x % args.tiles;
     unsigned size = tile_size(copy->elements, tile);
