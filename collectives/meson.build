@@ -125,6 +125,14 @@ core = static_library('pulseloco_core',
     'transport/stream.c',
     'transport/tcp_settings.c',
     'transport/waiting.c',
+    'update/api.c',
+    'update/block.c',
+    'update/format.c',
+    'update/host_backend.c',
+    'update/host_select.c',
+    'update/route.c',
+    'update/shards.c',
+    'update/updater.c',
   ),
   include_directories: private_include,
   dependencies: core_dependencies,
@@ -145,7 +153,7 @@ libpulseloco = library('pulseloco',
   soversion: soversion,
   install: true,
 )
-install_headers('../include/pulseloco.h', '../include/pulseloco_sync.h')
+install_headers('../include/pulseloco.h', '../include/pulseloco_sync.h', '../include/pulseloco_update.h')
 pkgconfig.generate(libpulseloco, description: 'An exact sparse all-reduce for slow links')
 pulseloco_dep = declare_dependency(link_with: libpulseloco, include_directories: public_include)
 meson.override_dependency('pulseloco', pulseloco_dep)

@@ -14,7 +14,8 @@
  * work is still in `local`, and goes out with the next one.
  *
  * No call here communicates. One thread at a time may use an updater. Buffers, floating-point modes
- * and errors are as in pulseloco.h, and a call that fails has written nothing, unless it says so. */
+ * and errors are as in pulseloco.h, and a call that fails has written nothing, unless it says so.
+ */
 #ifndef PULSELOCO_UPDATE_H
 #define PULSELOCO_UPDATE_H
 
@@ -80,7 +81,8 @@ typedef struct pulse_selection {
 } pulse_selection;
 
 /* Makes this site's update, which names every shard, even one with no entries. `rule` may be NULL
- * for the defaults. `momentum` may be NULL, since only the fingerprint reads it.
+ * for the defaults. `momentum` may be NULL, since only the fingerprint reads it. A shard with no
+ * `residual` counts it as 0, and is not written: what it does not send stays in `local`.
  *
  * `local` is checked before anything is written. If the call fails later, for lack of memory or at
  * a theta or residual that is out of range, some elements may have been selected already. That is
@@ -109,8 +111,11 @@ typedef struct pulse_step {
  * The residual is not used. A reader, which does not train, gives NULL for `local`.
  *
  * Each tensor that an update names must be listed, with the same whole shape, or the result is
- * PULSE_ERROR_MISMATCH. A rank that holds none of a tensor lists an empty shard of it. A damaged
- * update gives PULSE_ERROR_CORRUPT, and so does a value that select could not have sent. */
+ * PULSE_ERROR_MISMATCH. A rank that holds none of a tensor lists an empty shard of it; for that,
+ * a scalar is the same as a tensor of shape (1). A damaged update gives PULSE_ERROR_CORRUPT, and so
+ * does a value that select could not have sent.
+ *
+ * All updates are decoded first, into 6 bytes for each entry that falls in these shards. */
 PULSE_API pulse_status pulse_apply(pulse_updater *updater, const pulse_shard *shards, size_t count,
                                    const pulse_step *steps, size_t step_count);
 
@@ -118,10 +123,10 @@ PULSE_API pulse_status pulse_apply(pulse_updater *updater, const pulse_shard *sh
  *
  *     local = onto - scale * ((theta - taken) - local)
  *
- * It is for a site that gets a new theta from others, instead of applying the rounds that led there.
- * `taken` has those of its own updates that these rounds took, if any. onto[i] is the new theta of
- * shards[i]. Only `local` is written. With `onto` NULL it stands for theta, and the call merely
- * scales the progress, as a weighted mean needs before pulse_outer_step. */
+ * It is for a site that gets a new theta from others, instead of applying the rounds that led
+ * there. `taken` has those of its own updates that these rounds took, if any. onto[i] is the new
+ * theta of shards[i]. Only `local` is written. With `onto` NULL it stands for theta, and the call
+ * merely scales the progress, as a weighted mean needs before pulse_outer_step. */
 PULSE_API pulse_status pulse_rebase(pulse_updater *updater, const pulse_shard *shards, size_t count,
                                     const float *const *onto, float scale,
                                     const pulse_update *taken, size_t taken_count);
@@ -130,7 +135,8 @@ PULSE_API pulse_status pulse_rebase(pulse_updater *updater, const pulse_shard *s
  *
  *     residual += (departed.theta - departed.local) + departed.residual
  *
- * If departed.local is NULL, only its residual is added. */
+ * If departed.local is NULL, only its residual is added. Both lists must have the same names and
+ * blocks. A sum that is out of range gives PULSE_ERROR_RANGE. */
 PULSE_API pulse_status pulse_add_residual(pulse_updater *updater, const pulse_shard *shards,
                                           const pulse_shard *departed, size_t count);
 

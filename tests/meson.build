@@ -10,11 +10,14 @@ public_support = static_library('public_support',
   'support/following.c',
   'support/gathering.c',
   'support/memory_store.c',
+  'support/sharding.c',
   'support/trainer.c',
   'support/trial.c',
+  'support/update_decoder.c',
+  'support/update_trial.c',
   'support/weights.c',
   include_directories: test_include,
-  dependencies: math,
+  dependencies: [math, xxhash, zstd],
 )
 support = declare_dependency(
   link_with: [
@@ -59,6 +62,7 @@ if not criterion.found()
 endif
 
 subdir('sync')
+subdir('update')
 subdir('faults')
 subdir('fuzz')
 

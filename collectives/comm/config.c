@@ -38,17 +38,21 @@ static bool check_dither(const pulse_config *config, pl_error *error) {
                    config->dither, config->gate_scale);
 }
 
-static bool check_config(const pulse_config *config, pl_error *error) {
+bool pl_check_rule(const pulse_config *config, pl_error *error) {
     /* Test the bit pattern, since the caller's floating-point mode may treat subnormals as zero. */
     uint32_t scale = pl_bits(config->gate_scale);
     if (scale == 0 || scale >= 0x7F800000)
         return pl_fail(error, PULSE_ERROR_ARGUMENT,
                        "gate_scale is %g; it must be finite and above 0", config->gate_scale);
+    return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
+           check_dither(config, error);
+}
+
+static bool check_config(const pulse_config *config, pl_error *error) {
     if (config->timeout_ms < 0)
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "timeout_ms is %lld; use 0 to wait for ever",
                        (long long)config->timeout_ms);
-    return check_range("mantissa_bits", config->mantissa_bits, 23, error) &&
-           check_dither(config, error) &&
+    return pl_check_rule(config, error) &&
            check_range("codec", (int)config->codec, PULSE_CODEC_AUTO, error) &&
            check_range("algorithm", (int)config->algorithm, PULSE_ALGORITHM_SPLIT, error) &&
            check_range("threads", config->threads, MAX_THREADS, error) &&

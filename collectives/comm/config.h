@@ -12,6 +12,9 @@ extern const char *const pl_algorithm_names[];
  * *config is unchanged. */
 bool pl_read_config(const pulse_config *given, int rank, pulse_config *config, pl_error *error);
 
+/* Checks only mantissa_bits, gate_scale and dither. */
+bool pl_check_rule(const pulse_config *config, pl_error *error);
+
 typedef struct pl_environment {
     const pl_kernels *kernels;
     pulse_log_level log_level;

@@ -153,6 +153,18 @@ typedef struct pl_kernels {
     size_t (*unpack_values)(pl_packing packing, pl_span symbols, pl_span loose, size_t count,
                             float *values);
 
+    /* The next three are for select and apply. */
+
+    /* Whether every magnitude is below 2^100. */
+    bool (*all_in_range)(const float *values, size_t count);
+    /* Takes a site's entries out of at most 16 words: writes theta - sent to `local` and s - sent
+     * to `residual`, which may be those of `arrays`. Returns the sum of the residual's squares. */
+    double (*withdraw)(pl_arrays arrays, size_t words, const uint64_t *mask, const float *values,
+                       float *local, float *residual);
+    /* Takes Nesterov's step on `count` elements, given dense `sums`, which it clears. If there are
+     * local weights, it moves their progress beyond `own` onto the new theta, and clears `own`. */
+    void (*take_step)(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums, float *own);
+
     /* The kernels below are PULSESync's. Their elements may have any alignment. */
 
     /* Sets the mask to the elements whose bits differ. */

@@ -3,6 +3,7 @@
 
 #include "kernels/momentum.h"
 #include "kernels/portable.h"
+#include "kernels/step.h"
 #include "kernels/word_stream.h"
 
 static void store(float *array, size_t i, float value) {
@@ -109,6 +110,32 @@ static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const 
         store(arrays.input, i, theta);
     }
     return used;
+}
+
+static bool all_in_range(const float *values, size_t count) {
+    unsigned outside = 0;
+    for (size_t i = 0; i < count; i++)
+        outside |= !pl_in_range(pl_element(values, i));
+    return !outside;
+}
+
+static double withdraw(pl_arrays arrays, size_t words, const uint64_t *mask, const float *values,
+                       float *local, float *residual) {
+    double squares = 0;
+    for (size_t i = 0; i < words * PL_WORD; i++) {
+        float sent = is_set(mask, i) ? *values++ : 0;
+        float left = pl_form_s(PL_FORM_STEP, arrays, i) - sent;
+        store(residual, i, left);
+        store(local, i, pl_element(arrays.theta, i) - sent);
+        squares += (double)left * left;
+    }
+    return squares;
+}
+
+static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums,
+                      float *own) {
+    for (size_t i = 0; i < count; i++)
+        pl_step_element(rule, arrays, i, sums, own);
 }
 
 static void accumulate(float *dense, size_t words, const uint64_t *mask, const float *values) {
@@ -218,6 +245,9 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->gate = gate;
     kernels->dither = dither;
     kernels->commit = commit;
+    kernels->all_in_range = all_in_range;
+    kernels->withdraw = withdraw;
+    kernels->take_step = take_step;
     kernels->accumulate = accumulate;
     kernels->gather = gather;
     kernels->classify = classify;

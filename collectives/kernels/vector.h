@@ -7,6 +7,7 @@
 #include "kernels/portable.h"
 #include "kernels/select.h"
 #include "kernels/set_bits.h"
+#include "kernels/update.h"
 #include "kernels/word_stream.h"
 
 enum {
@@ -151,6 +152,9 @@ static void install_vector(pl_kernels *kernels) {
     kernels->gate = gate;
     kernels->dither = dither;
     kernels->commit = commit;
+    kernels->all_in_range = all_in_range;
+    kernels->withdraw = withdraw;
+    kernels->take_step = take_step;
     kernels->accumulate = accumulate;
     kernels->gather = gather;
     kernels->classify = classify;
