@@ -70,6 +70,8 @@ bool run_diff(pulse_sync *sync, const request *asked, pl_error *error) {
     readers allowed = {0};
     narrow_to_checkpoint(&allowed, &old.checkpoint, asked->paths[0]);
     narrow_to_checkpoint(&allowed, &new.checkpoint, asked->paths[1]);
+    narrow_to_parents(&allowed, asked->paths[0], asked->output);
+    narrow_to_parents(&allowed, asked->paths[1], asked->output);
     mode_t mode = 0;
     done = done && open_draft(&temporary, asked->output, false, &allowed, &mode, error);
     begin_phase("comparing", &new.checkpoint);
@@ -109,6 +111,8 @@ bool run_apply(pulse_sync *sync, const request *asked, pl_error *error) {
     destination out = {
         .path = asked->output, .stack = &stack, .base = &base.checkpoint, .force = asked->force};
     narrow_to_path(&out.readers, asked->paths[1]);
+    narrow_to_parents(&out.readers, asked->paths[0], asked->output);
+    narrow_to_parents(&out.readers, asked->paths[1], asked->output);
     /* In place, each file keeps the limits of its own mode. */
     if (!is_in_place)
         narrow_to_checkpoint(&out.readers, &base.checkpoint, asked->paths[0]);

@@ -111,11 +111,20 @@ static int help(const subcommand *chosen, FILE *to) {
     return to == stdout ? 0 : 2;
 }
 
-/* True for a URL, and for one that a space before it or the loss of a slash has made a path. */
+static bool starts_with_login(const char *text) {
+    int end = 0;
+    (void)sscanf(text, "%*[^:/@]:%*[^/@]@%n", &end);
+    return end > 0;
+}
+
+/* True for a URL, and for one that has become a path: by a space or a folder in front, or by losing
+ * a slash or its scheme. */
 static bool resembles_url(const char *word) {
     int end = 0;
     (void)sscanf(word, " %*[a-zA-Z0-9+-]:/%n", &end);
-    return end > 0 || strstr(word, "://");
+    const char *rest = strstr(word, ":/");
+    return end > 0 || strstr(word, "://") || starts_with_login(word) ||
+           (rest && strpbrk(rest, "@?"));
 }
 
 /* A misplaced URL is not quoted, since it may hold credentials. */

@@ -72,7 +72,9 @@ bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
     readers allowed = {0};
     narrow_to_checkpoint(&allowed, &self.own.checkpoint, asked->paths[1]);
     mode_t usual = narrow_umask(&allowed, chain);
-    done = done && (pl_is_url(chain) || make_chain_folder(&allowed, chain, error));
+    readers of_folder = allowed;
+    narrow_to_parents(&of_folder, asked->paths[1], chain);
+    done = done && (pl_is_url(chain) || make_chain_folder(&of_folder, chain, error));
     if (done && lies_in(chain, asked->paths[1]))
         done = pl_fail(error, PULSE_ERROR_ARGUMENT,
                        "the chain lies inside the checkpoint; give it a folder elsewhere");
@@ -83,6 +85,10 @@ bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
     umask(usual);
     if (done)
         print_report(asked, "published", &self.report);
+    if (done && !asked->quiet && self.report.bytes > 0 && admits_others(&allowed, chain))
+        print_error("the step is as private as %s, though the chain's folder is not; if workers "
+                    "run as another user, run chmod -R go+rX on both",
+                    asked->paths[1]);
     close_source(&base);
     close_source(&self.own);
     return done;

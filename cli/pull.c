@@ -29,12 +29,15 @@ typedef struct job {
 } job;
 
 /* An object store has no modes to go by. */
-static readers readers_of(const pl_chain *chain, pl_route route) {
+static readers readers_of(const pl_chain *chain, pl_route route, const char *output) {
     readers allowed = {0};
-    for (size_t i = 0; !chain->location.is_remote && i < route.count; i++) {
+    if (chain->location.is_remote)
+        return allowed;
+    narrow_to_path(&allowed, chain->directory);
+    narrow_to_parents(&allowed, chain->directory, output);
+    for (size_t i = 0; i < route.count; i++) {
         const pl_entry *entry = route.entries[i];
         char path[PATH_MAX];
-        narrow_to_path(&allowed, chain->directory);
         if (join_path(path, chain->directory, pl_entry_name(entry->step, entry->kind).text))
             narrow_to_path(&allowed, path);
     }
@@ -47,7 +50,7 @@ static bool write_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_
     const pl_checkpoint *own = self->own.checkpoint.has_digests ? &self->own.checkpoint : NULL;
     patch_stack stack = start_patch_stack(own);
     destination out = {self->asked->paths[1], &stack, own, chain, self->asked->force};
-    out.readers = readers_of(chain, route);
+    out.readers = readers_of(chain, route, out.path);
     pl_error cause = {0};
     bool done = route.count == 0 || (push_route(self->sync, &stack, chain, route, error) &&
                                      lay_out_result(&stack, out.path, error) &&

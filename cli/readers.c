@@ -35,11 +35,12 @@ static uint64_t group_key(gid_t group, const acl *list, ssize_t size) {
     return key;
 }
 
-void narrow_to_path(readers *self, const char *path) {
+/* `for_folder` has the rights that a reader needs to a folder, as bits of S_IRWXO. */
+static void narrow(readers *self, const char *path, mode_t for_folder) {
     struct stat status;
     if (stat(path, &status) != 0)
         return;
-    mode_t needed = S_ISDIR(status.st_mode) ? S_IROTH | S_IXOTH : S_IROTH;
+    mode_t needed = S_ISDIR(status.st_mode) ? for_folder : S_IROTH;
     bool group_reads = (status.st_mode >> 3 & needed) == needed;
     if (group_reads && (status.st_mode & needed) == needed)
         return;
@@ -48,6 +49,30 @@ void narrow_to_path(readers *self, const char *path) {
         group_key(status.st_gid, &list, getxattr(path, ACCESS_ACL, &list, sizeof list));
     bool is_shared = self->kind == EVERYONE || (self->kind == ONE_GROUP && self->group == group);
     *self = (readers){group_reads && is_shared ? ONE_GROUP : OWNER_ALONE, group};
+}
+
+void narrow_to_path(readers *self, const char *path) {
+    narrow(self, path, S_IROTH | S_IXOTH);
+}
+
+/* Returns `path` if it is a folder, and otherwise the nearest one above it that exists. */
+static const char *nearest_folder(char copy[PATH_MAX], const char *path) {
+    snprintf(copy, PATH_MAX, "%s", path);
+    char *folder = copy;
+    while (!is_folder(folder) && strcmp(folder, ".") != 0 && strcmp(folder, "/") != 0)
+        folder = dirname(folder);
+    return folder;
+}
+
+void narrow_to_parents(readers *self, const char *path, const char *output) {
+    char above[PATH_MAX];
+    char place[PATH_MAX];
+    if (access(output, F_OK) == 0 || !realpath(nearest_folder(above, output), place) ||
+        !realpath(path, above))
+        return;
+    /* A folder that holds the output too protects it already. */
+    while (to_parent(above) && above[0] && !starts_with_folder(place, above))
+        narrow(self, above, S_IXOTH);
 }
 
 void narrow_to_checkpoint(readers *self, const pl_checkpoint *checkpoint, const char *path) {
@@ -74,15 +99,12 @@ static mode_t forbidden_bits(const readers *allowed, uint64_t group) {
 /* The same for a new file, whose group and ACL come from the nearest folder that exists. */
 static mode_t forbidden_below(const readers *allowed, const char *path) {
     char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", path);
-    char *folder = copy;
-    struct stat status = {0};
-    while ((stat(folder, &status) != 0 || !S_ISDIR(status.st_mode)) && strcmp(folder, ".") != 0)
-        folder = dirname(folder);
+    const char *folder = nearest_folder(copy, path);
+    struct stat status;
+    bool gives_group = stat(folder, &status) == 0 && status.st_mode & S_ISGID;
     acl list;
-    return forbidden_bits(allowed,
-                          group_key(status.st_mode & S_ISGID ? status.st_gid : getegid(), &list,
-                                    getxattr(folder, DEFAULT_ACL, &list, sizeof list)));
+    return forbidden_bits(allowed, group_key(gives_group ? status.st_gid : getegid(), &list,
+                                             getxattr(folder, DEFAULT_ACL, &list, sizeof list)));
 }
 
 mode_t narrow_umask(const readers *allowed, const char *path) {
@@ -121,6 +143,12 @@ bool open_draft(pl_atomic_file *draft, const char *path, bool wants_folder, cons
     return done;
 }
 
+bool admits_others(const readers *allowed, const char *folder) {
+    struct stat status;
+    return stat(folder, &status) == 0 &&
+           status.st_mode & forbidden_below(allowed, folder) & (S_IXGRP | S_IXOTH);
+}
+
 bool make_chain_folder(const readers *allowed, const char *path, pl_error *error) {
     bool is_new = !is_folder(path);
     if (!pl_make_folder(path, error))
@@ -130,9 +158,7 @@ bool make_chain_folder(const readers *allowed, const char *path, pl_error *error
         limit_access(allowed, folder);
         close(folder);
     }
-    struct stat status;
-    return getxattr(path, DEFAULT_ACL, NULL, 0) <= 0 || stat(path, &status) != 0 ||
-           !(status.st_mode & forbidden_below(allowed, path) & (S_IXGRP | S_IXOTH)) ||
+    return getxattr(path, DEFAULT_ACL, NULL, 0) <= 0 || !admits_others(allowed, path) ||
            pl_fail(error, PULSE_ERROR_CONFLICT,
                    "the default ACL of %s would show the step to users who may not read the "
                    "checkpoint; let them read that, or close the chain's folder to them",

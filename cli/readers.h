@@ -20,6 +20,9 @@ typedef struct readers {
 /* These two take away whoever may not read a file or folder, or some file of a checkpoint. */
 void narrow_to_path(readers *self, const char *path);
 void narrow_to_checkpoint(readers *self, const pl_checkpoint *checkpoint, const char *path);
+/* Takes away whoever cannot reach `path` through the folders above it, unless `output` exists. A
+ * user can thus share a model from a private home by opening the output once. */
+void narrow_to_parents(readers *self, const char *path, const char *output);
 
 /* Sets the umask for what is made at or below `path`, and returns the one to restore. */
 mode_t narrow_umask(const readers *allowed, const char *path);
@@ -34,6 +37,8 @@ bool finish_file(const pl_store *file, mode_t mode, pl_error *error);
 bool open_draft(pl_atomic_file *draft, const char *path, bool wants_folder, const readers *allowed,
                 mode_t *mode, pl_error *error);
 
+/* True if users can enter the folder who may not read a new file in it. */
+bool admits_others(const readers *allowed, const char *folder);
 /* Makes a chain's folder if it is missing. Fails if its default ACL, which overrides the umask,
  * would show a new step to anyone who is not allowed. */
 bool make_chain_folder(const readers *allowed, const char *path, pl_error *error);

@@ -165,6 +165,35 @@ class Selection(Case):
         self.run_command("pull", "chain", "worker")
         self.expect(folder(2) | {"edited.txt": b"2"})
 
+    def test_a_private_folder_above_the_source_counts_for_a_new_output(self):
+        def rights(name):
+            return (self.root / name).stat().st_mode & 0o77
+
+        self.write("home/model", folder(0))
+        for path in (self.root / "home").rglob("*"):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        (self.root / "home").chmod(0o700)
+        for words in [
+            ["publish", "home/chain", "home/model"],
+            ["publish", "chain", "home/model"],
+            ["pull", "home/chain", "pulled"],
+            ["diff", "home/model", "home/model", "-o", "patch"],
+            ["apply", "home/model", "home/chain/000000000000.anchor", "-o", "applied"],
+        ]:
+            self.run_command(*words, umask=0o022)
+        self.assertEqual(set(map(rights, ["chain", "pulled", "patch", "applied"])), {0})
+        (self.root / "chain").chmod(0o755)
+        self.run_command("publish", "chain", "home/model", umask=0o022)
+        self.run_command("pull", "chain", "shared", umask=0o022)
+        self.assertEqual([rights("home/chain"), rights("shared/config.json")], [0o55, 0o44])
+
+    def test_a_step_that_shuts_out_the_chains_readers_says_so(self):
+        self.write("trainer", folder(0))
+        (self.root / "trainer/model.safetensors").chmod(0o600)
+        self.assertEqual(self.send(), "")
+        (self.root / "chain").chmod(0o755)
+        self.assertIn("the step is as private as trainer", self.send())
+
     def test_nothing_is_more_readable_than_its_source(self):
         files = folder(0) | {"vae": {"model.safetensors": WEIGHTS}}
         for name, mode, rights in [
