@@ -16,13 +16,21 @@ typedef struct job {
     source own;
     pulse_chain_config config;
     pulse_sync_report report;
+    /* This failure came after the step was written, as in pruning. It is held back, since a retry
+     * would publish the step twice. */
+    pl_error afterwards;
 } job;
 
 static bool publish_on(job *self, pl_checkpoint *base, pl_error *error) {
     const request *asked = self->asked;
     begin_phase("publishing", &self->own.checkpoint);
-    return pl_publish(self->sync, asked->paths[0], base, &self->own.checkpoint, asked->step,
-                      &self->config, &self->report, NULL, error);
+    pl_error cause = {0};
+    bool done = pl_publish(self->sync, asked->paths[0], base, &self->own.checkpoint, asked->step,
+                           &self->config, &self->report, NULL, &cause);
+    if (!done && self->report.bytes == 0)
+        return pl_fail(error, cause.status, "%s", cause.text);
+    self->afterwards = cause;
+    return true;
 }
 
 static bool publish_on_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_route route,
@@ -83,6 +91,8 @@ bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
     else if (done)
         done = publish_on_chain(&self, error);
     umask(usual);
+    if (self.afterwards.status != PULSE_OK)
+        done = pl_fail(error, self.afterwards.status, "%s", self.afterwards.text);
     if (done)
         print_report(asked, "published", &self.report);
     if (done && !asked->quiet && self.report.bytes > 0 && admits_others(&allowed, chain))

@@ -17,17 +17,14 @@ typedef struct search {
     pl_error *error;
 } search;
 
-/* Writes the two paths of a name in the folder. True if it exists, and has not been listed. */
-static bool is_new(const search *self, const char *name, char path[PATH_MAX], char full[PATH_MAX]) {
-    return name && name[0] && join_path(path, self->folder, name) &&
-           join_path(full, self->root, path) && !has_path(self->paths, path) &&
-           access(full, F_OK) == 0;
-}
-
+/* Lists a name in the folder, if it exists and is not listed yet. */
 static bool add_name(const search *self, const char *name) {
     char path[PATH_MAX];
     char full[PATH_MAX];
-    return !is_new(self, name, path, full) || add_path(self->paths, path, self->error);
+    bool is_new = name && name[0] && join_path(path, self->folder, name) &&
+                  join_path(full, self->root, path) && !has_path(self->paths, path) &&
+                  access(full, F_OK) == 0;
+    return !is_new || add_path(self->paths, path, self->error);
 }
 
 /* Leaves *text NULL if the file cannot be read. That is reported once the checkpoint is opened. */
@@ -40,31 +37,43 @@ static bool read_if_possible(const char *path, char **text, size_t *size, pl_err
     return cause.status != PULSE_ERROR_MEMORY || pl_no_memory(error);
 }
 
-/* Adds a Python module, and the modules beside it that it imports. */
-static bool add_module(const search *self, const char *module, size_t length) {
+static bool add_source_file(const search *self, const char *module, size_t length) {
     char name[NAME_MAX + 1];
-    char path[PATH_MAX];
-    char full[PATH_MAX];
     if (length + sizeof ".py" > sizeof name)
         return true;
     snprintf(name, sizeof name, "%.*s.py", (int)length, module);
     for (char *dot = name; (dot = strchr(dot, '.')) < name + length;)
         *dot = '/';
-    if (name[0] == '/' || !is_new(self, name, path, full))
-        return true;
-    char *text = NULL;
+    return name[0] == '/' || add_name(self, name);
+}
+
+static bool add_imports(const search *self, const char *full_path) {
+    char *text;
     size_t size;
-    bool done = add_path(self->paths, path, self->error) &&
-                read_if_possible(full, &text, &size, self->error);
+    bool done = read_if_possible(full_path, &text, &size, self->error);
     for (char *rest = text; done && rest;) {
         char imported[NAME_MAX + 1];
         if (sscanf(strsep(&rest, "\r\n"), " from .%255[^ \t]", imported) == 1)
-            done = add_module(self, imported, strlen(imported));
+            done = add_source_file(self, imported, strlen(imported));
     }
     free(text);
     return done;
 }
 
+/* Adds a Python module, and the modules beside it that it imports. The list's end is the queue. */
+static bool add_module(const search *self, const char *module, size_t length) {
+    size_t next = self->paths->size;
+    bool done = add_source_file(self, module, length);
+    while (done && next < self->paths->size) {
+        const char *path = (const char *)self->paths->data + next;
+        char full[PATH_MAX];
+        next += strlen(path) + 1;
+        done = !join_path(full, self->root, path) || add_imports(self, full);
+    }
+    return done;
+}
+
+/* NOLINTBEGIN(misc-no-recursion): parse_like_python limits the depth. */
 /* Adds the module of each "MODULE.CLASS" or "REPOSITORY--MODULE.CLASS" in a value, at any depth. */
 static bool add_classes(const search *self, json_t *value) {
     const char *text = json_string_value(value);
@@ -95,6 +104,7 @@ static bool search_config(const search *self, json_t *config) {
     }
     return done;
 }
+/* NOLINTEND(misc-no-recursion) */
 
 /* The router of sentence-transformers has a subfolder for each key of "types". */
 static bool search_router(const search *self, json_t *config) {

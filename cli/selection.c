@@ -17,7 +17,8 @@
 /* Models are looked for only this many folders down, so that a data set is not walked. */
 enum {
     REACH_BELOW_MODEL = 2,
-    REACH_BELOW_TOP = 8
+    REACH_BELOW_TOP = 8,
+    MOST_DEPTH = 128
 };
 
 typedef struct walk {
@@ -32,6 +33,7 @@ typedef struct folder {
     const struct folder *parent;
     const char *path;
     const char *full_path;
+    int depth;
     struct stat status;
     /* A model is looked for on this many levels, of which this folder is the first. */
     int reach;
@@ -154,6 +156,7 @@ static bool add_folder_path(pl_store *list, const char *path, pl_error *error) {
     return pl_store_append(list, path, strlen(path), error) && add_path(list, "/", error);
 }
 
+/* NOLINTBEGIN(misc-no-recursion): it ends at MOST_DEPTH. */
 static bool visit_folder(walk *self, folder *here);
 
 /* A subfolder from which nothing is taken is left out as a whole. */
@@ -189,7 +192,7 @@ static bool visit_entry(walk *self, const folder *in, const struct dirent *entry
     char full_path[PATH_MAX];
     if (!join_path(path, in->path, entry->d_name) || !join_path(full_path, self->root, path))
         return pl_fail_on(self->error, "read", in->full_path);
-    folder inner = {in, path, full_path};
+    folder inner = {in, path, full_path, in->depth + 1};
     if (entry->d_type != DT_REG && stat(full_path, &inner.status) == 0 &&
         S_ISDIR(inner.status.st_mode))
         return visit_subfolder(self, &inner);
@@ -227,6 +230,9 @@ static int by_name(const struct dirent **left, const struct dirent **right) {
 }
 
 static bool visit_folder(walk *self, folder *here) {
+    if (here->depth > MOST_DEPTH)
+        return pl_fail(self->error, PULSE_ERROR_IO, "%s is more than %d folders deep",
+                       pl_brief(here->full_path), MOST_DEPTH);
     struct dirent **entries;
     int count = scandir(here->full_path, &entries, is_listed, by_name);
     if (count < 0)
@@ -240,6 +246,7 @@ static bool visit_folder(walk *self, folder *here) {
     free(entries);
     return going;
 }
+/* NOLINTEND(misc-no-recursion) */
 
 bool select_files(const char *path, const selection *wanted, listing *files, pl_error *error) {
     *files = (listing){0};

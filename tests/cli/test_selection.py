@@ -111,6 +111,10 @@ class Selection(Case):
         words = "publish", "chain", "trainer", "--include=locked"
         self.run_command(*words, status=6, says="locked", preexec_fn=obey_modes)
 
+    def test_a_very_deep_folder_is_an_error(self):
+        self.write("trainer", folder(0) | {"a/" * 129: {}})
+        self.run_command("publish", "chain", "trainer", "--include=a", status=6, says="deep")
+
     def test_a_link_must_lead_to_a_models_file(self):
         self.write("trainer", {"model.safetensors": WEIGHTS, ".env": b"1"})
         good = [".cache/hub/blobs/ab12", "base/config.json", "dvc/" + "0f" * 16]
