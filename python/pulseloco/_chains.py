@@ -43,6 +43,8 @@ def whole_number(name: str, number: int | None) -> int:
 
 def c_path(path: Path) -> bytes:
     """Encode a path for C, with `~` expanded as a shell would."""
+    if _storage.is_url(os.fsdecode(path)):
+        raise ArgumentError("only a chain can be a URL; a patch must be a path")
     encoded = os.fsencode(os.path.expanduser(path))
     if b"\0" in encoded:
         raise ArgumentError(f"the path {os.fspath(path)!r} has a null character")

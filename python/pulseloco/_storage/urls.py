@@ -9,6 +9,17 @@ from pulseloco._errors import ArgumentError
 
 _BUCKET_SCHEMES = ("s3", "gs", "az")
 _WEB_SCHEMES = ("http", "https")
+_KNOWN = "|".join((*_BUCKET_SCHEMES, *_WEB_SCHEMES, "file"))
+_LIKE_A_URL = re.compile(
+    rf"""://
+    | ^[^\w/]*[a-z][\w+.-]+:[/\\]         # s3:/bucket, which pathlib makes of s3://bucket
+    | [/=]\s*({_KNOWN}):(/|$)             # the same, after a folder or an option
+    | ^[^\w/]*({_KNOWN})(:|//[^/]*@)      # s3:bucket, or https//user:password@host
+    | ^(//)?[^/]*:[^/]*@[^/]*[./:]        # user:password@host/path
+    | \?[\w-]+=                           # host/path?signature=...
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +51,11 @@ class Address:
 
 
 def is_url(text: str) -> bool:
-    return re.match(r"[A-Za-z0-9+.-]+://", text) is not None
+    """Whether the text was meant for a URL, even a malformed one.
+
+    Taken for a path, that would send a chain to the local disk, and messages would quote it.
+    """
+    return _LIKE_A_URL.search(text) is not None
 
 
 def directory_of(url: str) -> str | None:
@@ -73,11 +88,12 @@ def _on_web(scheme: str, rest: str) -> Address:
     place, _, query = rest.partition("#")[0].partition("?")
     authority, _, path = place.partition("/")
     login, _, host = authority.rpartition("@")
-    # A slash in a password would make the rest of it look like the path.
-    if not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?", host) or "@" in path:
+    # A / ? or # in a password would make its start look like the host, and the rest like the path.
+    is_cut = "@" in rest.removeprefix(authority)
+    if is_cut or not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?", host):
         raise ArgumentError(
             f"the URL must be {scheme}://[USER:PASSWORD@]HOST[:PORT]/PATH[?QUERY]; percent-encode "
-            "any / ? # or @ in the password, and any @ in the path"
+            "any / ? # or @ in the password, and any @ after the host"
         )
     return Address(scheme, host, path.rstrip("/"), query, login)
 
@@ -87,7 +103,8 @@ def parse(url: str) -> Address:
     scheme = scheme.lower()
     if scheme not in _BUCKET_SCHEMES + _WEB_SCHEMES:
         raise ArgumentError(
-            "a chain's URL must start with s3://, gs://, az://, https://, http:// or file://"
+            "a chain's URL must start with s3://, gs://, az://, https://, http:// or file://, with "
+            "nothing before that. Pass it as a string, since pathlib drops one of the slashes"
         )
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
         raise ArgumentError(f"the {scheme}:// URL has a control character, or is not UTF-8")
