@@ -46,6 +46,8 @@ def test_publish_and_pull(bucket):
     assert {each.path for each in writes if each.headers.get("if-none-match") != "*"} == {
         f"/bucket/{bucket.prefix}/.recent"
     }
+    for each in writes:
+        assert (each.headers.get("cache-control") == "no-cache") == each.path.endswith(".recent")
 
 
 def test_a_restarted_publisher_goes_on_with_patches(bucket):

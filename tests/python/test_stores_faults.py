@@ -92,11 +92,47 @@ def test_a_reply_that_never_comes_is_asked_for_again(bucket, monkeypatch):
     assert pulls(bucket.url, model(0)) and hits
 
 
+@pytest.mark.parametrize(("pattern", "count"), [("partNumber=2", LARGE), ("PUT .*anchor", 1 << 18)])
+def test_an_upload_that_stalls_is_sent_again(bucket, monkeypatch, pattern, count):
+    monkeypatch.setenv("PULSELOCO_STORE_TIMEOUT", "1.5")
+    hits = bucket.proxy.inject(pattern, bucket.proxy.hang)
+    publish(bucket.url, [0], count)
+    monkeypatch.delenv("PULSELOCO_STORE_TIMEOUT")
+    assert hits and pulls(bucket.url, model(0, count))
+
+
+@pytest.mark.parametrize("status", [501, 400, None], ids=["501", "400", "ignored"])
+def test_a_store_without_conditional_writes_is_refused_at_once(bucket, monkeypatch, status):
+    def answer(request):
+        if "if-none-match" not in request.headers:
+            return bucket.proxy.backend(request)
+        if status:
+            return refusal(status, "NotImplemented")(request)
+        bucket.client.put(request.path.rpartition("/")[2], request.body)
+        return Reply(200, headers={"etag": '"1"'})
+
+    writes = bucket.proxy.inject("PUT", answer, ALWAYS)
+    publisher = sync.Publisher(bucket.url)
+    with pytest.raises(pulseloco.FileError, match="If-None-Match.*AWS_CONDITIONAL_PUT=disabled$"):
+        publisher.publish(model(0))
+    assert len(writes) == (1 if status else 3) and sync.latest(bucket.url) is None
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
+    assert [publisher.publish(model(step)).step for step in (0, 1)] == [0, 1]
+    assert pulls(bucket.url, model(1))
+
+
+def test_a_refused_delete_is_an_error_with_its_cause(bucket):
+    publish(bucket.url, range(3), anchor_every=2)
+    bucket.proxy.inject("DELETE", refusal(403, "AccessDenied"), ALWAYS)
+    with pytest.raises(pulseloco.FileError, match="cannot remove .*HTTP 403 AccessDenied"):
+        sync.prune(bucket.url, 1)
+
+
 def test_a_cut_listing_is_an_error_and_not_a_shorter_chain(bucket):
     """obstore resumes a download that is cut, but not a listing."""
     publish(bucket.url, range(3))
     bucket.proxy.inject("list-type", cutting(bucket.proxy))
-    with pytest.raises(pulseloco.FileError, match="cannot list .* closed the connection early"):
+    with pytest.raises(pulseloco.FileError, match="cannot list .* connection failed.*Incomplete"):
         sync.latest(bucket.url)
     assert sync.latest(bucket.url) == 2
 
@@ -167,7 +203,9 @@ def test_a_dead_server_is_an_error_and_not_an_empty_chain(bucket, monkeypatch, f
     else:
         answer = bucket.proxy.hang if fault == "silent" else refusal(503, "SlowDown")
         bucket.proxy.inject("", answer, ALWAYS)
-    cause = {"refused": "Connection refused", "silent": "in time", "failing": "503 SlowDown"}[fault]
+    cause = {"refused": "Connection refused", "silent": "TimedOut", "failing": "503 SlowDown"}[
+        fault
+    ]
     weights = model(5)
     for call in (
         lambda: sync.latest(bucket.url),
@@ -366,20 +404,31 @@ def test_a_signal_handler_may_call_pulseloco_during_a_download(bucket, tmp_path)
     assert seen[0] is True and "cannot write weights that the interrupted call is using" in seen[1]
 
 
-def test_forked_children_use_the_store(bucket):
+def test_a_forked_child_uses_the_store_or_is_told_to_spawn(bucket):
     code = """
-import signal, warnings
+import pulseloco, signal, warnings
 warnings.simplefilter("ignore", DeprecationWarning)
-publish(url, [0])
-for step in (1, 2):
+
+def in_child(call):
     if child := os.fork():
         assert os.waitpid(child, 0)[1] == 0
-        break
+        return
     signal.alarm(60)
-    publish(url, [step])
-print(pulls(url, model(2)))
+    try:
+        print(call())
+    except pulseloco.PulseError as error:
+        print(str(error).rpartition("; ")[2])
+    sys.exit()
+
+in_child(lambda: publish(url, [0])[0].step)
+publisher = sync.Publisher(url)
+publisher.publish(model(1))
+in_child(lambda: sync.latest(url))
+in_child(lambda: publisher.publish(model(7)))
+print(publisher.publish(model(2)).step)
 """
-    assert finish(python(code, bucket.url)) == (0, "True\n" * 3, "")
+    told = "start the process with spawn\n"
+    assert finish(python(code, bucket.url)) == (0, f"0\n{told}{told}2\n", "")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 
 import loopback_http
 import pulseloco
@@ -32,6 +33,29 @@ def failure(kind, call, *arguments):
     return str(error)
 
 
+@pytest.fixture
+def every_cloud(no_cloud, monkeypatch, tmp_path):
+    """A server that has nothing, and stands in for each cloud's store and metadata service."""
+    with loopback_http.Server(lambda _: Reply(404)) as server:
+        account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+        account |= {"gcs_base_url": server.url, "disable_oauth": True}
+        settings = s3_server.Server(server.server_port).environment() | {
+            "HOME": str(tmp_path),
+            "AWS_METADATA_ENDPOINT": server.url,
+            "GOOGLE_BASE_URL": server.url,
+            "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account),
+            "GCE_METADATA_HOST": server.host,
+            "GCE_METADATA_IP": server.host,
+            "AZURE_STORAGE_ENDPOINT": f"{server.url}/account",
+            "AZURE_STORAGE_ACCOUNT_NAME": "account",
+            "AZURE_STORAGE_ACCOUNT_KEY": base64.b64encode(b"made up").decode(),
+            "AZURE_MSI_ENDPOINT": server.url,
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
 def test_obstore_is_imported_only_for_a_url(tmp_path):
     code = "publish(url, [0]); print('obstore' in sys.modules)"
     assert finish(python(code, tmp_path)) == (0, "False\n", "")
@@ -40,7 +64,7 @@ def test_obstore_is_imported_only_for_a_url(tmp_path):
 @pytest.mark.parametrize(
     "url",
     [
-        f"ftp://user:{HIDDEN}@127.0.0.1/run",
+        f"ftp://user:{HIDDEN}@SERVER/run",
         f"{HIDDEN}://run",
         f"s3://key:{HIDDEN}@bucket/run",
         f"S3://key:a/{HIDDEN}@bucket/run",
@@ -48,13 +72,43 @@ def test_obstore_is_imported_only_for_a_url(tmp_path):
         f"gs://bucket/../{HIDDEN}",
         f"s3:///{HIDDEN}",
         f"s3://bucket/{HIDDEN}\0",
-        f"http://user:a/{HIDDEN}@127.0.0.1/run",
-        f"http://localhost:1/{HIDDEN}@127.0.0.1/run",
+        f"http://user:a/{HIDDEN}@SERVER/run",
+        f"http://SERVER/{HIDDEN}@SERVER/run",
+        f"http://SERVER?{HIDDEN}@SERVER/run",
+        f"http://SERVER#{HIDDEN}@SERVER/run",
         f"file://user:{HIDDEN}@localhost/run",
+        *(f"{start}http://user:{HIDDEN}@SERVER/run" for start in ' \t\n"<\ufeff\xa0'),
+        *(
+            f"{start}user:{HIDDEN}@SERVER/run"
+            for start in ("", "//", "://", "http:", "http:/", "http//", "http ://", "http:\\\\")
+        ),
+        *(Path(f"{scheme}://bucket") / HIDDEN for scheme in ("s3", "gs", "az", "https", "hf")),
+        Path(f"file:///{HIDDEN}"),
+        f"SERVER/run?X-Amz-Signature={HIDDEN}",
+        Path("/folder") / f"S3://bucket/{HIDDEN}",
     ],
 )
-def test_a_bad_url_is_refused_and_not_quoted(no_cloud, url):
-    assert "URL" in failure(pulseloco.ArgumentError, sync.Publisher, url)
+def test_a_bad_url_is_refused_and_not_quoted(every_cloud, monkeypatch, tmp_path, url):
+    url = type(url)(str(url).replace("SERVER", every_cloud.host))
+    monkeypatch.chdir(tmp_path)
+    for call, *arguments in (
+        (sync.Publisher,),
+        (sync.Follower, model(0)),
+        (sync.pull, model(0)),
+        (sync.latest,),
+        (sync.prune, 1),
+        (sync.Patch.load,),
+        (sync.diff(None, model(0)).save,),
+    ):
+        assert "URL" in failure(pulseloco.ArgumentError, call, url, *arguments)
+    assert not os.listdir() and not every_cloud.requests
+
+
+@pytest.mark.parametrize("name", ["run:1", "12:30:00/run", "me@host/run", "./run:/a", "s3/run"])
+def test_an_odd_path_is_no_url(monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
+    publish(name, [0])
+    assert pulls(tmp_path / name, model(0))
 
 
 def test_the_command_quotes_no_misplaced_url(web, tmp_path):
@@ -64,6 +118,9 @@ def test_the_command_quotes_no_misplaced_url(web, tmp_path):
         ["pull", tmp_path, url],
         ["publish", tmp_path, tmp_path, f"--base={url}"],
         ["pull", f"--chain={url}"],
+        ["pull", f" {url}", tmp_path],
+        ["publish", Path(url), tmp_path],
+        ["publish", tmp_path, tmp_path, f"--base={Path(url)}"],
     ):
         text = command(*arguments, status=2)
         assert "URL" in text and HIDDEN not in text
@@ -71,8 +128,8 @@ def test_the_command_quotes_no_misplaced_url(web, tmp_path):
 
 def test_a_missing_bucket_or_a_refused_key_is_an_error(bucket, monkeypatch):
     publish(bucket.url, [0])
-    assert "no such bucket" in failure(pulseloco.FileError, sync.latest, "s3://absent/run")
-    assert "no such bucket" in command("inspect", "s3://absent/run", status=6)
+    assert "NoSuchBucket" in failure(pulseloco.FileError, sync.latest, "s3://absent/run")
+    assert "NoSuchBucket" in command("inspect", "s3://absent/run", status=6)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", HIDDEN)
     assert failure(pulseloco.FileError, sync.latest, bucket.url) == (
         f"cannot read {bucket.url}/.recent: HTTP 403 SignatureDoesNotMatch; check the credentials "
@@ -154,9 +211,33 @@ def test_a_profile_gives_keys_region_and_endpoint(bucket, monkeypatch, tmp_path)
 
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     clients = pulseloco._storage.clients.Clients(pulseloco._storage.urls.parse(bucket.url))
-    assert clients.usual().config["endpoint"] == bucket.proxy.url
+    assert clients.client().config["endpoint"] == bucket.proxy.url
     monkeypatch.setenv("AWS_PROFILE", "absent")
     assert "could not be found" in failure(pulseloco.ArgumentError, sync.Publisher, bucket.url)
+
+
+def test_keys_in_the_environment_leave_a_profile_its_region_and_endpoint(
+    bucket, monkeypatch, tmp_path
+):
+    pytest.importorskip("boto3")
+    (tmp_path / "config").write_text(
+        f"[default]\nregion = eu-west-3\nendpoint_url = {bucket.proxy.url}\n"
+        f"aws_access_key_id = other\naws_secret_access_key = {HIDDEN}\n"
+    )
+    monkeypatch.delenv("AWS_REGION")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    # Before any request, which would otherwise go to Amazon.
+    clients = pulseloco._storage.clients.Clients(pulseloco._storage.urls.parse(bucket.url))
+    assert clients.client().config["endpoint"] == bucket.proxy.url
+    publish(bucket.url, [0])
+    signature = bucket.proxy.requests[-1].headers["authorization"]
+    assert "/eu-west-3/s3/" in signature and s3_server.KEY_ID in signature
+
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.proxy.url)
+    assert "pip install boto3" in failure(pulseloco.ArgumentError, sync.latest, bucket.url)
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    assert sync.latest(bucket.url) == 0
 
 
 @pytest.fixture
@@ -230,7 +311,7 @@ def test_https_checks_the_certificate(no_cloud, tmp_path, monkeypatch):
         with monkeypatch.context() as hurried:
             hurried.setenv("PULSELOCO_STORE_TIMEOUT", "1.5")
             message = failure(pulseloco.FileError, sync.latest, f"{server.url}/chain")
-        assert "certificate is not trusted" in message
+        assert "InvalidCertificate" in message
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert pulls(f"{server.url}/chain", model(1))
 
@@ -285,26 +366,11 @@ class Mock:
 
 
 @pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_the_other_clouds_against_a_mock(no_cloud, monkeypatch, tmp_path, scheme):
+def test_the_other_clouds_against_a_mock(every_cloud, scheme):
     mock, url = Mock(scheme), f"{scheme}://box/run"
-    with loopback_http.Server(mock) as server:
-        account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
-        account |= {"gcs_base_url": server.url, "disable_oauth": True}
-        settings = {
-            "HOME": str(tmp_path),
-            "GOOGLE_BASE_URL": server.url,
-            "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account),
-            "GCE_METADATA_HOST": server.host,
-            "GCE_METADATA_IP": server.host,
-            "AZURE_STORAGE_ENDPOINT": f"{server.url}/account",
-            "AZURE_STORAGE_ACCOUNT_NAME": "account",
-            "AZURE_STORAGE_ACCOUNT_KEY": base64.b64encode(b"made up").decode(),
-            "AZURE_MSI_ENDPOINT": server.url,
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-        mock.objects[f"run/{entry(1, 'claim')}"] = b"anchor"
-        reports = publish(url, range(4), keep=2)
-        assert [each.anchors for each in reports] == [1, 1, 0, 0] and pulls(url, model(3))
+    every_cloud.backend = mock
+    mock.objects[f"run/{entry(1, 'claim')}"] = b"anchor"
+    reports = publish(url, range(4), keep=2)
+    assert [each.anchors for each in reports] == [1, 1, 0, 0] and pulls(url, model(3))
     files = [entry(1, "anchor"), *(entry(step, "patch") for step in (1, 2, 3))]
     assert sorted(mock.objects) == [f"run/{name}" for name in [".recent", *files]]

@@ -7,7 +7,6 @@ import math
 import os
 import re
 import sys
-import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from pulseloco._errors import ArgumentError
 from pulseloco._storage.urls import Address
 
-_SETTING = re.compile(r"AWS_|AZURE_|GOOGLE_|SERVICE_ACCOUNT|SSL_CERT_|PULSELOCO_STORE_|\w+_PROXY$")
+SETTING_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "SERVICE_ACCOUNT", "SSL_CERT_", "PULSELOCO_STORE_")
 _SECRET = re.compile(r"KEY|SECRET|TOKEN|PASSWORD|_PROXY$")
 _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -26,67 +25,24 @@ _PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 # These come before the files in ~/.aws.
 _AWS_SOURCES = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
 
-_inherited: list[object] = []  # what a forked child must neither use nor free
-_import_lock = threading.Lock()
-_module: Any = None
-_is_runtime_lost = False
-
-
-def _take_modules() -> dict[str, Any]:
-    names = [name for name in list(sys.modules) if name.partition(".")[0] == "obstore"]
-    return {name: sys.modules.pop(name) for name in names}
-
-
-def _import_second_copy() -> Any:
-    """Import obstore once more, from a copy of its library, which then starts its own threads.
-
-    In a forked child, a call into the first copy would wait for ever for the parent's threads.
-    """
-    originals = _take_modules()
-    try:
-        name = "obstore._obstore"
-        library = Path(originals[name].__file__)
-        # It stays open, since the loader knows a library by its path.
-        descriptor = os.memfd_create(library.name)
-        with open(descriptor, "wb", closefd=False) as copy:
-            copy.write(library.read_bytes())
-        loader = type(originals[name].__loader__)(name, f"/proc/self/fd/{descriptor}")
-        spec: Any = importlib.util.spec_from_loader(name, loader)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(sys.modules[name])
-        return importlib.import_module("obstore")
-    except (ImportError, OSError, KeyError) as error:
-        raise ArgumentError(
-            f"obstore cannot be used in this forked process; start it with spawn instead ({error})"
-        ) from None
-    finally:
-        _inherited.append(_take_modules())
-        sys.modules.update(originals)
-
-
-def _obstore() -> Any:
-    global _module
-    with _import_lock:
-        if _module is None and _is_runtime_lost:
-            _module = _import_second_copy()
-        elif _module is None:
-            if importlib.util.find_spec("obstore") is None:
-                raise ArgumentError("a chain's URL needs obstore; run: pip install obstore")
-            _module = importlib.import_module("obstore")
-        return _module
+# obstore's threads start once in a process. A forked child would wait for them for ever.
+_is_forked_with_obstore = False
 
 
 def _after_fork() -> None:
-    global _import_lock, _module, _is_runtime_lost
-    _import_lock, _module, _is_runtime_lost = threading.Lock(), None, "obstore" in sys.modules
+    global _is_forked_with_obstore
+    _is_forked_with_obstore = "obstore" in sys.modules
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 def _settings() -> dict[str, str]:
-    names = [name for name in os.environ if _SETTING.match(name.upper())]
-    return {name: os.environ.get(name, "") for name in names}
+    return {
+        name: os.environ.get(name, "")  # another thread may have removed it
+        for name in os.environ
+        if name.upper().startswith(SETTING_PREFIXES) or name.upper().endswith("_PROXY")
+    }
 
 
 def _is_true(setting: str | None) -> bool:
@@ -117,51 +73,39 @@ def _timeout(settings: dict[str, str]) -> timedelta:
 
 
 class Clients:
-    """One chain's clients, for as long as the process and its settings stay the same."""
+    """One chain's clients, for as long as the settings stay the same."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
         self._settings = _settings()
-        self._process = os.getpid()
         self._files: dict[str, int | None] = {}
-        self._usual: Any = None
-        self._for_uploads: Any = None
+        self._made: dict[tuple[bool, bool], Any] = {}
+        self.has_conditional_writes = (
+            address.scheme != "s3" or self._settings.get("AWS_CONDITIONAL_PUT") != "disabled"
+        )
+        self.has_seen_conflict = False  # which proves that the store honours a write's condition
         self.secrets = set(address.secrets())
         for name, value in self._settings.items():
             if _SECRET.search(name.upper()):
                 self.secrets.update(re.split(r"[&=@]", value), [value])
 
     def renewed(self) -> "Clients":
-        if self._process != os.getpid():
-            _inherited.append(self)
-        elif self._settings == _settings() and all(
+        if _is_forked_with_obstore:
+            raise ArgumentError(
+                "a URL cannot be used in a process that was forked after obstore was imported; "
+                "start the process with spawn"
+            )
+        if self._settings == _settings() and all(
             _modified(path) == time for path, time in self._files.items()
         ):
             return self
         return Clients(self._address)
 
-    def _uses_profile(self) -> bool:
-        settings = self._settings
-        if any(map(settings.get, _AWS_SOURCES)) or _is_true(settings.get("AWS_SKIP_SIGNATURE")):
-            return False
-        self._files = {path: _modified(path) for path in _aws_files()}
-        has_keys, has_config = map(os.path.exists, _aws_files())
-        if importlib.util.find_spec("boto3"):
-            return bool(settings.get("AWS_PROFILE")) or has_keys or has_config
-        if settings.get("AWS_PROFILE") or has_keys:
-            raise ArgumentError(
-                "AWS_PROFILE and ~/.aws/credentials need boto3; run: pip install boto3, or set "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-            )
-        return False
+    def _credentials(self, session: Any) -> Any:
+        from obstore.auth.boto3 import Boto3CredentialProvider
 
-    def _profile(self) -> dict[str, Any]:
-        """Return the credentials, the region and the endpoint that boto3 would use."""
-        session = importlib.import_module("botocore.session").Session()
         # boto3 renews temporary keys ten minutes before they expire, at the latest.
-        provider = importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider(
-            session, ttl=timedelta(minutes=9)
-        )
+        provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=9))
         secrets = self.secrets
 
         def provide() -> Any:
@@ -169,11 +113,40 @@ class Clients:
             secrets.update(value for value in found.values() if isinstance(value, str))
             return found
 
-        found: dict[str, Any] = {"credential_provider": provide}
-        if region := self._settings.get("AWS_REGION") or session.get_config_variable("region"):
+        return provide
+
+    def _profile(self) -> dict[str, Any]:
+        """Return the keys, region and endpoint that the environment lacks, as boto3 finds them."""
+        get = self._settings.get
+        given = {
+            "aws_access_key_id": any(map(get, _AWS_SOURCES)) or _is_true(get("AWS_SKIP_SIGNATURE")),
+            "region": get("AWS_REGION") or get("AWS_DEFAULT_REGION"),
+            "endpoint_url": any(map(get, _ENDPOINTS["s3"])),
+        }
+        lacking = [name for name, value in given.items() if not value]
+        self._files = {path: _modified(path) for path in _aws_files()}
+        files = [Path(path) for path in self._files if os.access(path, os.R_OK)]
+        if not lacking or not (files or get("AWS_PROFILE")):
+            return {}
+        if not importlib.util.find_spec("boto3"):
+            text = "".join(file.read_text(errors="replace") for file in files).lower()
+            if get("AWS_PROFILE") or any(name in text for name in lacking):
+                raise ArgumentError(
+                    "AWS_PROFILE and the files in ~/.aws need boto3; run: pip install boto3"
+                )
+            return {}
+        session = importlib.import_module("botocore.session").Session()
+        found: dict[str, Any] = {}
+        if "aws_access_key_id" in lacking:
+            found["credential_provider"] = self._credentials(session)
+        if region := get("AWS_REGION") or session.get_config_variable("region"):
             found["region"] = region
-        if {"endpoint_url", "services"} & session.get_scoped_config().keys():
-            found["endpoint"] = session.create_client("s3").meta.endpoint_url
+        if "endpoint_url" in lacking and {"endpoint_url", "services"} & {
+            *session.get_scoped_config()
+        }:
+            # This client sends nothing. With keys of its own, it does not look for any.
+            unused = {"aws_access_key_id": "-", "aws_secret_access_key": "-"}
+            found["endpoint"] = session.create_client("s3", region, **unused).meta.endpoint_url
         return found
 
     def _config(self) -> dict[str, Any]:
@@ -181,7 +154,7 @@ class Clients:
         if self._address.scheme != "s3":
             return {}
         # Not every store that speaks S3 can delete in bulk.
-        return {"disable_bulk_delete": True} | (self._profile() if self._uses_profile() else {})
+        return {"disable_bulk_delete": True} | self._profile()
 
     def _bucket_options(self, config: dict[str, Any]) -> dict[str, Any]:
         scheme, settings = self._address.scheme, self._settings
@@ -197,20 +170,17 @@ class Clients:
             options["root_certificate"] = Path(bundle).read_bytes()
         return options
 
-    def _make(self, **options: Any) -> Any:
-        address, stores, timeout = self._address, _obstore().store, _timeout(self._settings)
-        retries = {
-            "max_retries": 1000,
-            "retry_timeout": timeout * 0.75,
-            "backoff": {"init_backoff": timeout / 600, "max_backoff": timeout / 12, "base": 2},
-        }
+    def _make(self, options: Any, retries: Any) -> Any:
+        from obstore import store as stores
+
+        address = self._address
         if address.is_web:
             options["allow_http"] = address.scheme == "http"
             if address.login:
                 options["default_headers"] = {"authorization": f"Basic {address.basic_token}"}
             url = address.public + (f"?{address.query}" if address.query else "")
             return stores.HTTPStore(url, client_options=options, retry_config=retries)
-        kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}
+        kind: Any = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}
         config = self._config()
         return kind[address.scheme](
             address.host,
@@ -220,15 +190,24 @@ class Clients:
             **config,
         )
 
-    def usual(self) -> Any:
-        """It gives up on a silent server, and lets a slow download take its time."""
-        if self._usual is None:
+    def client(self, *, is_upload: bool = False, retries: bool = True) -> Any:
+        """An upload is a request that takes long to send."""
+        if (is_upload, retries) not in self._made:
             timeout = _timeout(self._settings)
-            self._usual = self._make(read_timeout=timeout / 3, timeout=timeout * 60)
-        return self._usual
-
-    def for_uploads(self) -> Any:
-        """A server is silent while a request is sent, so only the whole time can be limited."""
-        if self._for_uploads is None:
-            self._for_uploads = self._make(timeout=_timeout(self._settings) * 5)
-        return self._for_uploads
+            if is_upload:
+                # A server is silent while a request is sent, so only the whole time can be limited.
+                options = {"timeout": timeout * 5}
+                # The time for retries counts from the first attempt, so it must outlast two stalls.
+                # Their number is what limits the wait for a dead server.
+                most, first_pause, patience = 15, timeout / 30, timeout * 12
+            else:
+                # This gives up on a silent server, and lets a slow download take its time.
+                options = {"read_timeout": timeout / 3, "timeout": timeout * 60}
+                most, first_pause, patience = 1000, timeout / 600, timeout * 0.75
+            policy = {
+                "max_retries": most if retries else 0,
+                "retry_timeout": patience,
+                "backoff": {"init_backoff": first_pause, "max_backoff": timeout / 12, "base": 2},
+            }
+            self._made[is_upload, retries] = self._make(options, policy)
+        return self._made[is_upload, retries]

@@ -4,76 +4,45 @@ obstore's own text quotes the whole URL and the server's reply, which may echo a
 only obstore has seen. So nothing is taken from a reply but its status and its error code.
 """
 
-import http
-import re
+import http.client
 import urllib.parse
 from collections.abc import Iterable
 
-_ADVICE = {
-    301: "check the region",
-    401: "check the credentials",
-    403: "check the credentials and their permissions",
-}
-_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
-_NETWORK_CAUSES = (
-    (r"InvalidCertificate\(\s*(\w+)", r"the server's certificate is not trusted (\1)"),
-    (r"dns error", "the host's name cannot be resolved"),
-    (r'Os \{[^}]*message: "([^"]*)"', r"\1"),
-    (r"TimedOut|kind: Timeout", "the server did not answer in time"),
-    (r"Incomplete(Message|Body)|UnexpectedEof", "the server closed the connection early"),
-    (r"BareRedirect", "the bucket is in another region; set AWS_REGION"),
-)
+from pulseloco._errors import PulseError
+
 _SHORTEST_SECRET = 4  # to hide a shorter value, such as the 1 of v=1, would only garble the message
 
 
 def http_status(error: BaseException) -> int | None:
-    found = re.search(r"status code: (\d{3})", str(error))
-    return int(found[1]) if found else None
-
-
-def _error_code(error: BaseException) -> str:
-    found = re.search(r"<Code>([A-Za-z]{1,48})</Code>", str(error))
-    return found[1] if found else ""
-
-
-def is_missing_object(error: BaseException) -> bool:
-    return (
-        isinstance(error, FileNotFoundError)
-        and http_status(error) == 404
-        and _error_code(error) not in _NO_BUCKET
-    )
-
-
-def ignored_range(error: BaseException) -> bool:
-    return re.search(r"RangeNotSupported|NotPartial", str(error)) is not None
-
-
-def _refusal(status: int, code: str) -> str:
-    phrase = next((each.phrase for each in http.HTTPStatus if each == status), "")
-    advice = "there is no such bucket" if code in _NO_BUCKET else _ADVICE.get(status)
-    return f"HTTP {status} {code or phrase}".rstrip() + (f"; {advice}" if advice else "")
+    """The status of the reply that caused the error. obstore gives it only in its message."""
+    digits = str(error).partition("status code: ")[2][:3]
+    return int(digits) if digits.isdecimal() else None
 
 
 def _cause(error: BaseException) -> str:
     text = str(error)
     if status := http_status(error):
-        return _refusal(status, _error_code(error))
-    if ignored_range(error):
-        return "the server does not support range requests, which pulseloco needs"
-    for pattern, template in _NETWORK_CAUSES:
-        if found := re.search(pattern, text):
-            return found.expand(template)
-    line = text.partition("\n")[0]
-    line = re.sub(r"^Generic \w+ error: |Error performing [A-Z]+ .*? - ", "", line)
-    return re.sub(r"""\w+://\S+|["`].*["`]|\{.*\}""", "...", line) or type(error).__name__
+        code = text.partition("<Code>")[2].partition("</Code>")[0]
+        reason = code[:48] if code.isalpha() else http.client.responses.get(status, "")
+        advice = "; check the credentials and their permissions" if status in (401, 403) else ""
+        return f"HTTP {status} {reason}{advice}"
+    line = text.partition("\n")[0].rpartition(" - ")[2]
+    if "HTTP error: " in line.removeprefix("Generic HTTP"):
+        # The connection failed. Only the innermost of the errors that obstore lists says why.
+        words = (word.strip('(){}[],"') for word in text.rpartition("source: ")[2].split())
+        return "the connection failed: " + " ".join(word for word in words if "::" not in word)
+    for opening in ('"', "`", "'", "{", "://"):  # what follows may come from a reply or a setting
+        line, found, _ = line.partition(opening)
+        line += "..." if found else ""
+    return line or type(error).__name__
 
 
 def describe(error: BaseException, secrets: Iterable[str]) -> str:
+    if isinstance(error, PulseError):
+        return str(error)
     cause = _cause(error)
-    if "TokenRequest" in str(error) or re.search(r"/latest/api/token|/oauth2/", str(error)):
+    if "token request" in str(error) or "/latest/api/token" in str(error):
         cause = f"cannot get credentials: {cause}"
-    if retries := re.search(r"after (\d+) retries", str(error)):
-        cause += f" (tried {int(retries[1]) + 1} times)"
     spellings = {
         spelling
         for each in secrets

@@ -1,8 +1,9 @@
 """Serves chains' URLs to the C library, through obstore, which also signs and retries requests."""
 
+import contextlib
 import ctypes
 import os
-import sys
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +17,6 @@ from pulseloco._errors import (
     ConflictError,
     FileError,
     NotFoundError,
-    PulseError,
 )
 from pulseloco._storage import errors, urls
 from pulseloco._storage.clients import Clients
@@ -26,7 +26,11 @@ PARTS_IN_FLIGHT = 4
 MOST_PARTS = 10_000
 _SMALL_UPLOAD = 1 << 18
 _POLL_SECONDS = 0.05
-_STATUS = {kind: status for status, kind in BY_STATUS.items()}
+_CONDITIONAL_WRITES = (
+    "conditional writes (If-None-Match); if the chain has only one publisher, set "
+    "AWS_CONDITIONAL_PUT=disabled"
+)
+_STATUS: dict[type, int] = {kind: status for status, kind in BY_STATUS.items()}
 
 Result = TypeVar("Result")
 
@@ -72,10 +76,13 @@ def _run_signal_handlers() -> bool:
 class _Request:
     """One callback's work."""
 
-    def __init__(self, chain: _Chain, *, is_c_thread: bool) -> None:
+    def __init__(self, chain: _Chain) -> None:
         self.chain = chain
         self.clients = chain.clients = chain.clients.renewed()
-        self._is_c_thread = is_c_thread
+        # The C library's own threads block signals.
+        self._is_c_thread = not _on_main_thread() and signal.SIGINT in signal.pthread_sigmask(
+            signal.SIG_BLOCK, ()
+        )
         self._interruptions = chain.interruptions
         self.is_abandoned = False
 
@@ -127,7 +134,7 @@ def _name_in(url: bytes) -> str:
 
 
 def _names(request: _Request, after: str) -> list[str]:
-    client = request.clients.usual()
+    client = request.clients.client()
     if not after:
         return [found["path"] for found in client.list_with_delimiter()["objects"]]
     # A listing that starts at a name also has all that is in subfolders. A chain's files start with
@@ -149,19 +156,22 @@ def _list(request: _Request, _folder: bytes, after: bytes, listed: Any, listing:
 
 def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
     """Return a range's bytes, and the object's size."""
+    from obstore.exceptions import NotSupportedError
+
     if size == 0:
         return b"", client.head(name)["size"]
     try:
         reply = client.get(name, options={"range": (offset, offset + size)})
     except Exception as error:
         # A server may refuse a range that is past the end, and ignore one that covers everything.
-        if errors.http_status(error) != 416 and not errors.ignored_range(error):
+        is_ignored = isinstance(error, NotSupportedError) or "non-partial" in str(error)
+        if not is_ignored and errors.http_status(error) != 416:
             raise
         whole = client.head(name)["size"]
         if whole <= offset:
             return b"", whole
         if offset > 0 or whole > size:
-            raise
+            raise FileError("the server does not support range requests") from None
         reply = client.get(name)
     whole = reply.meta["size"]
     return reply.bytes(), whole
@@ -170,12 +180,10 @@ def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
 def _read(request: _Request, url: bytes, offset: int, size: int, buffer: int, whole: Any) -> None:
     try:
         data, whole[0] = request.wait_for(
-            lambda: _fetch(request.clients.usual(), _name_in(url), offset, size)
+            lambda: _fetch(request.clients.client(), _name_in(url), offset, size)
         )
-    except FileNotFoundError as error:
-        if errors.is_missing_object(error):
-            raise NotFoundError("there is no such object") from None
-        raise
+    except FileNotFoundError:  # or no such bucket, which a listing then reports
+        raise NotFoundError("there is no such object") from None
     if len(data) != min(size, max(whole[0] - offset, 0)):
         raise FileError("the server sent another number of bytes than it was asked for")
     if len(data):
@@ -184,6 +192,41 @@ def _read(request: _Request, url: bytes, offset: int, size: int, buffer: int, wh
 
 def part_size(size: int) -> int:
     return max(PART_BYTES, -(-size // MOST_PARTS))
+
+
+def _is_created(clients: Clients, name: str, data: bytes, *, retries: bool = False) -> bool:
+    """Write an object unless it exists.
+
+    The first attempt is made alone. obstore would retry a store that has no conditional writes for
+    a minute, and would not retry after a timeout.
+    """
+    from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionError
+
+    client = clients.client(is_upload=len(data) > _SMALL_UPLOAD, retries=retries)
+    try:
+        client.put(name, data, mode="create")
+    except (AlreadyExistsError, PreconditionError):
+        # That includes S3's 409 for writes that race, after which the object may not be there. The
+        # caller looks, and tries again.
+        clients.has_seen_conflict = True
+        return False
+    except GenericError as error:
+        if errors.http_status(error) in (400, 501) and not clients.has_seen_conflict:
+            cause = errors.describe(error, clients.secrets)
+            raise FileError(f"{cause}; the store may lack {_CONDITIONAL_WRITES}") from None
+        if retries:
+            raise
+        return _is_created(clients, name, data, retries=True)
+    return True
+
+
+def _create(clients: Clients, name: str, data: bytes) -> None:
+    if not _is_created(clients, name, data):
+        raise ConflictError("the object exists")
+    # A store that ignores the condition would let one publisher overwrite another's step. So the
+    # first write, which is a claim, is repeated: twice, since a rival may remove it in between.
+    if not clients.has_seen_conflict and all(_is_created(clients, name, data) for _ in range(2)):
+        raise FileError(f"the store ignores {_CONDITIONAL_WRITES}")
 
 
 def _upload(request: _Request, name: str, descriptor: int, size: int, if_absent: bool) -> None:
@@ -199,11 +242,14 @@ def _upload(request: _Request, name: str, descriptor: int, size: int, if_absent:
         for offset in range(0, size, part):
             yield read(offset, min(part, size - offset))
 
-    client = request.clients.usual() if size <= _SMALL_UPLOAD else request.clients.for_uploads()
-    part = part_size(size)
-    if if_absent or size <= part:
-        mode = "create" if if_absent else "overwrite"
-        client.put(name, read(0, size), mode=mode, use_multipart=False)
+    if if_absent and request.clients.has_conditional_writes:
+        _create(request.clients, name, read(0, size))
+        return
+    client, part = request.clients.client(is_upload=size > _SMALL_UPLOAD), part_size(size)
+    if size <= part:
+        # .recent is the only file that changes, and Google's caches would keep it for an hour.
+        attributes = {"Cache-Control": "no-cache"} if name == ".recent" else {}
+        client.put(name, read(0, size), attributes=attributes, use_multipart=False)
     else:
         client.put(name, parts(), chunk_size=part, max_concurrency=PARTS_IN_FLIGHT)
 
@@ -214,22 +260,12 @@ def _put(request: _Request, url: bytes, descriptor: int, size: int, if_absent: i
 
     duplicate = os.dup(descriptor)  # an upload that is left behind may outlast the original
     weakref.finalize(upload, os.close, duplicate).atexit = False
-    try:
-        request.wait_for(upload)
-    except Exception as error:
-        # That includes S3's 409 for writes that race, after which the object may not be there. The
-        # caller looks, and tries again.
-        if if_absent and type(error).__name__ in ("AlreadyExistsError", "PreconditionError"):
-            raise ConflictError("the object exists") from None
-        raise
+    request.wait_for(upload)
 
 
 def _remove(request: _Request, url: bytes) -> None:
-    try:
-        request.wait_for(lambda: request.clients.usual().delete(_name_in(url)))
-    except FileNotFoundError as error:
-        if not errors.is_missing_object(error):
-            raise
+    with contextlib.suppress(FileNotFoundError):
+        request.wait_for(lambda: request.clients.client().delete(_name_in(url)))
 
 
 def _callback(call: Callable[..., None]) -> Callable[..., int]:
@@ -238,13 +274,12 @@ def _callback(call: Callable[..., None]) -> Callable[..., int]:
     def guarded(context: int, *arguments: Any) -> int:
         chain = _by_context[context]
         try:
-            call(_Request(chain, is_c_thread=sys._getframe().f_back is None), *arguments)
-        except PulseError as error:
-            status, text = _STATUS[type(error)], str(error)
+            call(_Request(chain), *arguments)
         except KeyboardInterrupt:
             status, text = _STATUS[AbortedError], "interrupted"
         except BaseException as error:
-            status, text = _STATUS[FileError], errors.describe(error, chain.clients.secrets)
+            status = _STATUS.get(type(error), _STATUS[FileError])
+            text = errors.describe(error, chain.clients.secrets)
         else:
             return 0
         message = ctypes.create_string_buffer(text.encode(errors="replace"))
@@ -284,9 +319,7 @@ def _chain_at(address: urls.Address) -> _Chain:
 def _check_settings(chain: _Chain) -> None:
     clients = chain.clients = chain.clients.renewed()
     try:
-        clients.usual()
-    except PulseError as error:
-        cause = str(error)
+        clients.client()
     except Exception as error:
         cause = errors.describe(error, clients.secrets)
     else:
@@ -315,5 +348,5 @@ def register(
         context=id(chain),
         **{name: ctypes.cast(each, ctypes.c_void_p) for name, each in callbacks.items()},
     )
-    library.pulse_store_register(os.fsencode(chain.name), ctypes.byref(calls))
+    library.pulse_store_register(chain.name.encode(), ctypes.byref(calls))
     return chain.name
