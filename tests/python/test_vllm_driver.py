@@ -3,6 +3,7 @@
 import concurrent.futures
 import enum
 import queue
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +16,6 @@ import pytest
 import torch
 from pulseloco import ArgumentError, FileError, StateError, sync
 from pulseloco.vllm import _driver
-from pulseloco.vllm._log import describe
 from pulseloco.vllm._receiver import Receiver
 from vllm_server import eventually
 
@@ -93,6 +93,7 @@ def publish(tmp_path):
 @pytest.fixture
 def core(tmp_path, publish, monkeypatch):
     monkeypatch.setattr(_driver, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(_driver, "_RECHECK_SECONDS", 0.05)
     monkeypatch.setattr(_driver, "_WORKER_POLL_SECONDS", 0.01)
     publish(1)
     core = Core()
@@ -112,11 +113,19 @@ def core(tmp_path, publish, monkeypatch):
 def test_no_rank_writes_until_every_rank_is_prepared(core, publish, caplog):
     with mock.patch.object(core.workers[1].receiver, "poll", side_effect=FileError("no disk")):
         publish(2)
-        eventually(lambda: "cannot take step 2: FileError: no disk" in caplog.text)
+        eventually(lambda: "cannot take step 2: no disk" in caplog.text)
         time.sleep(0.3)
         assert core.values() == (1, 1) and not core.paused
         assert caplog.text.count("The server stays at step 1") == 1
     eventually(lambda: core.version == "2" and not core.paused)
+
+
+def test_a_chain_that_is_made_anew_is_followed_under_the_same_step(core, tmp_path):
+    shutil.rmtree(tmp_path)
+    sync.Publisher(tmp_path, bfloat16=False).publish({"w": torch.full((2, 8), 7.0)}, 1)
+    eventually(lambda: core.values() == (7, 7) and not core.paused)
+    assert core.call(lambda: core.version).result(10) == "1"
+    core.call(lambda: core.seen.clear() or core.pause_generation("keep", True)).result(10)
 
 
 def test_the_engine_serves_while_a_step_is_prepared(core, publish):
@@ -205,11 +214,6 @@ def test_an_engine_that_cannot_follow_by_itself_is_refused(backend, sleeps, engi
     )
     with pytest.raises(ArgumentError, match=message):
         _driver._check(config)
-
-
-def test_an_error_loses_the_credentials_in_its_urls():
-    error = OSError("no s3://key:a/b@c@127.0.0.1/run or http://127.0.0.1/run?signature=x here")
-    assert describe(error) == "OSError: no s3://127.0.0.1/run or http://127.0.0.1/run here"
 
 
 def test_loading_the_entry_point_imports_neither_torch_nor_vllm():

@@ -4,22 +4,31 @@ vLLM imports this file in every one of its processes, so it imports neither PyTo
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import sys
 from typing import Any
 
+from pulseloco._errors import ArgumentError
+from pulseloco._storage import SETTING_PREFIXES, is_url
+
 __all__: list[str] = []
 
 _BACKEND = "pulseloco"
 _VARIABLE = "PULSELOCO_CHAIN"
+_COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
 def _register() -> None:
-    """The `vllm.general_plugins` entry point."""
-    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    """The `vllm.general_plugins` entry point.
 
-    WeightTransferEngineFactory.register_engine(_BACKEND, f"{__name__}._engine", "ChainEngine")
+    Every release of vLLM calls it, so it must not fail unless a chain is asked for.
+    """
+    with contextlib.suppress(ImportError):  # vLLM has weight transfer from 0.16
+        from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+        WeightTransferEngineFactory.register_engine(_BACKEND, f"{__name__}._engine", "ChainEngine")
     if arguments := sys.modules.get("vllm.engine.arg_utils"):
         _add_flag(arguments.EngineArgs)
     if _VARIABLE in os.environ:
@@ -53,20 +62,36 @@ class _Follow(argparse.Action):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        from vllm.config import WeightTransferConfig
-
         chosen = getattr(namespace, "weight_transfer_config", None)
         if chosen is not None and chosen.backend != _BACKEND:
             raise argparse.ArgumentError(self, f"cannot be used with the backend {chosen.backend}")
         if not values:
             raise argparse.ArgumentError(self, "is empty")
-        namespace.weight_transfer_config = WeightTransferConfig(backend=_BACKEND)
         os.environ[_VARIABLE] = values
         _activate()  # a forked process does not load plug-ins again
+        from vllm.config import WeightTransferConfig
+
+        namespace.weight_transfer_config = WeightTransferConfig(backend=_BACKEND)
+
+
+def _activate() -> None:
+    try:
+        _install()
+    except ImportError as error:
+        raise ArgumentError(f"pulseloco's plug-in needs vLLM 0.36 ({error})") from error
+    # An engine that is a Ray actor gets only the variables that vLLM is told to copy, and may run
+    # in another folder. An empty chain is named later, and may be a URL.
+    chain, prefixes = os.environ[_VARIABLE], [_VARIABLE]
+    if chain and not is_url(chain):
+        os.environ[_VARIABLE] = os.path.abspath(os.path.expanduser(chain))
+    else:
+        prefixes += SETTING_PREFIXES
+    copied = {*os.environ.get(_COPIED_TO_RAY, "").split(","), *prefixes} - {""}
+    os.environ[_COPIED_TO_RAY] = ",".join(sorted(copied))
 
 
 @functools.cache
-def _activate() -> None:
+def _install() -> None:
     from pulseloco.vllm import _driver, _layers
 
     _driver.install()

@@ -4,28 +4,50 @@ Only there can all workers be told to write between the same two forward passes,
 cache be emptied in that same gap. vLLM has no hook for this, so `install` wraps the core's loop.
 """
 
+import ctypes
 import functools
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pulseloco import sync
+from pulseloco import _chains, _native, sync
 from pulseloco._errors import ArgumentError, PulseError
 from pulseloco.vllm import _BACKEND, _VARIABLE
-from pulseloco.vllm._log import describe, logger
+from pulseloco.vllm._receiver import describe
 
 T = TypeVar("T")
+
+# A child of vLLM's logger, so that it has vLLM's handlers and format.
+_logger = logging.getLogger("vllm.pulseloco")
 
 _POLL_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
 _REMINDER_SECONDS = 600.0
+# A chain that is made anew may have other weights under the number that is being served.
+_RECHECK_SECONDS = 10.0
 # Asking the workers makes the engine wait for the batches that it has queued.
 _WORKER_POLL_SECONDS = 0.1
 
 _CALL = object()  # the type of the driver's own entries in the core's input queue
+
+
+class _Step(NamedTuple):
+    number: int
+    digest: int
+
+
+def _read_step(chain: str, number: int) -> _Step:
+    patch, info = ctypes.c_void_p(), _native.PatchInfo(size=ctypes.sizeof(_native.PatchInfo))
+    _native.core.pulse_python_open_step(_chains.locate(chain), number, ctypes.byref(patch))
+    try:
+        _native.core.pulse_patch_get_info(patch, ctypes.byref(info))
+    finally:
+        _native.core.pulse_patch_destroy(patch)
+    return _Step(number, info.digest)
 
 
 def _poll(worker: Any, chain: str, step: int) -> bool | str:
@@ -52,7 +74,9 @@ class Driver:
     def __init__(self, core: Any, chain: str) -> None:
         self._core = core
         self._chain = chain
-        self._served: int | None = None
+        self._served: _Step | None = None
+        self._wanted: _Step | None = None
+        self._recheck_at = 0.0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="pulseloco-driver", daemon=True)
         self._handle = core._handle_client_request
@@ -103,26 +127,35 @@ class Driver:
             step = sync.latest(self._chain)
             if step is None:
                 self._complain("the chain has no steps")
-            elif (step != self._served or self._torn) and (
-                step != self._failed_step or time.monotonic() >= self._retry_at
-            ):
-                self._update(step)
+            elif step != self._failed_step or time.monotonic() >= self._retry_at:
+                wanted = self._identify(step)
+                if wanted != self._served or self._torn:
+                    self._update(wanted)
         except Exception as error:
             waited = self._retry_seconds if step == self._failed_step else 0.0
             self._retry_seconds = min(max(2 * waited, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
             self._failed_step, self._retry_at = step, time.monotonic() + self._retry_seconds
             action = "read the chain" if step is None else f"take step {step}"
-            self._complain(f"cannot {action}: {describe(error).removeprefix('PulseError: ')}")
+            self._complain(f"cannot {action}: {describe(error)}")
+
+    def _identify(self, step: int) -> _Step:
+        """A step keeps its digest until it is served, since the workers may have prepared it."""
+        is_due = self._wanted == self._served and time.monotonic() >= self._recheck_at
+        if self._wanted is None or self._wanted.number != step or is_due:
+            self._wanted = _read_step(self._chain, step)
+            self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+        return self._wanted
 
     def _complain(self, reason: str) -> None:
-        served = "the weights that it loaded" if self._served is None else f"step {self._served}"
+        served = f"step {self._served.number}" if self._served else "the weights that it loaded"
         state = "is paused until a write succeeds" if self._torn else f"stays at {served}"
         text, now = f"pulseloco: {reason}. The server {state}.", time.monotonic()
         if text != self._complaint[0] or now >= self._complaint[1]:
-            logger.warning("%s", text)
+            _logger.warning("%s", text)
             self._complaint = text, now + _REMINDER_SECONDS
 
-    def _update(self, step: int) -> None:
+    def _update(self, wanted: _Step) -> None:
+        step = wanted.number
         while not self._in_core(lambda: self._hold_if_prepared(step)):
             if self._stopped.wait(_WORKER_POLL_SECONDS) or not self._core.is_running():
                 return
@@ -133,11 +166,11 @@ class Driver:
             # Running requests keep their tokens, and compute their keys and values again.
             if paused := self._in_core(lambda: self._core.pause_generation("keep", True)):
                 paused.result()
-            self._in_core(lambda: self._write(step))
+            self._in_core(lambda: self._write(wanted))
         finally:
             self._in_core(self._release)
         self._failed_step, self._complaint = None, ("", 0.0)
-        logger.info(
+        _logger.info(
             "pulseloco: serving step %d, after a pause of %.3f s", step, time.monotonic() - began
         )
 
@@ -154,10 +187,10 @@ class Driver:
         self._held = []
         return True
 
-    def _write(self, step: int) -> None:
+    def _write(self, step: _Step) -> None:
         self._torn = True
-        self._ask_workers(_commit, step)
-        self._core.set_weight_version(str(step))
+        self._ask_workers(_commit, step.number)
+        self._core.set_weight_version(str(step.number))
         self._served, self._torn = step, False
 
     def _release(self) -> None:
@@ -191,7 +224,7 @@ def _check(config: Any) -> None:
 def install() -> None:
     """Give a driver to each engine core that starts while the environment names a chain."""
     from vllm.utils.watch_dog import get_watch_dog
-    from vllm.v1.engine.core import EngineCoreProc
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
     run_busy_loop = EngineCoreProc.run_busy_loop
 
@@ -208,13 +241,19 @@ def install() -> None:
             driver.stop()
 
     # An error must come before the core reports that it is ready, or the server would still start.
-    initialize_kv_caches = EngineCoreProc._initialize_kv_caches
+    initialize_kv_caches = EngineCore._initialize_kv_caches
 
     @functools.wraps(initialize_kv_caches)
     def check_first(core: Any, config: Any) -> Any:
-        if os.environ.get(_VARIABLE):
+        if chain := os.environ.get(_VARIABLE):
+            if not isinstance(core, EngineCoreProc):
+                raise ArgumentError(
+                    "an engine in the caller's own process cannot follow a chain by itself; "
+                    f"set {_VARIABLE} to nothing, and drive it with vLLM's weight-update calls"
+                )
             _check(config)
+            _chains.locate(chain)  # no later attempt could mend a malformed URL or setting
         return initialize_kv_caches(core, config)
 
     EngineCoreProc.run_busy_loop = run_following
-    EngineCoreProc._initialize_kv_caches = check_first
+    EngineCore._initialize_kv_caches = check_first

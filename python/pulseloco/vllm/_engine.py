@@ -13,9 +13,8 @@ from vllm.distributed.weight_transfer import base
 from pulseloco import sync
 from pulseloco._dtypes import Published
 from pulseloco._errors import ArgumentError, NotFoundError, PulseError, StateError
-from pulseloco.vllm import _VARIABLE, _layers, _recorder
-from pulseloco.vllm._log import describe
-from pulseloco.vllm._receiver import Receiver
+from pulseloco.vllm import _VARIABLE, _install, _layers, _recorder
+from pulseloco.vllm._receiver import Receiver, describe
 
 T = TypeVar("T")
 
@@ -74,6 +73,8 @@ class ChainEngine(base.WeightTransferEngine):  # type: ignore[misc]
         super().__init__(config, vllm_config, device, model)
         _layers.check(model, vllm_config)
         self._chain = os.environ.get(_VARIABLE)
+        if self._chain and not _install.cache_info().currsize:  # nothing would follow it
+            raise ArgumentError(f"{_VARIABLE} must be set before vLLM is imported")
         self.receiver = Receiver(model, self._record)
 
     def _record(self, published: Mapping[str, Published]) -> dict[str, list[sync.Slice]]:

@@ -68,6 +68,14 @@ def check(model: Any, config: Any) -> None:
             refused.setdefault(reason, []).append(name)
     for reason, names in refused.items():
         raise ArgumentError(f"pulseloco cannot update the weights of {some(names)}: {reason}")
+    # vLLM takes a connector that cannot empty its cache for one that has. And a cache that engines
+    # share is filled again by those that have not yet taken the step.
+    for transfer, kind in ((config.kv_transfer_config, "kv"), (config.ec_transfer_config, "ec")):
+        if connector := getattr(transfer, f"{kind}_connector", None):
+            raise ArgumentError(
+                f"pulseloco cannot be used with the {kind.upper()} connector {connector}, which "
+                "could serve what was cached from older weights"
+            )
     if config.parallel_config.enable_eplb:
         raise ArgumentError("pulseloco cannot update experts that --enable-eplb moves")
     if not hasattr(model, "_ckpt_param_names"):

@@ -8,9 +8,14 @@ from typing import Any
 
 from pulseloco import _chains, sync
 from pulseloco._dtypes import Published
-from pulseloco._errors import StateError
+from pulseloco._errors import PulseError, StateError
 
 Recorder = Callable[[Mapping[str, Published]], Mapping[str, list[sync.Slice]]]
+
+
+def describe(error: Exception) -> str:
+    """An error as text, to log or to send to another process. No message quotes a URL's secrets."""
+    return str(error) if isinstance(error, PulseError) else f"{type(error).__name__}: {error}"
 
 
 def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
