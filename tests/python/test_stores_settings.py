@@ -173,6 +173,7 @@ def test_a_secret_that_the_server_echoes_is_not_shown(bucket, monkeypatch, place
     ("name", "value", "cause"),
     [
         ("PULSELOCO_STORE_TIMEOUT", "soon", "PULSELOCO_STORE_TIMEOUT must be"),
+        ("AWS_ENDPOINT_URL", f" http://user:{HIDDEN}@", "its endpoint must be"),
         ("AWS_CA_BUNDLE", "/absent", "AWS_CA_BUNDLE names"),
         ("AWS_SKIP_SIGNATURE", HIDDEN, "failed to parse"),
     ],

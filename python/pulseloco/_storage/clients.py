@@ -159,6 +159,8 @@ class Clients:
     def _bucket_options(self, config: dict[str, Any]) -> dict[str, Any]:
         scheme, settings = self._address.scheme, self._settings
         endpoints = [config.get("endpoint"), *map(settings.get, _ENDPOINTS[scheme])]
+        if any(each and not re.fullmatch(r"(?i)https?://\S+", each) for each in endpoints):
+            raise ArgumentError("its endpoint must be an https:// or http:// URL, with no spaces")
         options: dict[str, Any] = {
             "allow_http": any((each or "").lower().startswith("http://") for each in endpoints)
             or _is_true(settings.get(f"{_PREFIXES[scheme]}_ALLOW_HTTP"))
