@@ -183,7 +183,8 @@ def test_a_chain_of_version_1_is_continued(bucket, tmp_path):
     trainer, worker = tmp_path / "trainer", tmp_path / "worker"
     command("pull", GOLDEN, trainer)
     (trainer / "vocab.txt").write_text("added")
-    assert "step 3: 1 patch, 0 anchors" in command("publish", bucket.url, trainer)
+    published = command("publish", bucket.url, trainer, "--include", "größe")
+    assert "step 3: 1 patch, 0 anchors" in published
     assert "step 3: 3 patches, 1 anchor" in command("pull", bucket.url, worker)
     assert subprocess.run(["diff", "-r", trainer, worker]).returncode == 0
     assert all(bucket.read(path.name) == path.read_bytes() for path in GOLDEN.iterdir())
