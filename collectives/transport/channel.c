@@ -140,13 +140,17 @@ static void adopt_failure(pl_channel *channel) {
                 "rank %d failed, and the message with its reason was damaged", failed);
 }
 
+static pl_wait wait_of(const pl_channel *channel) {
+    return (pl_wait){&channel->exchanges, channel->uses_streams ? &channel->streams : NULL};
+}
+
 static pl_progress end_call(pl_channel *channel) {
     pl_progress progress = PL_STOPPED;
     channel->is_open = false;
     if (channel->link.error.status != PULSE_OK) {
         channel->error = channel->link.error;
         if (channel->error.status == PULSE_ERROR_TIMEOUT)
-            pl_add_awaited(channel, &channel->error);
+            pl_add_awaited(wait_of(channel), &channel->error);
         channel->broken = true;
     } else if (channel->box.has_failure) {
         adopt_failure(channel);
@@ -183,7 +187,7 @@ pl_progress pl_channel_run(pl_channel *channel, pl_step step, void *context) {
         if (!pl_link_may_wait(&channel->link))
             return end_call(channel);
         if (pl_link_notice_is_due(&channel->link))
-            pl_tell_of_wait(channel);
+            pl_tell_of_wait(wait_of(channel));
         return PL_PENDING;
     }
 }
