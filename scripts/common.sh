@@ -7,7 +7,7 @@ core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-
 build_packages=("${core_packages[@]}" libjansson-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy python3-xxhash
-  python3-zstandard iproute2)
+  python3-zstandard iproute2 nftables)
 # shellcheck disable=SC2034
 python_packages=("${build_packages[@]}" python3-venv g++)
 # shellcheck disable=SC2034

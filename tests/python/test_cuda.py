@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from pulseloco import sync
 from pulseloco.torch import OuterOptimizer, Reducer, connect
-from pulseloco.torch._transport import nccl
 from ranks import Definition, make_group, meet, noise, run, same
 from test_optimizer import Trainer
 from test_reducer import Loop, check
@@ -56,18 +55,6 @@ def exact(backend, rank, folder):
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_outer_steps_are_exact(backend):
     run(functools.partial(exact, backend), 2, world=backend == "gloo")
-
-
-def without_the_library(rank, folder):
-    gpu = start_nccl(rank, folder, 2)
-    if rank == 1:
-        nccl._readiness = lambda: b"it is missing"
-    with pytest.warns(UserWarning, match="on rank 1, it is missing"):
-        Trainer(rank, device=gpu, offload=True).run(0, range(2))
-
-
-def test_an_nccl_group_itself_serves_if_a_rank_lacks_the_cuda_library():
-    run(without_the_library, 2, world=False)
 
 
 def in_background(rank, folder):

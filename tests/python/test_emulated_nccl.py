@@ -51,7 +51,7 @@ def come_late(rank, folder):
     trainer = Trainer(rank, group=group)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     if rank == 0:
-        with pytest.raises(pulseloco.PeerTimeoutError, match="not all ranks came"):
+        with pytest.raises(pulseloco.PeerTimeoutError, match="waiting for rank 1 to make"):
             connect(group, timeout=0.1)
     for turn in range(2):  # while connecting, and then in a round
         if rank == 0:

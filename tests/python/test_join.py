@@ -8,10 +8,14 @@ import functools
 import gc
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
 import threading
 import time
+from datetime import timedelta
+from pathlib import Path
 
 import pulseloco
 import pytest
@@ -19,9 +23,10 @@ import torch
 import torch.distributed as dist
 from manual import ROOT
 from pulseloco.torch import OuterOptimizer, connect, join_sites
-from pulseloco.torch._transport import addresses
+from pulseloco.torch._transport import addresses, keepalive, nccl
 from pulseloco.torch._transport.values import all_gather_json
-from ranks import free_address, make_group, meet, processes, run
+from ranks import free_address, meet, processes, run
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def tcp_sockets():
@@ -147,7 +152,7 @@ def test_sites_meet_again_while_they_hold_their_old_groups(threads):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_site_may_restart_while_the_others_wait(victim, start, threads, capfd, monkeypatch):
-    monkeypatch.setattr("pulseloco.torch._transport.rendezvous.FIRST_NOTICE", 0.1)
+    monkeypatch.setattr("pulseloco.torch._transport.waiting.FIRST_NOTICE", 0.1)
     address = free_address()
     survivor = threads.submit(joins, address, 1 - victim, 3)
     first = start(address, victim, 3)
@@ -190,6 +195,15 @@ def test_a_signal_ends_the_wait_to_join(site):
     with pytest.raises(KeyboardInterrupt):
         join_sites(free_address(), site, 2, timeout=None)
     eventually(lambda: gc.collect() >= 0 and set(listening()) <= set(before))
+
+
+def test_the_groups_own_messages_take_the_timeout_too(threads, monkeypatch):
+    monkeypatch.setattr("pulseloco.torch._transport.join.CONNECT_TIMEOUT", timedelta(seconds=2))
+    first, second = threads.map(functools.partial(joins, free_address(), sites=2), range(2))
+    received = threads.submit(first.recv([torch.zeros(1)], 1, 0).wait)
+    time.sleep(2.2)
+    second.send([torch.ones(1)], 0, 0).wait()
+    assert received.result()
 
 
 def falls_silent(address, site, folder):
@@ -238,12 +252,58 @@ def test_gloo_connections_are_kept_alive_before_the_first_round():
     run(functools.partial(kept_alive, free_address()), 2)
 
 
-def recovers(in_new_groups, rank, folder):
+def firewall(rule=""):
+    chain = f"chain input {{ type filter hook input priority 0; {rule}\n}}"
+    script = f"flush ruleset\ntable inet test {{ {chain}\n}}"
+    subprocess.run(["nft", "-f", "-"], input=script, text=True, check=True)
+
+
+def behind_a_firewall(_rank, _folder):
+    """The sites are threads, in a network namespace that this process makes for itself."""
+    assert ctypes.CDLL(None).unshare(0x40000000) == 0  # CLONE_NEWNET
+    for command in ("ip link set lo up", "ip address add 203.0.113.7/32 dev lo"):
+        subprocess.run(command.split(), check=True)
+    firewall("ct state invalid drop")
+    for name, value in (("loose", "0"), ("timeout_established", "3")):
+        Path(f"/proc/sys/net/netfilter/nf_conntrack_tcp_{name}").write_text(value)
+    keepalive.IDLE_SECONDS = 1
+    on_both = functools.partial(concurrent.futures.ThreadPoolExecutor(2).map, timeout=60)
+    outers = [OuterOptimizer({"w": torch.ones(8)}) for _ in range(2)]
+
+    def rejoin(site):
+        if site == 1:
+            eventually(lambda: ("127.0.0.1", 29600) in listening())
+            with socket.create_connection(("127.0.0.1", 29600), 30, ("203.0.113.7", 0)) as public:
+                assert public.recv(1) == b""
+        outers[site].regroup(join_sites("127.0.0.1:29600", site, 2, timeout=20))
+        outers[site].step()
+
+    def fail(outer):
+        with pytest.raises(pulseloco.TransportError):
+            outer.step()
+
+    list(on_both(rejoin, range(2)))
+    time.sleep(4)
+    list(on_both(OuterOptimizer.step, outers))
+    firewall("tcp flags & rst == 0 reject with tcp reset")
+    list(on_both(fail, outers))
+    firewall()
+    list(on_both(rejoin, range(2)))
+    assert [each.steps for each in outers] == [3, 3]
+
+
+def test_sites_outlast_a_firewall_that_forgets_and_resets_connections():
+    if not shutil.which("nft") or subprocess.run(["unshare", "-n", "true"]).returncode:
+        pytest.skip("it needs nftables, and the right to make a network namespace")
+    run(behind_a_firewall, 1, world=False)
+
+
+def recovers(address, in_new_groups, rank, folder):
     def held():
         gc.collect()
         return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
 
-    group = make_group(folder, "first", rank, 3)
+    group = join_sites(address, rank, 3)
     comm = connect(group, threads=1)
     before = held()
     for attempt in range(3):
@@ -259,7 +319,7 @@ def recovers(in_new_groups, rank, folder):
         meet(folder, f"failed {attempt}", rank, range(3))
         comm.close()
         if in_new_groups:
-            group = make_group(folder, str(attempt), rank, 3)
+            group = join_sites(address, rank, 3)
         comm = connect(group, threads=1)
     eventually(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
     meet(folder, "counted", rank, range(3))
@@ -267,7 +327,7 @@ def recovers(in_new_groups, rank, folder):
 
 @pytest.mark.parametrize("in_new_groups", [False, True])
 def test_recovery_gives_threads_and_sockets_back(in_new_groups):
-    run(functools.partial(recovers, in_new_groups), 3, world=False)
+    run(functools.partial(recovers, free_address(), in_new_groups), 3, world=False)
 
 
 @pytest.mark.parametrize("name", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
@@ -277,6 +337,57 @@ def test_ranks_with_no_process_group_do_not_train_alone(name, monkeypatch):
         connect()
     monkeypatch.setenv("WORLD_SIZE", "1")
     assert connect().size == 1
+
+
+def outlives_its_world(_rank, _folder):
+    outer = OuterOptimizer(torch.nn.Linear(8, 8))
+    dist.barrier()
+    dist.destroy_process_group()
+    with pytest.raises(pulseloco.StateError, match="would train alone"):
+        outer.step()
+
+
+def test_ranks_whose_process_group_is_gone_do_not_train_alone():
+    run(outlives_its_world, 2)
+
+
+def test_an_nccl_group_names_a_rank_that_is_late_or_lacks_the_cuda_library(monkeypatch):
+    monkeypatch.setattr(nccl, "store_of", lambda group: group.get_group_store())
+    monkeypatch.setattr("pulseloco.torch._transport.group._gpu_for", lambda *_: 0)
+    store = dist.HashStore()
+    groups = [dist.ProcessGroup(store, rank, 2) for rank in range(2)]
+    monkeypatch.setattr(nccl, "_readiness", lambda: b"it is missing")
+    with pytest.raises(pulseloco.PeerTimeoutError, match="waiting for rank 0"):
+        connect(groups[1], timeout=0.05)
+    monkeypatch.setattr(nccl, "_readiness", lambda: nccl.READY)
+    with pytest.raises(pulseloco.DeviceError, match="On rank 1, it is missing"):
+        connect(groups[0])
+
+
+def signs_its_pickles(rank, _folder):
+    c10d = dist.distributed_c10d
+    pickled, unpickled = c10d._object_to_tensor, c10d._tensor_to_object
+
+    def from_own_site(*arguments):
+        site, value = unpickled(*arguments)
+        assert site == rank // 2
+        return value
+
+    c10d._object_to_tensor = lambda value, *rest: pickled((rank // 2, value), *rest)
+    c10d._tensor_to_object = from_own_site
+    with pytest.raises(AssertionError):
+        dist.all_gather_object([None] * 4, rank)
+    sites = init_device_mesh("cpu", (2, 2), mesh_dim_names=("site", "replica"))["site"]
+    torch.manual_seed(0)
+    outer = OuterOptimizer(torch.nn.Linear(8, 8), group=sites)
+    outer.step(weight=1 + rank)
+    outer.load_state_dict(outer.state_dict())
+    outer.regroup(sites)
+    outer.step()
+
+
+def test_pickles_stay_within_a_site_of_a_mesh():
+    run(signs_its_pickles, 4)
 
 
 def unpickling_in(source):

@@ -25,22 +25,17 @@ def is_private(host: str) -> bool:
     return any(address in network for network in _PRIVATE)
 
 
-def split(address: str) -> tuple[str, int]:
+def resolve(address: str) -> tuple[socket.AddressFamily, Any]:
+    """Return the private socket address of "host:port", which all sites pick alike."""
     try:
         parts = urllib.parse.urlsplit(f"//{address}")
-        if parts.hostname and parts.port:
-            parts.hostname.encode("idna")  # as getaddrinfo will
-            return parts.hostname, parts.port
+        if not (host := parts.hostname) or not parts.port:
+            raise ValueError
+        found = socket.getaddrinfo(host, parts.port, type=socket.SOCK_STREAM)
     except ValueError:
-        pass
-    raise ArgumentError(f"the address is {address!r}; it must be host:port")
-
-
-def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
-    """Return a host's private socket addresses, and refuse a host that has none."""
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        raise ArgumentError(f"the address is {address!r}; it must be host:port") from None
     if private := [(family, at) for family, *_, at in found if is_private(str(at[0]))]:
-        return private
+        return min(private, key=lambda each: (ipaddress.ip_address(each[1][0]).is_loopback, each))
     numbers = ", ".join(str(at[0]) for *_, at in found)
     named = host if host == numbers else f"{host} ({numbers})"
     raise ArgumentError(

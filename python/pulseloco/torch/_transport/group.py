@@ -10,7 +10,6 @@ import os
 import queue
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Iterable
 from datetime import timedelta
@@ -305,6 +304,7 @@ class Membership:
         self._latest: _connection.Connection | None = None  # the owner may not have stored it yet
         if group is None:
             self.place_in(group)
+        self._had_world = self._place[1] > 1
 
     def place_in(self, group: Any) -> tuple[int, int]:
         """Return the rank and the group's size, or the last known if the world is destroyed."""
@@ -316,6 +316,8 @@ class Membership:
         self, tensors: Iterable[torch.Tensor], group: Any, settings: Settings
     ) -> Communicator:
         """Like `connect_for`, but `close` ends the wait with a StateError."""
+        if self._had_world and resolve(_site.process_group(group)) is None:
+            raise StateError("the process group has been destroyed, so this rank would train alone")
         closes, closed = self._closes, "closed while connecting to the other ranks"
         try:
             with _signals.cancellable(lambda: self._closes != closes):
@@ -374,18 +376,7 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
     needs_gpu = torch.device("cpu") not in track(group)._device_types and not has_tags(group)
     gpu = _gpu_for(tensors, group) if needs_gpu else None
     if gpu is not None and (store := nccl.store_of(group)) is not None:
-        outcome = nccl.connect(group, store, gpu, config)
-        if isinstance(outcome, Communicator):
-            return outcome
-        warnings.warn(
-            "pulseloco is sending through the NCCL group itself, whose watchdog ends the process "
-            f"if a rank dies: {outcome}",
-            stacklevel=2,
-        )
-    return _connect_through_group(group, gpu, config)
-
-
-def _connect_through_group(group: Any, gpu: int | None, config: _native.Config) -> Communicator:
+        return nccl.connect(group, store, gpu, config)
     link = _half_connected.pop(group, None) or _Link(group, gpu, config.timeout_ms)
     link.group, link.started = group, 0
     handle = ctypes.c_void_p()

@@ -1,12 +1,12 @@
 """A process group between sites that were launched separately."""
 
-import contextlib
 import json
 import os
 import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +17,9 @@ from pulseloco._settings import milliseconds
 from pulseloco.torch import _site
 from pulseloco.torch._transport import addresses, gloo, rendezvous
 from pulseloco.torch._transport.group import joined_timeouts, track
-from pulseloco.torch._transport.rendezvous import Member, Wait
+from pulseloco.torch._transport.rendezvous import Member
+from pulseloco.torch._transport.values import all_gather_json
+from pulseloco.torch._transport.waiting import Wait
 
 # For gloo to connect ranks that have met. It waits five times as long, and no signal ends that.
 CONNECT_TIMEOUT = timedelta(seconds=10)
@@ -43,13 +45,22 @@ class _Cards(dist.Store):  # type: ignore[misc, name-defined]
 
 
 def _gloo(own: Member, host: str, swap: Callable[[str], list[str]], limit: timedelta) -> Any:
-    """Return a back end that listens at `host` alone, whatever GLOO_SOCKET_IFNAME says."""
-    store = _Cards(swap)
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._timeout = min(limit, CONNECT_TIMEOUT)
+    """Return a group that listens at `host` alone, whatever GLOO_SOCKET_IFNAME says."""
+    store, options = _Cards(swap), dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._timeout = limit
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)]
+    backend = dist.ProcessGroupGloo(store, own.site, own.sites, options)
+    group = dist.ProcessGroup(dist.HashStore(), own.site, own.sites)  # type: ignore[attr-defined]
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    return group
+
+
+def _connect(own: Member, host: str, swap: Callable[[str], list[str]], limit: timedelta) -> Any:
+    """Gloo has one timeout, for connecting and for messages. So try with a short one first."""
     try:
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)]
-        backend = dist.ProcessGroupGloo(store, own.site, own.sites, options)
+        trial = _gloo(own, host, swap, min(limit, CONNECT_TIMEOUT))
+        return _gloo(own, host, partial(all_gather_json, group=trial), limit)
     except PulseError:
         raise
     except RuntimeError as error:
@@ -57,61 +68,45 @@ def _gloo(own: Member, host: str, swap: Callable[[str], list[str]], limit: timed
             f"site {own.site}, at {host}, could not connect straight to the other sites; one has "
             f"died, or a firewall does not allow all TCP ports between them: {error}"
         ) from error
-    backend._set_default_timeout(limit)
-    return backend
 
 
-def _at_first_that_works(host: str, port: int, use: Callable[[Any, Any], Any]) -> Any:
-    """Call `use` with each of a host's families and socket addresses, until one has no OSError."""
-    for family, target in addresses.resolve(host, port):
-        try:
-            return use(family, target)
-        except PulseError:  # PeerTimeoutError is an OSError too
-            raise
-        except OSError as error:
-            failure = error
-    raise failure
-
-
-def _listen(family: socket.AddressFamily, target: Any) -> socket.socket:
-    return socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
-
-
-def _host_meeting(address: str, own: Member, wait: Wait, limit: timedelta) -> Any:
-    host, port = addresses.split(address)
+def _host(address: str, own: Member, wait: Wait, limit: timedelta) -> Any:
     try:
-        listener = _at_first_that_works(host, port, _listen)
+        family, target = addresses.resolve(address)
+        listener = socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise ArgumentError(f"site 0 cannot listen at {address}: {error}") from error
-    with contextlib.closing(rendezvous.Server(listener, own)) as server:
-        number = addresses.own_host(listener)
-        # A host's own name may mean loopback to it, which the other sites cannot reach.
-        at = address if number == host else f"{address} ({number})"
-        return _gloo(own, number, lambda card: server.gather(card, wait, at), limit)
+    # A host's own name may mean loopback to it, which the other sites cannot reach.
+    at = address if target[0] in address else f"{address} ({target[0]})"
+    with listener:
+        swap = partial(
+            rendezvous.serve, listener, own, lambda m: wait.go_on(f"{m} to join at {at}")
+        )
+        return _connect(own, addresses.own_host(listener), swap, limit)
 
 
-def _attend_meeting(address: str, own: Member, wait: Wait, limit: timedelta) -> Any:
+def _attend(address: str, own: Member, wait: Wait, limit: timedelta) -> Any:
     """Keep trying, since site 0 may start later, or restart, and its name may move."""
-    host, port = addresses.split(address)
+    last_heard = ""
 
-    def attend(family: socket.AddressFamily, target: Any) -> Any:
-        with socket.socket(family) as connection:
-            connection.settimeout(wait.at_most(rendezvous.LOST_AFTER))
-            connection.connect(target)
-
-            def swap(card: str) -> list[str]:
-                return rendezvous.check_in(connection, own, card, wait, address)
-
-            return _gloo(own, addresses.own_host(connection), swap, limit)
+    def on_wait(missing: str) -> None:
+        nonlocal last_heard
+        last_heard = f", which was last waiting for {missing}"
+        wait.go_on(f"{missing} to join at {address}")
+        connection.settimeout(wait.at_most(rendezvous.LOST_AFTER))
 
     while True:
         try:
-            return _at_first_that_works(host, port, attend)
-        except PulseError:
+            family, target = addresses.resolve(address)
+            with socket.socket(family) as connection:
+                connection.settimeout(wait.at_most(rendezvous.LOST_AFTER))
+                connection.connect(target)
+                swap = partial(rendezvous.check_in, connection, own, on_wait)
+                return _connect(own, addresses.own_host(connection), swap, limit)
+        except PulseError:  # PeerTimeoutError is an OSError too
             raise
         except OSError as error:
-            earlier = f", which was last waiting for {wait.missing}" if wait.missing else ""
-            wait.go_on(f"site 0 at {address} ({error}){earlier}")
+            wait.go_on(f"site 0 at {address} ({error}){last_heard}")
         time.sleep(RETRY_SECONDS)
 
 
@@ -138,13 +133,9 @@ def join_sites(
         rank, ranks = dist.get_rank(), dist.get_world_size()
     else:
         rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    meet = _host_meeting if site == rank == 0 else _attend_meeting
+    meet = _host if site == rank == 0 else _attend
     own, limit = Member(int(site), rank, int(site_count), ranks), timedelta(milliseconds=timeout_ms)
-    backend = meet(address, own, Wait(site, timeout_ms), limit or gloo.FOR_EVER)
-
-    group = dist.ProcessGroup(dist.HashStore(), site, site_count)  # type: ignore[attr-defined]
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
-    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group = meet(address, own, Wait(f"site {site}", timeout_ms), limit or gloo.FOR_EVER)
     _site.joined[group] = rank, ranks
     joined_timeouts[group] = timeout
     return track(group)

@@ -9,21 +9,15 @@ import contextlib
 import ctypes
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from pulseloco import _native, _signals
 from pulseloco._communicator import Communicator
-from pulseloco._errors import (
-    AbortedError,
-    DeviceError,
-    PeerTimeoutError,
-    PulseError,
-    TransportError,
-)
+from pulseloco._errors import AbortedError, DeviceError, PulseError, TransportError
+from pulseloco.torch._transport.waiting import Wait
 
 ID_BYTES = 128
 READY = b"ready"
@@ -33,11 +27,9 @@ _meetings_held: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionar
 
 def store_of(group: Any) -> Any:
     """The store of a group whose CUDA back end is NCCL, or else None."""
-    with contextlib.suppress(RuntimeError, KeyError):
+    with contextlib.suppress(RuntimeError):
         if group._get_backend(torch.device("cuda")).name() == "nccl":
-            if hasattr(group, "get_group_store"):
-                return group.get_group_store()
-            return dist.distributed_c10d._get_process_group_store(group)  # PyTorch 2.5
+            return group.get_group_store()
     return None
 
 
@@ -63,27 +55,24 @@ class _Meeting:
         with self._reaching_store():
             self.store.set(key, value)
 
-    def collect(self, keys: list[str]) -> list[bytes]:
-        """Wait for the keys' values. It polls, since no signal can interrupt the store's waits."""
-        start = time.monotonic()
+    def collect(self, topic: str, ranks: Iterable[int]) -> list[bytes]:
+        """Wait for what ranks post. It polls, since no signal can interrupt the store's waits."""
+        keys = {f"{topic} {each}": f"rank {each}" for each in ranks}
+        wait = Wait(f"rank {self.rank}", self.timeout_ms)
         with self._reaching_store():
-            while not self.store.check(keys):
+            while missing := [keys[key] for key in keys if not self.store.check([key])]:
                 if _signals.interrupted() or _signals.cancelled():
                     raise AbortedError("interrupted while waiting for the other ranks")
-                if self.timeout_ms and 1000 * (time.monotonic() - start) > self.timeout_ms:
-                    raise PeerTimeoutError(
-                        f"rank {self.rank}: not all ranks came to make the communicator within "
-                        f"{self.timeout_ms} ms (timeout)"
-                    )
+                wait.go_on(f"{' and '.join(missing)} to make the communicator")
                 time.sleep(0.01)
-            return list(self.store.multi_get(keys))
+            return list(self.store.multi_get(list(keys)))
 
     def clear(self) -> None:
         """Delete this rank's keys, since a later group may use the same store."""
         with contextlib.suppress(RuntimeError):
             self.store.delete_key(f"rank {self.rank}")
             if self.rank == 0:
-                self.store.delete_key("id")
+                self.store.delete_key("id 0")
 
 
 def _readiness() -> bytes:
@@ -94,20 +83,23 @@ def _readiness() -> bytes:
     return READY
 
 
-def connect(group: Any, store: Any, gpu: int, config: _native.Config) -> Communicator | str:
-    """Collective. If a rank lacks pulseloco's CUDA library, all ranks get its reason instead."""
+def connect(group: Any, store: Any, gpu: int, config: _native.Config) -> Communicator:
+    """Collective. If a rank lacks pulseloco's CUDA library, all ranks raise its reason."""
     rank, ranks = int(group.rank()), int(group.size())
     rendezvous = _Meeting(group, store, config.timeout_ms)
     rendezvous.post(f"rank {rank}", _readiness())
-    answers = rendezvous.collect([f"rank {each}" for each in range(ranks)])
+    answers = rendezvous.collect("rank", range(ranks))
     for peer, answer in enumerate(answers):
         if answer != READY:
-            return f"on rank {peer}, {answer.decode(errors='replace')}"
+            raise DeviceError(
+                "an NCCL group needs pulseloco's CUDA library, and a gloo group does not. On rank "
+                f"{peer}, {answer.decode(errors='replace')}"
+            )
     if rank == 0:
         made = ctypes.create_string_buffer(ID_BYTES)
         _native.cuda().pulse_python_nccl_id(gpu, made)
-        rendezvous.post("id", made.raw)
-    (nccl_id,) = rendezvous.collect(["id"])
+        rendezvous.post("id 0", made.raw)
+    (nccl_id,) = rendezvous.collect("id", [0])
     # Up to here, an interrupted call may be repeated, and finds the same keys.
     _meetings_held[group] = _meetings_held.get(group, 0) + 1
     handle = ctypes.c_void_p()
