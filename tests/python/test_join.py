@@ -312,7 +312,7 @@ def recovers(address, in_new_groups, rank, folder):
         pulseloco._native.core.pulse_comm_set_config(comm._handle, ctypes.byref(config))
         if rank != 2:
             with pytest.raises(pulseloco.PeerTimeoutError):
-                comm.allreduce([torch.ones(8)], [torch.ones(8)])
+                comm.allreduce([torch.ones(8)])
             if in_new_groups:
                 with pytest.raises(pulseloco.PeerTimeoutError):
                     connect(group, timeout=0.2)
