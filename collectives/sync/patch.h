@@ -8,7 +8,7 @@
 #include "sync/checkpoint.h"
 
 enum {
-    PL_FORMAT_VERSION = 2, /* the latest */
+    PL_FORMAT_VERSION = 2, /* the one that is written; all are read */
     PL_IS_ANCHOR = 1,
     /* These bound what a reader allocates. */
     PL_MOST_INDEX_BYTES = 1 << 27,

@@ -13,7 +13,6 @@ enum {
 /* After a failure, nothing more is written. */
 typedef struct writer {
     pl_store *out;
-    uint32_t version;
     pl_error error;
 } writer;
 
@@ -32,12 +31,11 @@ static void put_text(writer *to, const char *text) {
 }
 
 static void put_part(writer *to, const pl_part *part) {
-    bool has_label = to->version >= 2 && part->label;
     put_text(to, part->name);
     put_number(to, part->dtype);
     put_number(to, (part->has_base ? HAS_BASE : 0) | (part->ndim >= 0 ? HAS_SHAPE : 0) |
-                       (has_label ? HAS_LABEL : 0));
-    if (has_label)
+                       (part->label ? HAS_LABEL : 0));
+    if (part->label)
         put_number(to, part->label);
     put_number(to, part->count);
     if (part->ndim >= 0)
@@ -55,20 +53,20 @@ static void put_part(writer *to, const pl_part *part) {
         put_number(to, record->changed);
         put_number(to, record->size);
         put_bytes(to, &record->check, sizeof record->check);
-        if (to->version >= 2 && pl_chunk_count(part) > 1)
+        if (pl_chunk_count(part) > 1)
             put_bytes(to, &record->digest_change, sizeof record->digest_change);
     }
 }
 
-bool pl_write_index(pl_store *out, uint32_t version, const pl_checkpoint *result,
-                    const pl_removal *removals, size_t removal_count, pl_error *error) {
+bool pl_write_index(pl_store *out, const pl_checkpoint *result, const pl_removal *removals,
+                    size_t removal_count, pl_error *error) {
     size_t chunks = 0;
     size_t extents = 0;
     for (size_t i = 0; i < result->count; i++) {
         chunks += pl_chunk_count(&result->parts[i]);
         extents += (size_t)PL_MAX(result->parts[i].ndim, 0);
     }
-    writer to = {out, version};
+    writer to = {out};
     const size_t counts[] = {result->file_count, result->count, removal_count, chunks, extents};
     for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
         put_number(&to, counts[i]);

@@ -10,8 +10,8 @@ enum {
 };
 
 /* Appends the index to `out`. Fails if it exceeds the limits that readers enforce. */
-bool pl_write_index(pl_store *out, uint32_t version, const pl_checkpoint *result,
-                    const pl_removal *removals, size_t removal_count, pl_error *error);
+bool pl_write_index(pl_store *out, const pl_checkpoint *result, const pl_removal *removals,
+                    size_t removal_count, pl_error *error);
 
 /* Parses the `size` bytes at patch->index into the patch, whose header must be set. Safe on any
  * input. */

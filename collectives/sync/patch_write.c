@@ -67,18 +67,10 @@ static bool code_parts(pulse_sync *sync, diff_state *all, pl_checkpoint *base, p
     return true;
 }
 
-static uint32_t least_version(const pl_checkpoint *result) {
-    for (size_t i = 0; i < result->count; i++)
-        if (result->parts[i].label)
-            return 2;
-    return 1;
-}
-
 bool pl_finish_patch(pl_store *out, pl_header *header, const pl_checkpoint *result,
                      const pl_removal *removals, size_t removal_count, pl_error *error) {
     pl_store index = {0};
-    header->version = PL_MAX(header->version, least_version(result));
-    bool done = pl_write_index(&index, header->version, result, removals, removal_count, error);
+    bool done = pl_write_index(&index, result, removals, removal_count, error);
     size_t room = ZSTD_compressBound(index.size);
     void *packed = done ? malloc(room) : NULL;
     size_t size = packed ? ZSTD_compress(packed, room, index.data, index.size, 3) : 0;
@@ -86,6 +78,7 @@ bool pl_finish_patch(pl_store *out, pl_header *header, const pl_checkpoint *resu
            pl_store_append(out, packed, size, error);
     if (done) {
         memcpy(header->magic, PL_MAGIC, sizeof PL_MAGIC);
+        header->version = PL_FORMAT_VERSION;
         header->size = out->size;
         header->index_size = size;
         header->index_check = XXH3_64bits(packed, size);
@@ -99,8 +92,7 @@ bool pl_finish_patch(pl_store *out, pl_header *header, const pl_checkpoint *resu
 bool pl_diff(pulse_sync *sync, pl_checkpoint *base, pl_checkpoint *next, pl_header *header,
              pl_store *out, pl_error *error) {
     pl_checkpoint nothing = {0};
-    *header = (pl_header){.version = header->version,
-                          .flags = base ? 0 : PL_IS_ANCHOR,
+    *header = (pl_header){.flags = base ? 0 : PL_IS_ANCHOR,
                           .base_step = base ? header->base_step : 0,
                           .step = header->step};
     base = base ? base : &nothing;

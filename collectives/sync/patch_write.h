@@ -7,8 +7,7 @@
 
 /* Writes the patch from `base` to `next` into an empty store, and sets both checkpoints' digests.
  * With `base` NULL the patch is an anchor. The caller sets the header's two step numbers, and this
- * fills in the rest. The format's version is the oldest that can describe `next`, unless the caller
- * has set a later one. */
+ * fills in the rest. */
 bool pl_diff(pulse_sync *sync, pl_checkpoint *base, pl_checkpoint *next, pl_header *header,
              pl_store *out, pl_error *error);
 

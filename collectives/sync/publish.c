@@ -19,8 +19,8 @@ typedef struct publication {
     pl_chain chain;
     pl_checkpoint *next;
     uint64_t step;
-    uint32_t version; /* 0 if nothing is written, since the step is there already */
-    bool reshaped;    /* the tensors' names, types or counts differ from the latest step's */
+    bool is_new;   /* the step was not there already */
+    bool reshaped; /* the tensors' names, types or counts differ from the latest step's */
     bool lost_race;
     pl_draft drafts[PL_ENTRY_KINDS];
 } publication;
@@ -33,7 +33,7 @@ static bool write_entry(publication *own, pl_entry_kind kind, pl_checkpoint *bas
                         uint64_t base_step, pl_error *error) {
     const pl_location *at = &own->chain.location;
     pl_draft *draft = &own->drafts[kind];
-    draft->header = (pl_header){.version = own->version, .base_step = base_step, .step = own->step};
+    draft->header = (pl_header){.base_step = base_step, .step = own->step};
     return at->ops->draft(at, pl_entry_name(own->step, kind).text, &draft->file, error) &&
            pl_diff(own->sync, base, own->next, &draft->header, &draft->file.store, error) &&
            (at->is_remote || pl_atomic_file_flush(&draft->file, error));
@@ -166,14 +166,6 @@ static bool is_repeat(publication *own, pulse_sync_report *report, pl_error *err
     return same;
 }
 
-/* A directory's chain keeps the version that it began with, so that older workers can go on
- * following it. They cannot reach an object store. */
-static uint32_t choose_version(pl_chain *chain, pl_chain_step *latest) {
-    const pl_header *header =
-        latest && !chain->location.is_remote ? pl_step_header(chain, latest) : NULL;
-    return header ? header->version : PL_FORMAT_VERSION;
-}
-
 /* If the step is left open, it will be at least `least`. */
 static bool publish_listed(publication *own, pl_checkpoint *base, uint64_t least,
                            uint64_t anchor_every, pulse_sync_report *report, pl_error *error) {
@@ -184,7 +176,7 @@ static bool publish_listed(publication *own, pl_checkpoint *base, uint64_t least
         return pl_fail(error, PULSE_ERROR_CONFLICT, "the chain has used up its step numbers");
     if (latest && own->step <= latest->number)
         return is_repeat(own, report, error);
-    own->version = choose_version(&own->chain, latest);
+    own->is_new = true;
     return write_patch(own, base, error) && pl_had_access(&own->chain, error) &&
            (!anchor_is_due(own, anchor_every) ||
             write_entry(own, PL_ANCHOR_FILE, NULL, 0, error)) &&
@@ -196,7 +188,7 @@ static bool publish_listed(publication *own, pl_checkpoint *base, uint64_t least
 static bool was_overtaken(publication *own) {
     pl_chain *chain = &own->chain;
     if (!chain->location.is_remote || chain->count < 2 || chain->steps->number != own->step ||
-        own->version == 0)
+        !own->is_new)
         return false;
     const pl_header *next = pl_entry_header(chain, &chain->steps[1].entries[PL_PATCH_FILE]);
     return next && next->base_step >= own->step &&

@@ -200,7 +200,7 @@ Test(patches, a_malformed_index_is_safe_to_read) {
     weights next = random_weights(3, 100);
     pulse_patch *patch = diff_weights(sync, &next, &next);
     pl_store index = {0};
-    cr_assert(pl_write_index(&index, 1, &patch->result, NULL, 0, &(pl_error){0}));
+    cr_assert(pl_write_index(&index, &patch->result, NULL, 0, &(pl_error){0}));
     size_t refusals = 0;
     for (size_t bit = 0; bit <= 8 * index.size; bit++) {
         pulse_patch *forged = allocate(1, sizeof *forged);
