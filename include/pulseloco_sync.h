@@ -48,7 +48,8 @@ typedef struct pulse_tensor {
     void *data;       /* ignored if count is 0 */
     size_t count;     /* elements */
     pulse_dtype dtype;
-    /* The shape is optional. Patches carry it for whoever writes a file, and do not compare it. */
+    /* The shape is optional. If a buffer and its published tensor both have one, they must be
+     * equal. */
     int ndim;
     const size_t *shape; /* NULL for none; a scalar has ndim 0 and any other pointer */
 } pulse_tensor;
@@ -86,7 +87,7 @@ PULSE_API pulse_status pulse_sync_diff(pulse_sync *sync, const pulse_tensor *bas
  * patch removes, which are left alone.
  *
  * These errors leave the tensors unchanged: PULSE_ERROR_WRONG_BASE, PULSE_ERROR_REPEATED,
- * PULSE_ERROR_CORRUPT, and PULSE_ERROR_MISMATCH for a name, type or count that does not fit.
+ * PULSE_ERROR_CORRUPT, and PULSE_ERROR_MISMATCH for a name, type, count or shape that does not fit.
  * Besides its threads' scratch, the call allocates at most a 16th of the weights' size. */
 PULSE_API pulse_status pulse_sync_apply(pulse_sync *sync, const pulse_patch *patch,
                                         const pulse_tensor *tensors, size_t count);
@@ -257,7 +258,10 @@ PULSE_API pulse_status pulse_follower_create(pulse_sync *sync, const char *direc
 /* Fetches, decodes and verifies what takes the slices to a step, from whatever they hold, and keeps
  * the changes in host memory. It only reads the slices, so the engine may serve meanwhile. It drops
  * any changes that were prepared before. The errors are those of pulse_chain_pull, and never
- * PULSE_ERROR_INCOMPLETE. The report describes what a commit would do. */
+ * PULSE_ERROR_INCOMPLETE. The report describes what a commit would do.
+ *
+ * After the first commit, a tensor that has slices with offsets must keep its published shape. A
+ * step in which it has another gives PULSE_ERROR_MISMATCH, and needs a new follower. */
 PULSE_API pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t step,
                                               pulse_sync_report *report);
 

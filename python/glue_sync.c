@@ -21,10 +21,6 @@ int pulse_python_label(const pulse_patch *patch, size_t index) {
     return (int)patch->tensors[index]->label;
 }
 
-const char *pulse_python_other_shape(const pulse_sync *sync) {
-    return sync->other_shape.text;
-}
-
 uint64_t pulse_python_prepared_layout(const pulse_follower *follower) {
     return follower->next_layout;
 }

@@ -12,10 +12,6 @@ PULSE_API pulse_status pulse_python_open_step(const char *directory, uint64_t st
 /* Returns the pl_type_label of a tensor that the patch has. */
 PULSE_API int pulse_python_label(const pulse_patch *patch, size_t index);
 
-/* Names a tensor that the last broadcast filled though it has another shape on the root, or returns
- * an empty text. */
-PULSE_API const char *pulse_python_other_shape(const pulse_sync *sync);
-
 /* Hashes the names, types and shapes of the step that a follower has prepared. */
 PULSE_API uint64_t pulse_python_prepared_layout(const pulse_follower *follower);
 

@@ -60,7 +60,7 @@ pulse_status pulse_sync_apply(pulse_sync *sync, const pulse_patch *patch,
     pl_error error = {0};
     pl_checkpoint target;
     if (pl_accept_tensors(sync, tensors, count, "tensors", &target, &error) &&
-        pl_check_writable(&target, &error))
+        pl_check_writable(&target, &error) && pl_check_shapes(&patch->result, &target, &error))
         pl_apply(sync, patch, &target, &error);
     pl_checkpoint_free(&target);
     return pl_report(&error);
@@ -75,7 +75,8 @@ pulse_status pulse_sync_walk(pulse_sync *sync, const pulse_patch *patch,
     pl_checkpoint base;
     pl_application application = {0};
     if (pl_accept_tensors(sync, tensors, count, "tensors", &base, &error) &&
-        pl_check_writable(&base, &error) && pl_prepare(sync, patch, &base, &application, &error))
+        pl_check_writable(&base, &error) && pl_check_shapes(&patch->result, &base, &error) &&
+        pl_prepare(sync, patch, &base, &application, &error))
         pl_visit(sync, &application, visit, context, &error);
     pl_discard(&application);
     pl_checkpoint_free(&base);
@@ -192,13 +193,15 @@ static bool write_report(pulse_sync_report *report, const pulse_sync_report *our
     return true;
 }
 
-static bool check_snapshot(const pl_checkpoint *snapshot, const pl_checkpoint *next,
-                           pl_error *error) {
+static bool accept_snapshot(pl_checkpoint *snapshot, const pl_checkpoint *next, pl_error *error) {
     for (size_t i = 0; i < snapshot->count; i++)
         if (!pl_find_match(snapshot, &next->parts[i]))
             return pl_fail(error, PULSE_ERROR_ARGUMENT,
                            "the snapshot has no buffer with the name, type and count of %s",
                            pl_title_of(&next->parts[i]).text);
+    /* It is only a copy of the bits, so it may have any shapes. */
+    for (size_t i = 0; i < snapshot->count; i++)
+        snapshot->parts[i].ndim = -1;
     return pl_check_writable(snapshot, error);
 }
 
@@ -226,7 +229,7 @@ pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
         PL_CHECK_SIZE(settings, PULSE_CHAIN_CONFIG_INIT, &error) &&
         pl_accept_tensors(sync, next, count, "next", &after, &error) &&
         pl_accept_tensors(sync, snapshot, snapshot ? count : 0, "snapshot", &before, &error) &&
-        check_snapshot(&before, &after, &error) &&
+        accept_snapshot(&before, &after, &error) &&
         pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, settings, &done,
                    snapshot ? &written : NULL, &error)) {
         write_report(report, &done, &error);

@@ -164,7 +164,8 @@ static bool prepare(broadcast *self) {
     if (self->bytes) {
         const pl_store store = {.data = self->bytes, .capacity = self->size, .size = self->size};
         self->bytes = NULL;
-        if (!(self->own_patch = pl_patch_from(store, &self->error)))
+        if (!(self->own_patch = pl_patch_from(store, &self->error)) ||
+            !pl_check_shapes(&self->own_patch->result, &self->weights, &self->error))
             return false;
         self->step = self->own_patch->header.step;
     }
@@ -272,12 +273,6 @@ static void accept_call(broadcast *self, const pulse_tensor *tensors, size_t cou
         pl_check_writable(&self->weights, error);
 }
 
-static void note_other_shape(pulse_sync *sync, const pl_application *applied) {
-    for (const pl_pair *pair = applied->pairs; pair < applied->pairs + applied->count; pair++)
-        if (!pl_has_shape_of(pair->part, pair->base))
-            sync->other_shape = pl_title_of(pair->part);
-}
-
 pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
                                   const pulse_tensor *tensors, size_t count, int root,
                                   pulse_comm *comm, pulse_sync_report *report) {
@@ -293,8 +288,6 @@ pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
     pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
     comm->round_state = PL_IDLE;
     comm->channel.error = (pl_error){0};
-    if (sync)
-        sync->other_shape = (pl_title){0};
     accept_call(&self, tensors, count, report);
     if (!run_protocol(&self, self.rank == root ? patch : NULL, &done)) {
         status = pl_report(&comm->channel.error);
@@ -304,7 +297,6 @@ pulse_status pulse_sync_broadcast(pulse_sync *sync, const pulse_patch *patch,
         pl_commit(sync, &self.application, &self.error);
         pl_swap_interrupt_source(source);
         pl_count_entry(&done, &self.own_patch->header);
-        note_other_shape(sync, &self.application);
         status = pl_report(&self.error);
     }
     if (status == PULSE_OK && report)

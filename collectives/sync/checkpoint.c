@@ -187,6 +187,38 @@ bool pl_has_shape_of(const pl_part *part, const pl_part *other) {
     return same || part->ndim < 0 || other->ndim < 0;
 }
 
+typedef struct shape_text {
+    char text[64];
+} shape_text;
+
+static shape_text text_of_shape(const pl_part *part) {
+    shape_text out = {""};
+    for (int i = 0; i < part->ndim; i++) {
+        size_t used = strlen(out.text);
+        snprintf(out.text + used, sizeof out.text - used, i ? ", %zu" : "%zu", part->shape[i]);
+    }
+    return out;
+}
+
+bool pl_check_shape(const pl_part *published, const pl_part *own, pl_error *error) {
+    return own->dtype != published->dtype || own->label != published->label ||
+           own->count != published->count || pl_has_shape_of(published, own) ||
+           pl_fail(error, PULSE_ERROR_MISMATCH,
+                   "%s was published with shape (%s), and has shape (%s) here; give a view of it "
+                   "that has the published shape",
+                   pl_title_of(published).text, text_of_shape(published).text,
+                   text_of_shape(own).text);
+}
+
+bool pl_check_shapes(const pl_checkpoint *published, const pl_checkpoint *own, pl_error *error) {
+    for (const pl_part *part = own->parts; part < own->parts + own->count; part++) {
+        const pl_part *namesake = pl_find_namesake(published, part);
+        if (namesake && !pl_check_shape(namesake, part, error))
+            return false;
+    }
+    return true;
+}
+
 bool pl_has_file(const pl_checkpoint *checkpoint, const char *path) {
     return checkpoint->file_count > 0 &&
            bsearch(&path, checkpoint->paths, checkpoint->file_count, sizeof path, by_text);

@@ -149,6 +149,10 @@ pl_part *pl_find_match(const pl_checkpoint *checkpoint, const pl_part *part);
 /* True if the shapes are equal, or if either part has none. A tensor of an unknown type is read as
  * bytes, and so has none. */
 bool pl_has_shape_of(const pl_part *part, const pl_part *other);
+/* These two give PULSE_ERROR_MISMATCH for a tensor that differs from the published one in its shape
+ * alone, since that one's elements would land in the wrong places. */
+bool pl_check_shape(const pl_part *published, const pl_part *own, pl_error *error);
+bool pl_check_shapes(const pl_checkpoint *published, const pl_checkpoint *own, pl_error *error);
 bool pl_has_file(const pl_checkpoint *checkpoint, const char *path);
 size_t pl_tensor_count(const pl_checkpoint *checkpoint);
 /* Combines the tensors' digests, ignoring the other parts. */

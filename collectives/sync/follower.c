@@ -1,5 +1,6 @@
 #include "sync/follower.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -29,7 +30,8 @@ static void drop_edits(pl_slice_map *map) {
     }
 }
 
-/* Checks what mapping the slices does not: that none is missing, and that tied ones agree. */
+/* Checks what mapping the slices does not: that none is missing, that whole tensors have the
+ * published shapes, and that tied ones agree. */
 static bool check_goal(const pulse_follower *own, const pulse_patch *goal, pl_error *error) {
     for (size_t i = 0; !own->takes_subset && i < goal->tensor_count; i++)
         if (!pl_find_mapped(&own->map, goal->tensors[i]->name))
@@ -37,16 +39,34 @@ static bool check_goal(const pulse_follower *own, const pulse_patch *goal, pl_er
                            pl_title_of(goal->tensors[i]).text);
     for (const pl_slice *slice = own->map.slices; slice < own->map.slices + own->map.slice_count;
          slice++) {
+        const pl_part *published = pl_find_namesake(&goal->result, &slice->part);
+        if (!slice->has_offsets && !pl_check_shape(published, &slice->part, error))
+            return false;
         const pl_slice *twin = slice->twin;
         if (twin &&
-            (pl_find_namesake(&goal->result, &slice->part)->digest !=
-                 pl_find_namesake(&goal->result, &twin->part)->digest ||
+            (published->digest != pl_find_namesake(&goal->result, &twin->part)->digest ||
              slice->start != twin->start || slice->place.ndim != twin->place.ndim ||
              memcmp(slice->place.sizes, twin->place.sizes, sizeof twin->place.sizes) != 0 ||
              memcmp(slice->place.strides, twin->place.strides, sizeof twin->place.strides) != 0))
             return pl_fail(error, PULSE_ERROR_ARGUMENT,
                            "%s and %s overlap, but are not the same in the chain",
                            pl_title_of(&twin->part).text, pl_title_of(&slice->part).text);
+    }
+    return true;
+}
+
+/* Offsets were chosen for the shape that their tensor had. If it grows, as a vocabulary does, they
+ * may still lie within it, but the worker then lacks a part. */
+static bool check_same_shapes(const pl_slice_map *map, const pulse_patch *goal, pl_error *error) {
+    for (const pl_mapped_tensor *tensor = map->tensors; tensor < map->tensors + map->tensor_count;
+         tensor++) {
+        const pl_part *part = pl_find_namesake(&goal->result, &tensor->slices->part);
+        for (size_t i = 0; part && i < tensor->slice_count; i++)
+            if (tensor->slices[i].has_offsets && !pl_is_mapped_for(tensor, part))
+                return pl_fail(error, PULSE_ERROR_MISMATCH,
+                               "%s has another shape or type in step %" PRIu64
+                               " than its slices were made for; make them again",
+                               pl_title_of(part).text, goal->header.step);
     }
     return true;
 }
@@ -94,6 +114,8 @@ static bool identify(pulse_follower *own, const pulse_patch *goal, pl_error *err
  * that pl_follow plans another route. */
 static bool start_afresh(attempt *self, const pulse_patch *goal, pl_error *error) {
     pulse_follower *own = self->follower;
+    if (own->has_committed && !check_same_shapes(&own->map, goal, error))
+        return false;
     own->held.has_digests = false;
     if (++self->fresh_starts > FRESH_STARTS)
         return pl_fail(error, PULSE_ERROR_WRONG_BASE,
@@ -257,6 +279,7 @@ static void advance(pulse_follower *own) {
     own->held = (pl_checkpoint){.has_digests = true, .unlisted_digest = own->next_digest};
     own->holds_all_chunks = own->will_hold_all_chunks;
     own->has_margin_edits = true;
+    own->has_committed = true;
 }
 
 bool pl_follower_commit(pulse_follower *own, pl_error *error) {

@@ -17,6 +17,7 @@ struct pulse_follower {
     pl_checkpoint held;
     bool holds_all_chunks; /* there are margins even for the chunks that have no segment */
 
+    bool has_committed;
     bool is_prepared;
     uint64_t next_digest;
     uint64_t next_layout; /* a hash of the prepared step's names, types and shapes */

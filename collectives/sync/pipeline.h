@@ -99,8 +99,6 @@ struct pulse_sync {
     size_t batch;
     const pl_sync_backend *backend;
     void *device;
-    /* The last broadcast filled this tensor, though it has another shape on the root. Or empty. */
-    pl_title other_shape;
     atomic_llong list_budget; /* bytes left for PL_CHECK's lists */
 
     /* Called after each batch, with the bytes done and the total for the current operation. Returns

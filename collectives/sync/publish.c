@@ -20,7 +20,7 @@ typedef struct publication {
     pl_checkpoint *next;
     uint64_t step;
     bool is_new;   /* the step was not there already */
-    bool reshaped; /* the tensors' names, types or counts differ from the latest step's */
+    bool reshaped; /* the tensors' names, types or shapes differ from the latest step's */
     bool lost_race;
     pl_draft drafts[PL_ENTRY_KINDS];
 } publication;
@@ -40,9 +40,12 @@ static bool write_entry(publication *own, pl_entry_kind kind, pl_checkpoint *bas
 }
 
 static bool has_tensors_of(const pl_checkpoint *own, const pl_checkpoint *other) {
-    for (size_t i = 0; i < other->count; i++)
-        if (other->parts[i].dtype != PL_NO_TENSOR && !pl_find_match(own, &other->parts[i]))
+    for (size_t i = 0; i < other->count; i++) {
+        const pl_part *part = &other->parts[i];
+        const pl_part *match = pl_find_match(own, part);
+        if (part->dtype != PL_NO_TENSOR && !(match && pl_has_shape_of(match, part)))
             return false;
+    }
     return pl_tensor_count(own) == pl_tensor_count(other);
 }
 

@@ -11,10 +11,8 @@ typedef struct puller {
     pl_error half_written;
 } puller;
 
-static bool take_entry(puller *own, pl_chain *chain, pl_entry *entry, pl_error *error) {
-    pulse_patch *patch = pl_entry_open(chain, entry);
-    if (!patch)
-        return false;
+static bool take_entry(puller *own, pl_chain *chain, pl_entry *entry, const pulse_patch *patch,
+                       pl_error *error) {
     pl_error cause = {0};
     bool was_intact = own->buffers->has_digests;
     bool applied = pl_apply(own->sync, patch, own->buffers, &cause);
@@ -26,7 +24,6 @@ static bool take_entry(puller *own, pl_chain *chain, pl_entry *entry, pl_error *
         own->half_written = cause;
         own->report->step = PULSE_ANY_STEP;
     }
-    pulse_patch_destroy(patch);
     /* These errors are not the entry's fault, so another route would not help. */
     if (cause.status == PULSE_ERROR_MEMORY || cause.status == PULSE_ERROR_DEVICE ||
         cause.status == PULSE_ERROR_ARGUMENT || cause.status == PULSE_ERROR_ABORTED)
@@ -36,14 +33,23 @@ static bool take_entry(puller *own, pl_chain *chain, pl_entry *entry, pl_error *
     return applied;
 }
 
+/* Only the goal's shapes count, since a tensor may have had others in the steps on the way. */
 static bool take_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_route route,
                        pl_error *error) {
     puller *own = context;
-    for (size_t i = 0; i < route.count; i++)
-        if (!take_entry(own, chain, route.entries[i], error))
-            return false;
-    own->report->step = goal->number;
-    return true;
+    pulse_patch *last = route.count > 0 ? pl_entry_open(chain, route.entries[route.count - 1])
+                                        : pl_step_open(chain, goal);
+    bool done = last && pl_check_shapes(&last->result, own->buffers, error);
+    for (size_t i = 0; done && i < route.count; i++) {
+        pulse_patch *patch = i + 1 < route.count ? pl_entry_open(chain, route.entries[i]) : last;
+        done = patch && take_entry(own, chain, route.entries[i], patch, error);
+        if (patch != last)
+            pulse_patch_destroy(patch);
+    }
+    pulse_patch_destroy(last);
+    if (done)
+        own->report->step = goal->number;
+    return done;
 }
 
 bool pl_pull(pulse_sync *sync, const char *directory, pl_checkpoint *buffers, uint64_t step,

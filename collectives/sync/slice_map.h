@@ -9,7 +9,7 @@
 #include "sync/segment.h"
 
 typedef struct pl_slice {
-    pl_part part; /* owns its name; has no shape */
+    pl_part part; /* owns its name and its shape */
     int ndim;
     size_t sizes[PL_STRIDED_DIMENSIONS];
     size_t offsets[PL_STRIDED_DIMENSIONS];

@@ -62,10 +62,16 @@ static bool copy_slice(const pulse_slice *given, size_t index, pl_slice *slice, 
     if (problem)
         is_valid = pl_fail(error, PULSE_ERROR_ARGUMENT, "slices[%zu], \"%s\": %s", index,
                            pl_brief(part->name), problem);
-    part->name = is_valid ? strdup(part->name) : NULL;
-    part->shape = NULL;
-    part->ndim = -1;
-    return is_valid && (part->name || pl_no_memory(error));
+    if (!is_valid)
+        return false;
+    const size_t size = (size_t)PL_MAX(part->ndim, 0) * sizeof(size_t);
+    size_t *shape = malloc(size + 1);
+    if (!shape || !(part->name = strdup(part->name))) {
+        free(shape);
+        return pl_no_memory(error);
+    }
+    part->shape = size > 0 ? memcpy(shape, part->shape, size) : shape;
+    return true;
 }
 
 static int by_name(const void *left, const void *right) {
@@ -164,8 +170,10 @@ bool pl_accept_slices(pulse_sync *sync, const pulse_slice *slices, size_t count,
 
 void pl_free_slices(pl_slice_map *map) {
     pl_unmap_slices(map);
-    for (size_t i = 0; i < map->slice_count; i++)
+    for (size_t i = 0; i < map->slice_count; i++) {
         free((char *)map->slices[i].part.name);
+        free((size_t *)map->slices[i].part.shape);
+    }
     free(map->slices);
     free(map->tensors);
     *map = (pl_slice_map){0};

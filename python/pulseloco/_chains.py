@@ -3,11 +3,10 @@
 import ctypes
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from pulseloco import _dtypes, _names, _native, _signals, _storage
+from pulseloco import _buffers, _dtypes, _names, _native, _signals, _storage
 from pulseloco._dtypes import Published
 from pulseloco._errors import ArgumentError, CorruptError, FileError, MismatchError, NotFoundError
 from pulseloco._native import ANY_STEP, core
@@ -98,36 +97,18 @@ def published_if_readable(location: bytes, step: int | None = None) -> dict[str,
         return {}
 
 
-def check_layout(name: str, own: Published, theirs: Published | None) -> None:
-    """Check what C does not: it compares neither shapes nor the types that it takes as bytes."""
-    if theirs is None:
-        return
-    if own.dtype != theirs.dtype and {own.dtype, theirs.dtype} <= _dtypes.LABELS.keys():
-        raise MismatchError(f"{name} was published as {theirs.dtype}, and is {own.dtype} here")
-    if (
-        own.dtype == theirs.dtype
-        and own.shape is not None
-        and theirs.shape not in (None, own.shape)
-    ):
-        _warn_of_shape(name, own, theirs)
-
-
-def _warn_of_shape(name: str, own: Published, theirs: Published) -> None:
-    if _dtypes.count_of(own) == _dtypes.count_of(theirs):  # or else C refuses it
-        warnings.warn(
-            f"{name!r} was published with shape {theirs.shape}, and has shape {own.shape} here. It "
-            "gets the elements in their published order. If that is not what you want, or to end "
-            "this warning, pass a view of it that has the published shape",
-            stacklevel=1,
-        )
+def check_type(name: str, dtype: str, theirs: Published | None) -> None:
+    """Tell apart the types that C takes as bytes, which it does not."""
+    if theirs and dtype != theirs.dtype and {dtype, theirs.dtype} <= _dtypes.LABELS.keys():
+        raise MismatchError(f"{name} was published as {theirs.dtype}, and is {dtype} here")
 
 
 def as_published(tensors: Mapping[str, Any], theirs: Mapping[str, Published]) -> dict[str, Any]:
-    """Give a worker's tensors their published names, and check their layouts."""
+    """Give a worker's tensors their published names, and check their types."""
     renamed = {new: tensors[old] for old, new in _names.matched(tensors, theirs).items()}
     for name, value in renamed.items():
         if hasattr(value, "dtype"):
-            check_layout(name, _dtypes.describe(value), theirs.get(name))
+            check_type(name, _buffers.dtype_name(value), theirs.get(name))
     return renamed
 
 

@@ -53,10 +53,6 @@ def describe(value: Any) -> Published:
     return Published(_buffers.dtype_name(value), tuple(value.shape))
 
 
-def count_of(tensor: Published) -> int:
-    return math.prod(tensor.shape or ())
-
-
 def c_tensor(name: str, address: int, dtype: str, shape: Shape) -> _native.NamedTensor:
     shape += extra_dimension(dtype)
     extents = (ctypes.c_size_t * (len(shape) + 1))(*shape)

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from pulseloco import _buffers, _chains, _connection, _dtypes, _names, _native, _signals, _slices
+from pulseloco import _buffers, _chains, _connection, _names, _native, _signals, _slices
 from pulseloco._chains import Path, Report
 from pulseloco._dtypes import Published
 from pulseloco._errors import ArgumentError, MismatchError, StateError, WrongBaseError
@@ -46,12 +46,10 @@ class Binding:
 
 def _check_block(name: str, block: Block, theirs: Published | None) -> None:
     dtype = _buffers.dtype_name(block.tensor)
-    if block.offsets is None:
-        _chains.check_layout(name, _dtypes.describe(block.tensor), theirs)
-        return
-    _chains.check_layout(name, Published(dtype, None), theirs)
+    _chains.check_type(name, dtype, theirs)
     if (
         theirs
+        and block.offsets is not None
         and theirs.dtype == dtype
         and None not in (theirs.shape, block.whole)
         and theirs.shape != block.whole

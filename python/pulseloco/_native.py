@@ -199,7 +199,6 @@ CORE_FUNCTIONS = {
     "store_register": "sp",
     "python_open_step": "sup",
     "python_label": "pz:i",
-    "python_other_shape": "p:s",
     "python_prepared_layout": "p:u",
     "python_restore": "p",
     "python_encode": "pppzpp",

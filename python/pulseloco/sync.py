@@ -12,7 +12,6 @@ never cast.
 
 import ctypes
 import sys
-import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -219,11 +218,6 @@ def broadcast(
     report = reported(comm._connection.call, core.pulse_sync_broadcast, scratch, *arguments)
     if comm.rank != root:
         own.write_back()
-    if title := core.pulse_python_other_shape(scratch).decode(errors="replace"):
-        warnings.warn(
-            f"{title} has another shape on the root, and got its elements in the root's order",
-            stacklevel=1,
-        )
     return report
 
 

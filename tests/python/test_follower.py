@@ -1,10 +1,10 @@
 """Followers: a pull in two halves, into weights that are laid out otherwise."""
 
+import functools
 import itertools
 import random
 import shutil
 import threading
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -291,27 +291,24 @@ def test_arrays(tmp_path):
     assert np.array_equal(memory.T, whole[:, 2:5])
 
 
-def test_another_shape_is_filled_only_with_a_warning(tmp_path):
+@pytest.mark.parametrize("shape", [(4, 16, 32), (128, 16), (2048,)])
+def test_another_shape_is_refused(tmp_path, shape):
     trainer = {"experts": noise(0, (4, 32, 16), 1).bfloat16()}
     sync.Publisher(tmp_path).publish(trainer)
-    worker = {"experts": blank(4, 16, 32)}
-    for fill in (
-        lambda: sync.pull(tmp_path, worker),
-        lambda: sync.diff(None, trainer).apply(worker),
-        lambda: pull(sync.Follower(tmp_path, worker)),
-    ):
-        worker["experts"].fill_(7)
-        with warnings.catch_warnings(), pytest.raises(UserWarning, match=r"\(4, 32, 16\)"):
-            warnings.simplefilter("error")
-            fill()
-        assert holds(worker, {"experts": blank(4, 16, 32)})
-        with pytest.warns(UserWarning):
-            fill()
-        assert holds(worker, trainer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pull(sync.Follower(tmp_path, {"experts": worker["experts"].transpose(1, 2)}))
-    assert same(worker["experts"], trainer["experts"].transpose(1, 2))
+    for worker in {"experts": blank(*shape)}, {"experts": trainer["experts"].reshape(shape)}:
+        before = sync.digest(worker)
+        for fill in (
+            functools.partial(sync.pull, tmp_path),
+            sync.diff(None, trainer).apply,
+            sync.diff(None, trainer).changes,
+            lambda own: pull(sync.Follower(tmp_path, own)),
+        ):
+            with pytest.raises(pulseloco.MismatchError, match=r"experts.*\(4, 32, 16\)"):
+                fill(worker)
+            assert sync.digest(worker) == before
+    transposed = blank(4, 16, 32)
+    pull(sync.Follower(tmp_path, {"experts": transposed.transpose(1, 2)}))
+    assert same(transposed, trainer["experts"].transpose(1, 2))
 
 
 @pytest.mark.parametrize("wrapped", ["trainer", "its state_dict", "worker", "both"])

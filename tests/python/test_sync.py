@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import pickle
 from pathlib import Path
@@ -110,12 +109,10 @@ def broadcast(rank, _):
     with connect() as comm:
         with pytest.raises(pulseloco.ArgumentError, match="complex128"):
             sync.broadcast(comm, {"c": np.zeros(1, "c16" if rank == 2 else "f4")})
-        with (
-            pytest.warns(UserWarning, match='"w" has another shape')
-            if rank == 2
-            else contextlib.nullcontext()
-        ):
-            sync.broadcast(comm, {"w": np.full((2, 3) if rank == 2 else (3, 2), rank)})
+        own = {"w": np.full((2, 3) if rank == 2 else (3, 2), rank)}
+        with pytest.raises(pulseloco.MismatchError, match=r'rank 2: tensor "w" .* \(3, 2\)'):
+            sync.broadcast(comm, own)
+        assert (own["w"] == rank).all()
         report = sync.broadcast(comm, worker if rank else model, patch, bfloat16=True)
     assert (rank == 0 or is_cast_of(worker, model)) and report.anchors == (rank != 1)
 

@@ -222,6 +222,46 @@ Test(chains, another_set_of_tensors_comes_with_an_anchor) {
     END;
 }
 
+static void give_shape(weights *own, const size_t *shape) {
+    own->tensors->ndim = 2;
+    own->tensors->shape = shape;
+}
+
+Test(chains, only_the_wanted_step_must_have_the_workers_shapes) {
+    static const size_t wide[] = {100, 300};
+    static const size_t tall[] = {300, 100};
+    give_shape(&steps[0], wide);
+    give_shape(&steps[1], tall);
+    give_shape(&snapshot, wide);
+    EXPECT_OK(publish_as(0, 0));
+    EXPECT(publish_as(1, 1) == PULSE_OK && report.anchors == 1);
+    EXPECT(unlink(path_of(1, "anchor")) == 0);
+    give_shape(&worker, tall);
+    EXPECT_STATUS(pull(0), PULSE_ERROR_MISMATCH, "shape (100, 300), and has shape (300, 100)");
+    EXPECT_PULL(1, 1, 1);
+    END;
+}
+
+Test(chains, a_follower_refuses_a_tensor_that_outgrows_its_slice) {
+    const size_t counts[] = {400, 500};
+    uint16_t held[400];
+    const pulse_slice slice = {{"w", held, 400, PULSE_BF16, 1, counts}, (size_t[]){0}};
+    pulse_follower *follower;
+    EXPECT_OK(pulse_follower_create(sync_, chain, &slice, 1, 0, &follower));
+    for (size_t step = 0; step < 2; step++) {
+        const pulse_tensor next = {
+            "w", steps[step].tensors->data, counts[step], PULSE_BF16, 1, &counts[step]};
+        EXPECT_OK(pulse_chain_publish(sync_, chain, NULL, &next, 1, step, NULL, NULL));
+    }
+    EXPECT_OK(pulse_follower_prepare(follower, 0, NULL));
+    EXPECT_OK(pulse_follower_commit(follower));
+    for (int attempt = 0; attempt < 2; attempt++)
+        EXPECT_STATUS(pulse_follower_prepare(follower, 1, NULL), PULSE_ERROR_MISMATCH,
+                      "\"w\" has another shape");
+    pulse_follower_destroy(follower);
+    END;
+}
+
 Test(chains, other_tensors_are_named) {
     publish_up_to(2);
     worker.tensors[1].name = "other";
