@@ -197,7 +197,12 @@ typedef struct pulse_chain_config {
  *
  * Steps must rise. Publishing a step again succeeds if the weights are the same, and otherwise
  * gives PULSE_ERROR_CONFLICT. After any failure the chain is intact, and the call may be
- * repeated. */
+ * repeated. If only pruning fails, or writing the file .recent, the call fails but the step stands:
+ * the report gives it, and the snapshot holds it.
+ *
+ * `sync` remembers the last step that it published to each chain. If another run has since added
+ * one, the call gives PULSE_ERROR_CONFLICT. To take such a chain over, pull into the snapshot
+ * first, or use a new pulse_sync. */
 PULSE_API pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
                                            const pulse_tensor *snapshot, const pulse_tensor *next,
                                            size_t count, uint64_t step,

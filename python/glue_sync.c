@@ -2,7 +2,7 @@
 
 #include "sync/chain.h"
 #include "sync/follower.h"
-#include "sync/publish.h"
+#include "sync/snapshot.h"
 
 pulse_status pulse_python_open_step(const char *directory, uint64_t step, pulse_patch **patch) {
     pl_error error = {0};
@@ -23,6 +23,19 @@ int pulse_python_label(const pulse_patch *patch, size_t index) {
 
 uint64_t pulse_python_prepared_layout(const pulse_follower *follower) {
     return follower->next_layout;
+}
+
+_Static_assert(sizeof(pl_history) == 6 * sizeof(uint64_t), "Python allocates it");
+
+pulse_status pulse_python_publish(pulse_sync *sync, const char *directory,
+                                  const pulse_tensor *snapshot, const pulse_tensor *next,
+                                  size_t count, uint64_t step, const pulse_chain_config *config,
+                                  void *history, pulse_sync_report *report) {
+    pl_error error = {0};
+    *report = (pulse_sync_report)PULSE_SYNC_REPORT_INIT;
+    pl_publish_tensors(sync, directory, snapshot, next, count, step, config, report,
+                       (pl_publisher){history}, &error);
+    return pl_report(&error);
 }
 
 pulse_status pulse_python_restore(pulse_follower *follower) {
@@ -124,7 +137,7 @@ pulse_status pulse_python_publish_runs(const char *directory, const pulse_tensor
                                        size_t count, const uint64_t *digests,
                                        const uint64_t *base_digests, pulse_python_fetch_run fetch,
                                        uint64_t step, const pulse_chain_config *config,
-                                       pulse_sync_report *report) {
+                                       void *history, pulse_sync_report *report) {
     pl_error error = {0};
     pl_checkpoint base = {0};
     pl_checkpoint next;
@@ -136,8 +149,8 @@ pulse_status pulse_python_publish_runs(const char *directory, const pulse_tensor
                            .backend = &(pl_sync_backend){.run = relay_job},
                            .device = &(relay){fetch, next.parts}};
         *report = (pulse_sync_report)PULSE_SYNC_REPORT_INIT;
-        pl_publish(&sync, directory, base_digests ? &base : NULL, &next, step, config, report, NULL,
-                   &error);
+        pl_publish(&sync, directory, base_digests ? &base : NULL, &next, step, config, report,
+                   &(pl_publisher){history}, &error);
     }
     pl_checkpoint_free(&base);
     pl_checkpoint_free(&next);

@@ -15,6 +15,13 @@ PULSE_API int pulse_python_label(const pulse_patch *patch, size_t index);
 /* Hashes the names, types and shapes of the step that a follower has prepared. */
 PULSE_API uint64_t pulse_python_prepared_layout(const pulse_follower *follower);
 
+/* pulse_chain_publish, for a publisher that keeps its own pl_history of six words. */
+PULSE_API pulse_status pulse_python_publish(pulse_sync *sync, const char *directory,
+                                            const pulse_tensor *snapshot, const pulse_tensor *next,
+                                            size_t count, uint64_t step,
+                                            const pulse_chain_config *config, void *history,
+                                            pulse_sync_report *report);
+
 /* Brings a follower's slices to the latest step, with no second copy. They must be whole chunks,
  * and hold garbage after a failure. */
 PULSE_API pulse_status pulse_python_restore(pulse_follower *follower);
@@ -33,13 +40,13 @@ PULSE_API pulse_status pulse_python_encode(pulse_sync *sync, const pulse_tensor 
 typedef const void *(*pulse_python_fetch_run)(int is_anchor, size_t tensor, size_t chunk,
                                               size_t *size);
 
-/* pulse_chain_publish, for tensors whose chunks are encoded elsewhere. Each file's runs are fetched
- * in order. `base_digests` is NULL if there is no snapshot. */
+/* pulse_python_publish, for tensors whose chunks are encoded elsewhere. Each file's runs are
+ * fetched in order. `base_digests` is NULL if there is no snapshot. */
 PULSE_API pulse_status pulse_python_publish_runs(const char *directory, const pulse_tensor *tensors,
                                                  size_t count, const uint64_t *digests,
                                                  const uint64_t *base_digests,
                                                  pulse_python_fetch_run fetch, uint64_t step,
-                                                 const pulse_chain_config *config,
+                                                 const pulse_chain_config *config, void *history,
                                                  pulse_sync_report *report);
 
 #endif

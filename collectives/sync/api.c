@@ -1,6 +1,7 @@
 /* Entry points of pulseloco_sync.h, which check and convert their arguments. pulse_sync_broadcast
  * is in broadcast.c. */
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/sized_struct.h"
 #include "sync/apply.h"
@@ -9,8 +10,8 @@
 #include "sync/follower.h"
 #include "sync/patch_write.h"
 #include "sync/prune.h"
-#include "sync/publish.h"
 #include "sync/pull.h"
+#include "sync/snapshot.h"
 
 #define REQUIRE(pointer)                                                                           \
     do {                                                                                           \
@@ -193,25 +194,23 @@ static bool write_report(pulse_sync_report *report, const pulse_sync_report *our
     return true;
 }
 
-static bool accept_snapshot(pl_checkpoint *snapshot, const pl_checkpoint *next, pl_error *error) {
-    for (size_t i = 0; i < snapshot->count; i++)
-        if (!pl_find_match(snapshot, &next->parts[i]))
-            return pl_fail(error, PULSE_ERROR_ARGUMENT,
-                           "the snapshot has no buffer with the name, type and count of %s",
-                           pl_title_of(&next->parts[i]).text);
-    /* It is only a copy of the bits, so it may have any shapes. */
-    for (size_t i = 0; i < snapshot->count; i++)
-        snapshot->parts[i].ndim = -1;
-    return pl_check_writable(snapshot, error);
-}
+typedef struct known_chain {
+    uint64_t name_hash;
+    pl_history history;
+} known_chain;
 
-/* Applying the file that was written also proves that it is readable. Takes ownership of it. */
-static void update_snapshot(pulse_sync *sync, const char *directory, pl_store written,
-                            pl_checkpoint *snapshot, pulse_sync_report done, pl_error *error) {
-    pulse_patch *patch = written.path ? pl_patch_from(written, &(pl_error){0}) : NULL;
-    if (!patch || !pl_apply(sync, patch, snapshot, &(pl_error){0}))
-        pl_pull(sync, directory, snapshot, done.step, &done, error);
-    pulse_patch_destroy(patch);
+/* Returns what `sync` remembers of its steps in a chain, or NULL on failure. */
+static pl_history *history_of(pulse_sync *sync, const char *directory, pl_error *error) {
+    const known_chain added = {directory ? XXH3_64bits(directory, strlen(directory)) : 0};
+    pl_store *chains = &sync->chains;
+    size_t index = 0;
+    while (index < chains->size / sizeof added &&
+           ((known_chain *)chains->data)[index].name_hash != added.name_hash)
+        index++;
+    if (index == chains->size / sizeof added &&
+        !pl_store_append(chains, &added, sizeof added, error))
+        return NULL;
+    return &((known_chain *)chains->data)[index].history;
 }
 
 pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
@@ -222,22 +221,15 @@ pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
     const pulse_chain_config defaults = PULSE_CHAIN_CONFIG_INIT;
     const pulse_chain_config *settings = config ? config : &defaults;
     pulse_sync_report done = PULSE_SYNC_REPORT_INIT;
-    pl_checkpoint before = {0};
-    pl_checkpoint after = {0};
-    pl_store written = {0};
-    if (write_report(report, &done, &error) &&
-        PL_CHECK_SIZE(settings, PULSE_CHAIN_CONFIG_INIT, &error) &&
-        pl_accept_tensors(sync, next, count, "next", &after, &error) &&
-        pl_accept_tensors(sync, snapshot, snapshot ? count : 0, "snapshot", &before, &error) &&
-        accept_snapshot(&before, &after, &error) &&
-        pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, settings, &done,
-                   snapshot ? &written : NULL, &error)) {
-        write_report(report, &done, &error);
-        if (snapshot)
-            update_snapshot(sync, directory, written, &before, done, &error);
-    }
-    pl_checkpoint_free(&before);
-    pl_checkpoint_free(&after);
+    if (!write_report(report, &done, &error) ||
+        !PL_CHECK_SIZE(settings, PULSE_CHAIN_CONFIG_INIT, &error))
+        return pl_report(&error);
+    REQUIRE(sync);
+    const pl_publisher publisher = {history_of(sync, directory, &error), .base_takes_over = true};
+    if (publisher.history)
+        pl_publish_tensors(sync, directory, snapshot, next, count, step, settings, &done, publisher,
+                           &error);
+    write_report(report, &done, &error);
     return pl_report(&error);
 }
 

@@ -102,6 +102,7 @@ void pulse_sync_destroy(pulse_sync *sync) {
     pl_pool_destroy(sync->pool);
     free(sync->workers);
     free(sync->jobs);
+    pl_store_close(&sync->chains);
     free(sync);
 }
 

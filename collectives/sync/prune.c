@@ -58,9 +58,9 @@ bool pl_prune(const char *directory, uint64_t keep, pl_error *error) {
         !pl_lock_chain(&at, NULL, &lock, error))
         return false;
     pl_chain chain;
-    bool done = pl_chain_list(&chain, directory, error) && pl_prune_listed(&chain, keep, error);
-    if (done)
-        pl_write_recent(&chain, &(pl_error){0});
+    const bool is_listed = pl_chain_list(&chain, directory, error);
+    const bool is_pruned = is_listed && pl_prune_listed(&chain, keep, error);
+    const bool done = is_listed && pl_write_recent(&chain, error) && is_pruned;
     pl_chain_free(&chain);
     pl_unlock_chain(lock);
     return done;

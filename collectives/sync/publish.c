@@ -17,11 +17,13 @@ enum {
 typedef struct publication {
     pulse_sync *sync;
     pl_chain chain;
+    pl_publisher *publisher;
     pl_checkpoint *next;
     uint64_t step;
     bool is_new;   /* the step was not there already */
     bool reshaped; /* the tensors' names, types or shapes differ from the latest step's */
     bool lost_race;
+    bool stands; /* the step is in the chain, whatever fails afterwards */
     pl_draft drafts[PL_ENTRY_KINDS];
 } publication;
 
@@ -135,18 +137,47 @@ static void meet_claim(publication *own, pl_entry_kind *first, pl_error *error) 
     }
 }
 
+static pl_step_mark mark_of(const publication *own) {
+    return (pl_step_mark){true, own->step, pl_weights_digest(own->next)};
+}
+
+/* Fails if another run has added a step since this publisher's last. Were both to go on, workers
+ * would alternate between two models. A copy of this run, with the same weights, is no rival. */
+static bool check_no_rival(publication *own, pl_chain_step *latest, pl_error *error) {
+    pl_history *history = own->publisher->history;
+    const pl_header *head =
+        latest && history->published.is_set ? pl_step_header(&own->chain, latest) : NULL;
+    if (!head || head->step < history->published.step || head->digest == history->published.digest)
+        return pl_had_access(&own->chain, error);
+    const bool is_own = head->digest == pl_weights_digest(own->next) ||
+                        (history->attempted.is_set && head->digest == history->attempted.digest);
+    if (!is_own && !(own->publisher->base_takes_over && has_draft(own, PL_PATCH_FILE)))
+        return pl_fail(
+            error, PULSE_ERROR_CONFLICT,
+            "another publisher has written step %" PRIu64
+            " to %s since this one wrote step %" PRIu64
+            "; give each run a chain of its own, or take this one over with a new publisher",
+            head->step, pl_brief(own->chain.directory), history->published.step);
+    history->published = (pl_step_mark){true, head->step, head->digest};
+    return true;
+}
+
 static bool commit_drafts(publication *own, pulse_sync_report *report, pl_error *error) {
     const pl_location *at = &own->chain.location;
     pl_entry_kind first = has_draft(own, PL_PATCH_FILE) ? PL_PATCH_FILE : PL_ANCHOR_FILE;
     pl_error cause = {0};
+    pl_history *history = own->publisher->history;
+    history->attempted = mark_of(own);
     if (pl_claim_step(at, own->step, &first, &cause) && !has_draft(own, first))
         meet_claim(own, &first, &cause);
     if (has_draft(own, PL_PATCH_FILE) && has_draft(own, PL_ANCHOR_FILE) &&
         own->drafts[PL_PATCH_FILE].header.digest != own->drafts[PL_ANCHOR_FILE].header.digest)
         pl_fail(&cause, PULSE_ERROR_ARGUMENT, "the weights changed while they were published");
     if (cause.status == PULSE_OK &&
-        pl_name_drafts(at, own->drafts, first, own->next, report, &cause))
+        pl_name_drafts(at, own->drafts, first, own->next, report, &cause)) {
+        history->published = history->attempted;
         return true;
+    }
     own->lost_race = cause.status == PULSE_ERROR_CONFLICT;
     return own->lost_race ? conflict(own, "was taken by another publisher", error)
                           : pl_fail(error, cause.status, "%s", cause.text);
@@ -166,6 +197,9 @@ static bool is_repeat(publication *own, pulse_sync_report *report, pl_error *err
     pulse_patch_destroy(stored);
     if (same)
         report->step = own->step;
+    /* A trainer that has resumed may repeat old steps, and the later ones are then no rival's. */
+    if (same && step == &own->chain.steps[own->chain.count - 1])
+        own->publisher->history->published = mark_of(own);
     return same;
 }
 
@@ -183,7 +217,8 @@ static bool publish_listed(publication *own, pl_checkpoint *base, uint64_t least
     return write_patch(own, base, error) && pl_had_access(&own->chain, error) &&
            (!anchor_is_due(own, anchor_every) ||
             write_entry(own, PL_ANCHOR_FILE, NULL, 0, error)) &&
-           pl_had_access(&own->chain, error) && commit_drafts(own, report, error);
+           pl_had_access(&own->chain, error) && check_no_rival(own, latest, error) &&
+           commit_drafts(own, report, error);
 }
 
 /* Without a lock, others may have published this step, gone on and pruned it, all while its files
@@ -198,31 +233,36 @@ static bool was_overtaken(publication *own) {
            next->base_digest != pl_weights_digest(own->next);
 }
 
-/* Prunes, and rewrites the file of recent entries. The step stands even if those fail. */
+/* Prunes, and rewrites the file of recent entries. The step stands even if those fail, unless it
+ * was overtaken. */
 static bool tidy_up(publication *own, uint64_t keep, pl_error *error) {
     pl_chain *chain = &own->chain;
     const char *directory = chain->directory;
     pl_chain_free(chain);
-    if (!pl_chain_list_near(chain, directory, keep ? PL_LIST_ALL : PL_LIST_RECENT, own->step,
-                            &(pl_error){0}))
-        return true;
-    if (was_overtaken(own)) {
+    pl_error cause = {0};
+    const bool is_listed = pl_chain_list_near(chain, directory, keep ? PL_LIST_ALL : PL_LIST_RECENT,
+                                              own->step, &cause);
+    if (is_listed && was_overtaken(own)) {
         for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS; kind++)
             chain->location.ops->remove(&chain->location, pl_entry_name(own->step, kind).text,
                                         &(pl_error){0});
         return conflict(own, "is older than the latest", error);
     }
-    if (keep)
-        pl_prune_listed(chain, keep, &(pl_error){0});
-    pl_write_recent(chain, &(pl_error){0});
-    return true;
+    own->stands = true;
+    const bool is_pruned = !is_listed || !keep || pl_prune_listed(chain, keep, &cause);
+    if (is_listed)
+        pl_write_recent(chain, &cause);
+    return cause.status == PULSE_OK ||
+           pl_fail(error, cause.status, "step %" PRIu64 " is published, but %s: %s", own->step,
+                   is_pruned ? "workers that read .recent will not see it" : "pruning failed",
+                   cause.text);
 }
 
-static void close_publication(publication *own, pl_store *written) {
+static void close_publication(publication *own) {
     pl_atomic_file *file =
         &own->drafts[has_draft(own, PL_PATCH_FILE) ? PL_PATCH_FILE : PL_ANCHOR_FILE].file;
-    if (written) {
-        *written = file->store;
+    if (own->stands && own->publisher->written) {
+        *own->publisher->written = file->store;
         file->store = (pl_store){0};
     }
     pl_atomic_file_close(&own->drafts[PL_PATCH_FILE].file);
@@ -230,7 +270,8 @@ static void close_publication(publication *own, pl_store *written) {
     pl_chain_free(&own->chain);
 }
 
-/* Pruning first may free the disk space that the step needs. A failure is ignored. */
+/* Pruning first may free the disk space that the step needs. If it fails, so will the pruning
+ * after the step, which reports that. */
 static void make_room(const pl_location *at, uint64_t keep) {
     pl_chain chain = {0};
     if (keep && !at->is_remote && pl_chain_list(&chain, at->path, &(pl_error){0}))
@@ -248,7 +289,9 @@ static const char *advice_for(const pl_location *at, pulse_status status) {
 
 bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl_checkpoint *next,
                 uint64_t step, const pulse_chain_config *config, pulse_sync_report *report,
-                pl_store *written, pl_error *error) {
+                pl_publisher *publisher, pl_error *error) {
+    pl_publisher newcomer = {.history = &(pl_history){0}};
+    publisher = publisher ? publisher : &newcomer;
     pl_location at;
     int lock;
     if (!pl_locate(directory, &at, error) || !pl_check_writes(&at, error))
@@ -264,14 +307,15 @@ bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl
     int races = 0;
     do {
         uint64_t least = own.lost_race ? own.step + 1 : 0;
-        own = (publication){.sync = sync, .next = next, .step = step};
+        own = (publication){.sync = sync, .publisher = publisher, .next = next, .step = step};
         cause = (pl_error){0};
-        bool done = pl_chain_list_near(&own.chain, directory, PL_LIST_RECENT, step, &cause) &&
-                    publish_listed(&own, base, least, config->anchor_every, report, &cause) &&
-                    tidy_up(&own, config->keep, &cause);
-        close_publication(&own, done ? written : NULL);
+        if (pl_chain_list_near(&own.chain, directory, PL_LIST_RECENT, step, &cause) &&
+            publish_listed(&own, base, least, config->anchor_every, report, &cause))
+            tidy_up(&own, config->keep, &cause);
+        close_publication(&own);
     } while (own.lost_race && step == PULSE_ANY_STEP && ++races < RACES);
     pl_unlock_chain(lock);
+    publisher->has_published = own.stands;
     return cause.status == PULSE_OK ||
            pl_fail(error, cause.status, "%s%s", cause.text, advice_for(&at, cause.status));
 }

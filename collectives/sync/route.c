@@ -110,10 +110,13 @@ bool pl_follow(const char *directory, uint64_t step, const pl_checkpoint *own,
          */
         bool is_to_come = chain.count == 0 ||
                           (step != PULSE_ANY_STEP && step > chain.steps[chain.count - 1].number);
-        is_worth_repeating = changed && (chain.location.is_remote
-                                             ? cause.status == PULSE_ERROR_NOT_FOUND && !is_to_come
-                                             : cause.status == PULSE_ERROR_NOT_FOUND ||
-                                                   cause.status == PULSE_ERROR_IO);
+        /* A handler's own failure to write is no reason to call it again. */
+        bool is_unreadable =
+            cause.status == PULSE_ERROR_IO && (!listed || chain.fault.status == PULSE_ERROR_IO);
+        is_worth_repeating =
+            changed &&
+            (chain.location.is_remote ? cause.status == PULSE_ERROR_NOT_FOUND && !is_to_come
+                                      : cause.status == PULSE_ERROR_NOT_FOUND || is_unreadable);
         pl_chain_free(&chain);
     }
     return cause.status == PULSE_OK || pl_fail(error, cause.status, "%s", cause.text);

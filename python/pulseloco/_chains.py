@@ -58,6 +58,19 @@ def locate(chain: Path, *, absolute: bool = False) -> bytes:
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
 
 
+class Destination:
+    """A publisher's chain and settings, and what it remembers of its own steps there."""
+
+    def __init__(self, chain: Path, anchor_every: int, keep: int | None) -> None:
+        self.location = locate(chain, absolute=True)
+        self.config = _native.ChainConfig(
+            ctypes.sizeof(_native.ChainConfig),
+            whole_number("anchor_every", anchor_every),
+            whole_number("keep", keep or 0),
+        )
+        self.history = (ctypes.c_uint64 * 6)()  # a pl_history
+
+
 def tensors_of(patch: ctypes.c_void_p) -> dict[str, Published]:
     info = _native.PatchInfo(size=ctypes.sizeof(_native.PatchInfo))
     core.pulse_patch_get_info(patch, ctypes.byref(info))

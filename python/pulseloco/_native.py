@@ -200,9 +200,10 @@ CORE_FUNCTIONS = {
     "python_open_step": "sup",
     "python_label": "pz:i",
     "python_prepared_layout": "p:u",
+    "python_publish": "psppzuppp",
     "python_restore": "p",
     "python_encode": "pppzpp",
-    "python_publish_runs": "spzpppupp",
+    "python_publish_runs": "spzpppuppp",
 }
 COMMAND_FUNCTIONS = {"python_main": "ip:i", "store_register": "sp"}
 MPI_FUNCTIONS = {"python_from_mpi": "ispp"}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from typing_extensions import Self
 
-from pulseloco import _chains, _names, _native, _signals, _slices
+from pulseloco import _chains, _names, _signals, _slices
 from pulseloco._chains import Path, Report, whole_number
 from pulseloco._errors import ConflictError, PulseError, StateError
 from pulseloco._native import ANY_STEP, core
@@ -42,15 +42,10 @@ class Publisher:
         keep: int | None = None,
         group: Any = None,
     ) -> None:
-        self._location = _chains.locate(chain, absolute=True)
+        self._to = _chains.Destination(chain, anchor_every, keep)
         self._bfloat16 = bfloat16
         self._keep_float32 = keep_float32
         self._group = group
-        self._config = _native.ChainConfig(
-            ctypes.sizeof(_native.ChainConfig),
-            whole_number("anchor_every", anchor_every),
-            whole_number("keep", keep or 0),
-        )
         self._snapshot: dict[str, Any] = {}
         self._names: dict[str, str] = {}
         self._layout: object = None
@@ -75,13 +70,13 @@ class Publisher:
         plain = _names.to_publish(weights, tensors)
         self._snapshot = {}
         # A chain keeps the names that it has, even those with a wrapper's prefix.
-        kept = _names.matched(set(plain.values()), _chains.published_if_readable(self._location))
+        kept = _names.matched(set(plain.values()), _chains.published_if_readable(self._to.location))
         self._names = {name: kept[plain[name]] for name in tensors}
         self._snapshot = {self._names[name]: blank(name, value) for name, value in tensors.items()}
         old = Weights(self._snapshot, written=True)
         with contextlib.suppress(PulseError):  # the next entry is then an anchor
             core.pulse_chain_pull(
-                context(old), self._location, old.table, old.count, ANY_STEP, None
+                context(old), self._to.location, old.table, old.count, ANY_STEP, None
             )
 
     def _publish_whole(self, weights: Any, tensors: dict[str, Any], step: int | None) -> Report:
@@ -96,16 +91,17 @@ class Publisher:
         new.rename(self._names)
         old = Weights(self._snapshot, written=True)
         arguments = (
-            self._location,
+            self._to.location,
             old.table,
             new.table,
             new.count,
             number,
-            ctypes.byref(self._config),
+            ctypes.byref(self._to.config),
+            self._to.history,
         )
         try:
             return _chains.reported(
-                _signals.call_interruptibly, core.pulse_chain_publish, context(new), *arguments
+                _signals.call_interruptibly, core.pulse_python_publish, context(new), *arguments
             )
         except ConflictError:
             self._layout = None  # another publisher has been at work, so the snapshot is stale
@@ -133,7 +129,7 @@ class Publisher:
 
         if self._sharded is None:
             self._snapshot, self._layout = {}, None
-            self._sharded = ShardedPublisher(self._location, self._config, self._group)
+            self._sharded = ShardedPublisher(self._to, self._group)
         return self._sharded.begin(
             Request(weights, tensors, step, self._bfloat16, self._keep_float32, warns)
         )
@@ -163,6 +159,7 @@ class Publisher:
         """Wait for the last step, and free the snapshot. A later step starts as after a restart."""
         with self._turn():
             self._snapshot, self._layout, self._sharded = {}, None, None
+            self._to.history[:] = [0] * len(self._to.history)
 
     def __enter__(self) -> Self:
         return self

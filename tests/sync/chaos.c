@@ -76,9 +76,10 @@ static void publish(rng *random) {
         pulse_status status = pulse_chain_publish(own_sync, "chain", TENSORS(&snapshot),
                                                   TENSORS(&next), 2, step, &config, NULL);
         shared->failed_writes += status == PULSE_ERROR_IO;
-        /* The other publisher may have gone on, and pruned this step. */
+        /* The other publisher may have gone on, and may even have pruned this step. */
         if (status != PULSE_ERROR_IO && status != PULSE_ERROR_NOT_FOUND &&
-            (status != PULSE_ERROR_CONFLICT || !strstr(pulse_last_error(), "older than")))
+            (status != PULSE_ERROR_CONFLICT || !(strstr(pulse_last_error(), "older than") ||
+                                                 strstr(pulse_last_error(), "since this one"))))
             EXPECT(EXPECT_OK(status) && memcmp(&snapshot, &next, sizeof next) == 0);
     }
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "support/weights.h"
@@ -178,6 +179,41 @@ Test(chains, a_restarted_publisher_carries_on) {
     EXPECT_STATUS(publish_as(5, 10), PULSE_ERROR_CONFLICT, "above 31");
     EXPECT(same_weights(&snapshot, &steps[4]));
     EXPECT(pull(30) == PULSE_OK && same_weights(&worker, &steps[3]));
+    END;
+}
+
+Test(chains, a_publisher_stops_once_another_has_taken_over) {
+    publish_up_to(2);
+    pulse_sync *other;
+    EXPECT_OK(pulse_sync_create(1, &other));
+    EXPECT_OK(
+        pulse_chain_publish(other, chain, NULL, steps[7].tensors, snapshot.count, 2, NULL, NULL));
+    pulse_sync_destroy(other);
+    const int files = count_files(false);
+    EXPECT_STATUS(publish_as(2, PULSE_ANY_STEP), PULSE_ERROR_CONFLICT,
+                  "since this one wrote step 1");
+    EXPECT_STATUS(publish_as(2, 9), PULSE_ERROR_CONFLICT, "has written step 2");
+    EXPECT(count_files(false) == files && same_weights(&snapshot, &steps[1]));
+    EXPECT_OK(pulse_chain_pull(sync_, chain, snapshot.tensors, snapshot.count, 2, NULL));
+    EXPECT(publish_as(2, 3) == PULSE_OK && report.patches == 1);
+    END;
+}
+
+Test(chains, a_failure_to_prune_or_to_write_recent_is_reported) {
+    config = (pulse_chain_config){sizeof config, 1, 1};
+    EXPECT_OK(publish_as(0, 0));
+    char recent[64];
+    snprintf(recent, sizeof recent, "%s/.recent", chain);
+    EXPECT(unlink(recent) == 0 && mkdir(recent, 0700) == 0);
+    EXPECT_STATUS(publish_as(1, 1), PULSE_ERROR_IO, "step 1 is published, but workers that read");
+    EXPECT(report.step == 1 && same_weights(&snapshot, &steps[1]));
+    EXPECT_STATUS(pulse_chain_prune(chain, 1), PULSE_ERROR_IO, ".recent");
+    EXPECT(rmdir(recent) == 0 && publish_as(1, 1) == PULSE_OK && access(recent, F_OK) == 0);
+
+    EXPECT(mkdir(path_of(0, "patch"), 0700) == 0 && unlink(recent) == 0);
+    EXPECT_STATUS(publish_as(2, 2), PULSE_ERROR_IO, "step 2 is published, but pruning failed");
+    EXPECT(rmdir(path_of(0, "patch")) == 0 && access(recent, F_OK) == 0);
+    EXPECT_PULL(2, 1, 0);
     END;
 }
 

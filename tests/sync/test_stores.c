@@ -105,6 +105,19 @@ Test(stores, any_request_may_fail) {
     END;
 }
 
+Test(stores, a_step_whose_call_failed_is_no_rivals) {
+    train_and_publish(1);
+    for (size_t failing = 1; failing < 20; failing++) {
+        train_weights(&next, 1000 + failing, 0.01);
+        memory_store_use = (store_use){.failing_request = failing};
+        const pulse_status status = publish(PULSE_ANY_STEP);
+        EXPECT(status == PULSE_OK || status == PULSE_ERROR_IO);
+        memory_store_use = (store_use){0};
+        train_and_publish(1);
+    }
+    END;
+}
+
 static pulse_status rival_status;
 
 /* It has no snapshot, so it brings an anchor where the other brings a patch. */

@@ -63,9 +63,7 @@ class Relay:
             records = self._snapshot.buffer[: int(size)]
             yield self._peers.receive(records, run.owner) if size else records
 
-    def _write(
-        self, location: bytes, config: _native.ChainConfig, step: Step
-    ) -> Report | PulseError:
+    def _write(self, to: _chains.Destination, step: Step) -> Report | PulseError:
         tensors, runs = self._snapshot.tensors, self._snapshot.runs
         # The data is never read, but C takes no tensor without any.
         described = (_dtypes.c_tensor(each.name, 1, each.dtype, each.shape) for each in tensors)
@@ -97,10 +95,11 @@ class Relay:
         try:
             return _chains.reported(
                 core.pulse_python_publish_runs,
-                location,
+                to.location,
                 *weights,
                 step.number,
-                ctypes.byref(config),
+                ctypes.byref(to.config),
+                to.history,
             )
         except PulseError as error:
             return error
@@ -108,9 +107,9 @@ class Relay:
             end_stream()
             self._announce(None)
 
-    def publish(self, location: bytes, config: _native.ChainConfig, step: Step) -> Report:
+    def publish(self, to: _chains.Destination, step: Step) -> Report:
         """Return the first rank's report on every rank, or raise the first cause of failure."""
-        result = self._write(location, config, step) if self._peers.index == 0 else None
+        result = self._write(to, step) if self._peers.index == 0 else None
         while self._peers.index != 0 and (for_anchor := self._announce(None)) is not None:
             self._send(for_anchor)
         outcomes = self._peers.gather((self._failure, result))

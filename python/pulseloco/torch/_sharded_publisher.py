@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pulseloco import _buffers, _chains, _dtypes, _names, _native, _signals, _slices
+from pulseloco import _buffers, _chains, _dtypes, _names, _signals, _slices
 from pulseloco._chains import Report
 from pulseloco._errors import ArgumentError, FileError, MismatchError
 from pulseloco._weights import check_keep_float32
@@ -86,8 +86,8 @@ def _check_copies(
 
 
 class ShardedPublisher:
-    def __init__(self, location: bytes, config: _native.ChainConfig, group: Any) -> None:
-        self._location, self._config, self._group = location, config, group
+    def __init__(self, to: _chains.Destination, group: Any) -> None:
+        self._to, self._group = to, group
         self._peers: Peers | None = None
         self._layout: object = None
         self._snapshot: Snapshot | None = None
@@ -100,7 +100,7 @@ class ShardedPublisher:
     ) -> Snapshot:
         self._snapshot, self._is_current = None, False
         with peers.failing_together():
-            theirs = _chains.published_if_readable(self._location) if peers.index == 0 else {}
+            theirs = _chains.published_if_readable(self._to.location) if peers.index == 0 else {}
             samples = [_sample(each) for each in held]
         everyone, all_samples, names_in_chain = zip(
             *peers.gather((holdings, samples, set(theirs))), strict=True
@@ -137,7 +137,7 @@ class ShardedPublisher:
             )
         snapshot = self._snapshot
         has_base = all(are_laid_out + are_current) or all(
-            peers.gather(snapshot.restore(self._location))
+            peers.gather(snapshot.restore(self._to.location))
         )
         self._is_current = False
         with peers.failing_together(), torch.no_grad():
@@ -150,7 +150,7 @@ class ShardedPublisher:
 
     def _finish(self, snapshot: Snapshot, step: Step, warns: bool, future: Future[Report]) -> None:
         try:
-            report = Relay(snapshot).publish(self._location, self._config, step)
+            report = Relay(snapshot).publish(self._to, step)
         except BaseException as error:
             try:
                 if warns:

@@ -1,0 +1,13 @@
+/* Publishes tensors that are in memory, and keeps a snapshot of them at the published step. */
+#ifndef PL_SNAPSHOT_H
+#define PL_SNAPSHOT_H
+
+#include "sync/publish.h"
+
+/* Does the work of pulse_chain_publish. `config` and `report` must not be NULL. */
+bool pl_publish_tensors(pulse_sync *sync, const char *directory, const pulse_tensor *snapshot,
+                        const pulse_tensor *next, size_t count, uint64_t step,
+                        const pulse_chain_config *config, pulse_sync_report *report,
+                        pl_publisher publisher, pl_error *error);
+
+#endif
