@@ -3,12 +3,19 @@
 import ctypes
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pulseloco import _buffers, _dtypes, _names, _native, _signals, _storage
+from pulseloco import _buffers, _dtypes, _job, _names, _native, _signals, _storage
 from pulseloco._dtypes import Published
-from pulseloco._errors import ArgumentError, CorruptError, FileError, MismatchError, NotFoundError
+from pulseloco._errors import (
+    ArgumentError,
+    ConflictError,
+    CorruptError,
+    FileError,
+    MismatchError,
+    NotFoundError,
+)
 from pulseloco._native import ANY_STEP, core
 
 Path = str | os.PathLike[str]
@@ -58,17 +65,47 @@ def locate(chain: Path, *, absolute: bool = False) -> bytes:
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
 
 
+def lasting(chain: Path) -> str:
+    """Return a chain's name in a form that another process, or another directory, can use too."""
+    text = os.fsdecode(chain)
+    return text if _storage.is_url(text) else os.fsdecode(locate(chain, absolute=True))
+
+
 class Destination:
-    """A publisher's chain and settings, and what it remembers of its own steps there."""
+    """A publisher's chain and settings, and what it remembers of its own steps there.
+
+    A copy remembers nothing, as after a restart.
+    """
 
     def __init__(self, chain: Path, anchor_every: int, keep: int | None) -> None:
+        self._arguments = lasting(chain), anchor_every, keep
         self.location = locate(chain, absolute=True)
         self.config = _native.ChainConfig(
             ctypes.sizeof(_native.ChainConfig),
             whole_number("anchor_every", anchor_every),
             whole_number("keep", keep or 0),
         )
+        self.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Destination, self._arguments
+
+    def forget(self) -> None:
         self.history = (ctypes.c_uint64 * 6)()  # a pl_history
+        self._has_asked_job = False
+        self._rival: str | None = None
+
+    def check_job(self, fingerprint: Callable[[], object]) -> None:
+        """Raise if another rank of this job publishes other weights to the chain."""
+        if not self._has_asked_job:
+            self._rival = _job.find_rival(self.location, fingerprint)
+            self._has_asked_job = True
+        if self._rival:
+            raise ConflictError(
+                f"this rank and rank {self._rival} each publish to the chain by themselves, and "
+                "hold different weights. If those are parts of one model, give Publisher the "
+                "group= of all its ranks; otherwise publish from one rank, or to a chain for each"
+            )
 
 
 def tensors_of(patch: ctypes.c_void_p) -> dict[str, Published]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +12,10 @@ from typing_extensions import Self
 
 from pulseloco import _buffers, _chains, _connection, _names, _native, _signals, _slices
 from pulseloco._chains import Path, Report
-from pulseloco._dtypes import Published
+from pulseloco._dtypes import Published, Shape
 from pulseloco._errors import ArgumentError, MismatchError, StateError, WrongBaseError
 from pulseloco._native import core
+from pulseloco._owners import Owners
 from pulseloco._slices import Block
 from pulseloco._weights import Context
 
@@ -69,6 +71,7 @@ class Follower:
     """
 
     def __init__(self, chain: Path, weights: Any, *, subset: bool = False) -> None:
+        self._chain = _chains.lasting(chain)
         self._location = _chains.locate(chain, absolute=True)
         # A module or a mapping is read again, to notice tensors that have been replaced.
         self._weights: Any = (
@@ -83,15 +86,32 @@ class Follower:
         self._places: list[Any] = []
         self._checked_layout: int | None = None
         self._prepared: Report | None = None
+        self._owners = Owners()
+        # The published shapes that slices were cut from, by their names, offsets and shapes.
+        self._committed_shapes: dict[tuple[Any, ...], Shape | None] = {}
+        self._prepared_shapes = self._committed_shapes
         self._collect()
         if not self._tensors:
             raise ArgumentError("the weights have no tensors")
         self._gpu = self._gpu_of(self._blocks())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy follows its own copy of the weights, unless those are in shared memory."""
+        with self._turn():
+            return functools.partial(Follower, subset=self._subset), (self._chain, self._weights)
+
+    def _module_shapes(self) -> list[Any]:
+        """Unlike `state_dict`, this runs no hooks, so the module may be running."""
+        if not hasattr(self._weights, "named_buffers"):
+            return []
+        tensors = *self._weights.named_parameters(), *self._weights.named_buffers()
+        return [(name, each.shape, each.dtype) for name, each in tensors]
+
     def _collect(self) -> None:
         """List the tensors, tied ones under all their names. A module must not be running."""
         is_module = hasattr(self._weights, "state_dict")
         found = self._weights.state_dict(keep_vars=True) if is_module else self._weights
+        self._shapes = self._module_shapes()
         self._tensors = {
             name: value
             for name, value in found.items()
@@ -100,9 +120,12 @@ class Follower:
 
     def _blocks(self) -> Blocks:
         tensors = self._tensors.items()
-        return [
+        blocks = [
             (name, block) for name, value in tensors for block in _slices.blocks_of(name, value)
         ]
+        if isinstance(self._weights, Mapping):
+            self._owners.watch(blocks)
+        return blocks
 
     def _needless_names(self, names: dict[str, str], theirs: dict[str, Published]) -> set[str]:
         """A module's tied weights need only those of their names that the chain has."""
@@ -144,6 +167,17 @@ class Follower:
         blocks = [(names[name], block) for name, block in blocks if name not in needless]
         for name, block in blocks:
             _check_block(name, block, theirs.get(name))
+        self._prepared_shapes = {
+            (name, block.offsets, tuple(block.tensor.shape)): theirs[name].shape
+            for name, block in blocks
+            if block.offsets is not None and block.whole is None and name in theirs
+        }
+        for key, shape in self._prepared_shapes.items():
+            if (before := self._committed_shapes.get(key, shape)) != shape:
+                raise MismatchError(
+                    f"{key[0]} was published with shape {before}, and now with {shape}; make its "
+                    "slices again, with that whole_shape"
+                )
         return blocks
 
     def _prepare_anew(self, blocks: Blocks, step: int | None) -> Report:
@@ -182,7 +216,8 @@ class Follower:
         with self._turn():
             self._prepared = None
             _chains.whole_number("step", step)
-            if isinstance(self._weights, Mapping):  # a module's state_dict may run hooks
+            # A module's state_dict may run hooks, so it is read here only if it has been resized.
+            if isinstance(self._weights, Mapping) or self._module_shapes() != self._shapes:
                 self._collect()
             blocks = self._blocks()
             places = [_slices.place_of(*each) for each in blocks]
@@ -196,6 +231,7 @@ class Follower:
         """Write the prepared step, while nothing else uses the weights.
 
         If they have changed since `prepare`, it leaves them as they are and raises WrongBaseError.
+        So it does if a mapping's tensors view memory that their model has left.
         """
         with self._turn():
             report, self._prepared = self._prepared, None
@@ -211,8 +247,10 @@ class Follower:
                 raise WrongBaseError(
                     "the weights have moved since the step was prepared; prepare it again"
                 )
+            self._owners.check()
             _buffers.finish_stream(self._gpu)
             core.pulse_follower_commit(self._binding.handle)
+            self._committed_shapes = self._prepared_shapes
             for _, block in blocks:
                 _buffers.note_written(block.tensor)
             return report

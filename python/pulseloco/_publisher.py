@@ -25,7 +25,8 @@ class Publisher:
     """Adds a trainer's weights to a chain, and keeps a snapshot of the last ones.
 
     `keep` prunes the chain to that many steps. A publisher that restarts takes its snapshot from
-    the chain, so it continues with patches and needs no new anchor.
+    the chain, so it continues with patches and needs no new anchor. Once a publisher has written a
+    step, it gets a ConflictError if another run adds one. A pickled copy starts as after a restart.
 
     If the weights have DTensors or Slices, publishing is collective, and the ranks share the
     snapshot. `group` is the process group or mesh of the ranks that hold the model. By default they
@@ -89,6 +90,7 @@ class Publisher:
             self._take_snapshot(weights, tensors, cast)
             self._layout = layout
         new.rename(self._names)
+        self._to.check_job(new.digest)
         old = Weights(self._snapshot, written=True)
         arguments = (
             self._to.location,
@@ -122,16 +124,14 @@ class Publisher:
             finally:
                 self._is_busy = False
 
-    def _begin(
-        self, weights: Any, tensors: dict[str, Any], step: int | None, *, warns: bool
-    ) -> Future[Report]:
+    def _begin(self, weights: Any, tensors: dict[str, Any], step: int | None) -> Future[Report]:
         from pulseloco.torch._sharded_publisher import Request, ShardedPublisher
 
         if self._sharded is None:
             self._snapshot, self._layout = {}, None
             self._sharded = ShardedPublisher(self._to, self._group)
         return self._sharded.begin(
-            Request(weights, tensors, step, self._bfloat16, self._keep_float32, warns)
+            Request(weights, tensors, step, self._bfloat16, self._keep_float32)
         )
 
     def publish(self, weights: Any, step: int | None = None) -> Report:
@@ -144,22 +144,27 @@ class Publisher:
                 and not any(map(_slices.is_part, tensors.values()))
             ):
                 return _signals.deferred(self._publish_whole)(weights, tensors, step)
-            future = self._begin(weights, tensors, step, warns=False)
+            future = self._begin(weights, tensors, step)
         return future.result()
 
     def begin_publish(self, weights: Any, step: int | None = None) -> Future[Report]:
         """Update the snapshot, and leave the rest of `publish` to a thread. It needs PyTorch.
 
-        The weights may change as soon as this returns. It first waits for the step before.
+        The weights may change as soon as this returns. It first waits for the step before. If that
+        failed, and nobody has asked its future, this raises the error and publishes nothing. So do
+        `publish` and `close`.
         """
         with self._turn():
-            return self._begin(weights, named(weights), step, warns=True)
+            return self._begin(weights, named(weights), step)
 
     def close(self) -> None:
         """Wait for the last step, and free the snapshot. A later step starts as after a restart."""
         with self._turn():
+            sharded = self._sharded
             self._snapshot, self._layout, self._sharded = {}, None, None
-            self._to.history[:] = [0] * len(self._to.history)
+            self._to.forget()
+            if sharded:
+                sharded.last.raise_if_unseen()
 
     def __enter__(self) -> Self:
         return self
@@ -168,7 +173,7 @@ class Publisher:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None, "_sharded": None}
+        return vars(self) | {"_lock": None, "_sharded": None, "_snapshot": {}, "_layout": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,38 @@ class Block:
 
 def is_part(value: Any) -> bool:
     return isinstance(value, (Slice, list, tuple)) or hasattr(value, "to_local")
+
+
+def span_of(tensor: Any) -> range:
+    """Return the addresses of a PyTorch tensor's elements, or none if it has no memory for them."""
+    torch = sys.modules["torch"]
+    # A subclass's own view of itself does not matter here, and may be slow, or raise.
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
+            return range(0)
+        storage = tensor.untyped_storage()
+        if (
+            storage.device.type == "meta"
+            or tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
+        ):
+            return range(0)
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        count = 1 + sum((size - 1) * stride for size, stride in steps)
+        if (tensor.storage_offset() + count) * tensor.element_size() > storage.nbytes():
+            return range(0)
+        return range(tensor.data_ptr(), tensor.data_ptr() + count * tensor.element_size())
+
+
+def check_memory(name: str, value: Any) -> None:
+    """Check that C can find the elements of an array or a tensor by its address and strides."""
+    if _buffers.is_tensor(value) and sys.modules["torch"].nn.parameter.is_lazy(value):
+        raise ArgumentError(f"{name} is not initialised yet; run its module once")
+    _buffers.gpu_of(value, name)
+    if _buffers.is_tensor(value) and value.numel() > 0 and not span_of(value):
+        raise ArgumentError(
+            f"{name}, a {type(value).__name__}, has no dense memory of its own: it wraps other "
+            "tensors, is sparse, or has been freed. Give a dict with a plain tensor for it"
+        )
 
 
 def _index(name: str, field: str, numbers: Sequence[int], ndim: int) -> Shape:
@@ -91,17 +124,16 @@ def _interleaved_shard(name: str, tensor: Any, local: Any) -> list[Block]:
 
 
 def _shard(name: str, tensor: Any) -> list[Block]:
-    from pulseloco.torch._boxes import box_of
-
     if any(placement.is_partial() for placement in tensor.placements):
         raise ArgumentError(f"{name} is a partial sum; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:
         return []
     local = tensor.to_local().detach()
+    check_memory(name, local)
     if any(hasattr(placement, "split_factor") for placement in tensor.placements):
         return _interleaved_shard(name, tensor, local)
-    box = box_of(tensor)
-    return [Block(local.view(box.sizes), box.offsets, box.whole)]
+    (chunk,) = tensor.__create_chunk_list__()
+    return [Block(local.view(chunk.sizes), tuple(chunk.offsets), tuple(tensor.shape))]
 
 
 def blocks_of(name: str, value: Any) -> list[Block]:
@@ -111,7 +143,7 @@ def blocks_of(name: str, value: Any) -> list[Block]:
     if hasattr(value, "to_local"):
         return _shard(name, value)
     tensor = value.tensor if isinstance(value, Slice) else value
-    _buffers.gpu_of(tensor, name)
+    check_memory(name, tensor)
     if not isinstance(value, Slice):
         return [Block(tensor, None, tuple(tensor.shape))]
     shape = value.whole_shape

@@ -53,14 +53,15 @@ def masters(tensors: dict[str, Any], bfloat16: bool, keep_float32: Collection[st
     return floats(tensors) - set(kept) if bfloat16 else set()
 
 
-def _contiguous(value: Any) -> Any:
+def _contiguous(name: str, value: Any) -> Any:
+    _slices.check_memory(name, value)
     if isinstance(value, np.ndarray):
         if value.flags.c_contiguous:
             return value
         copy = value.copy()
         copy.flags.writeable = value.flags.writeable
         return copy
-    return value.detach().contiguous() if _buffers.is_tensor(value) else value
+    return value.detach().contiguous()
 
 
 class Weights:
@@ -78,7 +79,7 @@ class Weights:
                 "tensors; a Publisher and a Follower take DTensors and Slices"
             )
         self.buffers = [
-            _buffers.view(_contiguous(value), name, written=written)
+            _buffers.view(_contiguous(name, value), name, written=written)
             for name, value in self.given.items()
         ]
         self.gpu = _buffers.common_gpu(self.buffers)
@@ -94,6 +95,11 @@ class Weights:
         """Give C other names than those that the weights were given with."""
         for entry, name in zip(self.table, self.given, strict=True):
             entry.name = names[name].encode()
+
+    def digest(self) -> int:
+        result = ctypes.c_uint64()
+        core.pulse_sync_digest(context(self), self.table, self.count, ctypes.byref(result))
+        return result.value
 
     def write_back(self) -> None:
         for value, buffer in zip(self.given.values(), self.buffers, strict=True):

@@ -155,10 +155,8 @@ def _as_changes(like: Any, indices: bytearray, values: bytearray) -> Changes:
 @_signals.deferred
 def digest(weights: Any, *, bfloat16: bool = False, keep_float32: Collection[str] = ()) -> int:
     """A hash of the names, types, sizes and bits."""
-    tensors, result = named(weights), ctypes.c_uint64()
-    own = Weights(tensors, cast=masters(tensors, bfloat16, keep_float32))
-    core.pulse_sync_digest(context(own), own.table, own.count, ctypes.byref(result))
-    return result.value
+    tensors = named(weights)
+    return Weights(tensors, cast=masters(tensors, bfloat16, keep_float32)).digest()
 
 
 @_signals.deferred

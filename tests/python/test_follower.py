@@ -1,5 +1,7 @@
 """Followers: a pull in two halves, into weights that are laid out otherwise."""
 
+import contextlib
+import copy
 import functools
 import itertools
 import random
@@ -11,7 +13,7 @@ import numpy as np
 import pulseloco
 import pytest
 import torch
-from pulseloco import sync
+from pulseloco import _chains, sync
 from pulseloco.sync import Slice
 from ranks import make_model, noise, nudge, same
 
@@ -131,6 +133,65 @@ def test_parameters_that_are_given_other_memory(tmp_path):
     assert sync.digest(worker) == sync.digest(trainer, bfloat16=True)
 
 
+VIEWS = {
+    "data": lambda model: Slice(model[0].weight.data[:8], (0, 0)),
+    "view": lambda model: Slice(model[0].weight[:8], (0, 0)),
+    "state_dict": lambda model: model.state_dict()["0.weight"],
+    "array": lambda model: model[0].weight.detach().numpy(),
+}
+MOVES = {
+    "new data": lambda model: setattr(model[0].weight, "data", model[0].weight.data.clone()),
+    "new parameter": lambda model: setattr(model[0], "weight", copy.deepcopy(model[0].weight)),
+    "new layer": lambda model: model.__setitem__(0, torch.nn.Linear(8, 12)),
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_of_memory_that_the_model_has_left(tmp_path, view, move, mode):
+    publisher, weight = sync.Publisher(tmp_path, bfloat16=False), torch.zeros(8, 8)
+    with mode():
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8))
+        worker = {"w": VIEWS[view](model)}
+        follower = sync.Follower(tmp_path, worker)
+        publisher.publish({"w": weight.add_(1)})
+        pull(follower)
+        assert same(model[0].weight, weight)
+        MOVES[move](model)
+        publisher.publish({"w": weight.add_(1)})
+        for _ in range(2):
+            with pytest.raises(pulseloco.PulseError, match="no longer uses|has left"):
+                pull(follower)
+        worker["w"] = model[0].weight[:8]
+        pull(follower)
+        assert same(model[0].weight[:8], weight)
+
+
+def test_a_mapping_may_outlive_its_model(tmp_path):
+    model = make_model().bfloat16()
+    worker = model.state_dict()
+    follower = sync.Follower(tmp_path, worker)
+    sync.Publisher(tmp_path).publish(trainer := make_model(seed=1))
+    del model
+    pull(follower)
+    assert sync.digest(worker) == sync.digest(trainer, bfloat16=True)
+
+
+def test_a_tensor_that_grows(tmp_path):
+    publisher, model = sync.Publisher(tmp_path), torch.nn.Embedding(8, 4).bfloat16()
+    worker = {"weight": Slice(blank(8, 4), (0, 0))}
+    followers = sync.Follower(tmp_path, worker), sync.Follower(tmp_path, model)
+    publisher.publish({"weight": torch.ones(8, 4)})
+    assert all(map(pull, followers))
+    publisher.publish(grown := {"weight": noise(0, (10, 4), 1).bfloat16()})
+    for follower in followers * 2:
+        with pytest.raises(pulseloco.MismatchError, match="weight"):
+            follower.prepare()
+    worker["weight"], model.weight = Slice(blank(10, 4), (0, 0)), torch.nn.Parameter(blank(10, 4))
+    assert all(map(pull, followers)) and holds(worker, grown) and holds(model.state_dict(), grown)
+
+
 def test_a_restarted_worker_takes_only_patches(tmp_path):
     trainer = Trainer(tmp_path)
     steps = [trainer.publish() for _ in range(4)]
@@ -212,16 +273,20 @@ def test_a_long_route_and_a_damaged_file(tmp_path):
 
 
 def test_slices_follow_a_version_1_chain_and_its_continuation(tmp_path):
-    trainer = Trainer(tmp_path)
-    first = {name: each.bfloat16() for name, each in trainer.weights.items()}
-    sync.diff(None, first, step=0).save(tmp_path / "000000000000.anchor")
+    """Release 0.1.0 wrote this chain, whose tensor has three chunks."""
+    chain = shutil.copytree(GOLDEN / "version-1-chunks", tmp_path / "chain")
+    whole = (torch.arange(1100 * 1030) % 7).view(1100, 1030).bfloat16()
     worker = {"q": Slice(blank(100, 1030), (1000, 0))}
-    follower = sync.Follower(tmp_path, worker, subset=True)
-    assert pull(follower) == (0, 1) and holds(worker, first)
-    for _ in range(2):
-        step = trainer.publish()
-        assert pull(follower) == (1, 0) and pull(follower) == (0, 0) and holds(worker, step)
-    assert {file.read_bytes()[8] for file in tmp_path.glob("0*")} == {1}
+    follower, publisher = sync.Follower(chain, worker), sync.Publisher(chain)
+    for step in range(4):
+        whole[::50, step] += 1
+        if step >= 2:
+            assert publisher.publish({"q": whole}).anchors == 0
+        assert pull(follower, step) == (step > 0, step == 0) and pull(follower, step) == (0, 0)
+        assert holds(worker, {"q": whole})
+    assert [file.read_bytes()[8] for file in sorted(chain.glob("0*"))] == [1, 1, 2, 2]
+    newcomer = {"q": Slice(blank(100, 30), (0, 0))}
+    assert pull(sync.Follower(chain, newcomer)) == (3, 1) and holds(newcomer, {"q": whole})
 
 
 def test_quantised_tensors_and_their_scales(tmp_path):
@@ -333,9 +398,7 @@ def test_wrappers_do_not_stop_a_pull(tmp_path, wrapped):
         assert sync.Publisher(tmp_path).publish(trainer).anchors == 0
         update()
         assert same(flat(worker.parameters()), flat(trainer.parameters()).bfloat16())
-    assert (set(pulseloco._chains.published(tmp_path)) == plain_names) == (
-        wrapped != "its state_dict"
-    )
+    assert (set(_chains.published(tmp_path)) == plain_names) == (wrapped != "its state_dict")
 
 
 def test_each_step_has_its_layout_checked(tmp_path):

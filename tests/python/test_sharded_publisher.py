@@ -177,13 +177,66 @@ def test_training_goes_on_while_a_step_is_published():
     run(_in_the_background, 2)
 
 
-def test_a_failure_in_the_background_is_not_silent(tmp_path):
-    publisher = sync.Publisher(tmp_path)
+@pytest.mark.parametrize("next_call", ["publish", "begin_publish", "close"])
+def test_a_failure_in_the_background_is_raised_once(tmp_path, next_call):
+    publisher, weights = sync.Publisher(tmp_path), {"w": torch.ones(3)}
     publisher.publish({"w": torch.zeros(3)})
-    with pytest.warns(UserWarning, match="a step was not published: step 0 is there already"):
-        future = publisher.begin_publish({"w": torch.ones(3)}, 0)
-        assert publisher.publish({"w": torch.ones(3)}).patches == 1
-    assert isinstance(future.exception(), pulseloco.ConflictError)
+    assert isinstance(publisher.begin_publish(weights, 0).exception(), pulseloco.ConflictError)
+    publisher.begin_publish(weights, 0).add_done_callback(lambda future: future.exception())
+    with pytest.raises(pulseloco.ConflictError, match="background: step 0 is there already"):
+        getattr(publisher, next_call)(*([] if next_call == "close" else [weights]))
+    assert publisher.publish(weights).step == 1
+
+
+def test_a_failure_is_printed_if_the_publisher_is_never_closed(tmp_path):
+    sync.Publisher(tmp_path).publish({"w": torch.zeros(3)})
+    code = f"""
+import numpy, pulseloco.sync
+publisher = pulseloco.sync.Publisher({str(tmp_path)!r})
+publisher.begin_publish({{"w": numpy.ones(3)}}, 0)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert "ConflictError: publishing failed in the background" in done.stderr
+
+
+def _parts_and_copies(rank, folder):
+    weights = {"w": torch.zeros(1 << 20)}
+    publisher = sync.Publisher(folder + "/together", group=dist.group.WORLD)
+    with mock.patch("pickle.loads", side_effect=AssertionError):
+        publisher.publish(weights)
+        weights["w"][12345] = rank
+        with pytest.raises(pulseloco.MismatchError, match="different values of w"):
+            publisher.publish(weights)
+        weights["w"][12345] = 1
+        future = publisher.begin_publish(weights, 0)
+        assert rank == 1 or isinstance(future.exception(), pulseloco.ConflictError)
+        publisher.begin_publish(weights, 0)
+        with pytest.raises(pulseloco.ConflictError, match="in the background"):
+            publisher.publish(weights)
+        assert publisher.publish(weights).step == 1
+
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
+    for name, part in {
+        "stages": {f"layer.{rank}": torch.ones(4)},
+        "local shards": {"w": noise(rank, (4,), 1)},
+        "meshes": {f"layer.{rank}": DTensor.from_local(torch.ones(4), mesh)},
+    }.items():
+        publisher = sync.Publisher(f"{folder}/{name}")
+        if rank == 0:
+            publisher.publish(part)
+        dist.barrier()
+        for _ in range(2 * rank):
+            with pytest.raises(pulseloco.ConflictError, match="rank 0 each publish.*group="):
+                publisher.publish(part)
+        assert sync.latest(f"{folder}/{name}") == 0
+    publisher = sync.Publisher(folder + "/copies")
+    for step in range(3):
+        assert publisher.publish({"w": noise(step, (4,), 1)}, step).step == step
+    dist.barrier()
+
+
+def test_only_a_model_that_the_ranks_hold_is_published():
+    run(_parts_and_copies, 2)
 
 
 @pytest.mark.parametrize("in_background", [False, True])

@@ -1,4 +1,6 @@
 import copy
+import functools
+import os
 import pickle
 from pathlib import Path
 
@@ -136,3 +138,101 @@ def test_every_path_may_start_at_home(tmp_path, monkeypatch):
     with pytest.raises(pulseloco.ArgumentError, match="null character"):
         sync.Publisher("other\0chain")
     assert list(tmp_path.iterdir()) == [home]
+
+
+def publish(publisher, value, step=None, *, in_background=False):
+    weights = {"w": torch.full((64,), float(value))}
+    if in_background:
+        return publisher.begin_publish(weights, step).result()
+    return publisher.publish(weights, step)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_publisher_stops_once_another_run_has_taken_over(tmp_path, in_background):
+    add = functools.partial(publish, in_background=in_background)
+    old, new = sync.Publisher(tmp_path), sync.Publisher(tmp_path)
+    add(old, 0)
+    assert add(new, 100).patches == 1
+    for step in None, None, 7:
+        with pytest.raises(pulseloco.ConflictError, match="another publisher has written step 1"):
+            add(old, 1, step)
+    with pytest.raises(pulseloco.ConflictError):
+        old.publish({"other": torch.zeros(1)})
+    assert add(new, 101).step == 2
+    old.close()
+    assert add(old, 1).step == 3
+
+
+def test_copies_of_a_run_and_its_repeated_steps_are_no_rivals(tmp_path):
+    copies = [sync.Publisher(tmp_path), sync.Publisher(tmp_path)]
+    for value in range(6):
+        for publisher in copies:
+            publish(publisher, value, value if value < 3 else None)
+        copies.reverse()
+    resumed = sync.Publisher(tmp_path)
+    assert publish(resumed, 1, 1).bytes == 0 and publish(resumed, 50).step == 9
+
+
+def test_pickled_copies_go_on_with_the_chain(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publisher, worker = sync.Publisher("chain"), {"w": torch.zeros(64).bfloat16()}
+    publish(publisher, 0)
+    pickled = pickle.dumps((publisher, sync.Follower("chain", worker), worker))
+    publish(publisher, 1)
+    monkeypatch.chdir("chain")
+    publisher, follower, worker = pickle.loads(pickled)
+    assert publish(publisher, 2).patches == 1 and follower.prepare() == follower.commit()
+    assert worker["w"].unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_chain_obeys_the_umask(tmp_path, in_background):
+    before = os.umask(0o077)
+    try:
+        for value in range(2):
+            publish(sync.Publisher(tmp_path / "runs/a"), value, in_background=in_background)
+    finally:
+        os.umask(before)
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.rglob("*")} == {0o600, 0o700}
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, size, offset=0):
+        return torch.Tensor._make_wrapper_subclass(
+            cls, (size,), strides=(1,), storage_offset=offset, dtype=torch.bfloat16
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def freed():
+    view = torch.zeros(8).bfloat16()[4:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Wrapper(4),
+        lambda: Wrapper(4, offset=64),
+        lambda: torch.zeros(4, device="meta"),
+        lambda: torch.ones(4).to_sparse(),
+        torch.nn.UninitializedParameter,
+        freed,
+    ],
+)
+def test_a_tensor_without_memory_is_refused_by_name(tmp_path, make):
+    sync.Publisher(tmp_path).publish({"hollow": torch.zeros(4)})
+    for call in (
+        sync.Publisher(tmp_path).publish,
+        sync.Publisher(tmp_path).begin_publish,
+        functools.partial(sync.pull, tmp_path),
+        functools.partial(sync.Follower, tmp_path),
+        functools.partial(sync.diff, None),
+        sync.digest,
+    ):
+        with pytest.raises(pulseloco.ArgumentError, match="hollow"):
+            call({"hollow": make()})

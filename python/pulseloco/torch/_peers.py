@@ -1,21 +1,23 @@
 """The ranks that publish one model together."""
 
 import collections
+import contextlib
 import datetime
 import hashlib
-import pickle
+import json
 import weakref
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pulseloco import _slices
-from pulseloco._errors import ArgumentError
-from pulseloco.torch._site import Site, is_mesh
+from pulseloco import _signals, _slices
+from pulseloco._errors import BY_STATUS, ArgumentError, PulseError
 
-Value = TypeVar("Value")
+Messages = list[tuple[int, torch.Tensor]]  # each with the other rank's number in the default group
 
+_ERRORS = {kind.__name__: kind for kind in BY_STATUS.values()}
 # Ranks wait while the first one uploads, or while one restores its snapshot, which may take hours.
 # A rank's death shows at once.
 _TIMEOUT = datetime.timedelta(hours=12)
@@ -25,7 +27,15 @@ _connected: "weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, ...]]
 )
 
 
-class Peers(Site):
+def error_to_json(error: BaseException) -> list[str]:
+    return [type(error).__name__, str(error)]
+
+
+def error_from_json(kind: str, text: str) -> PulseError:
+    return _ERRORS.get(kind, PulseError)(text)
+
+
+class Peers:
     """Has connections of its own, since a publishing thread runs beside the training's collectives.
 
     They are no process group of PyTorch's: making one on only some ranks would spoil the next that
@@ -33,8 +43,8 @@ class Peers(Site):
     """
 
     def __init__(self, ranks: set[int] | None = None, group: Any = None) -> None:
-        super().__init__(sorted(ranks or {0}), dist.get_rank() if ranks else 0, is_known=True)
-        self.index = self.ranks.index(self.rank)
+        self.ranks = tuple(sorted(ranks or {0}))
+        self.index = self.ranks.index(dist.get_rank()) if ranks else 0
         self._training_group = group
         if len(self.ranks) > 1:
             counts = _connected.setdefault(dist.group.WORLD, collections.Counter())
@@ -44,16 +54,27 @@ class Peers(Site):
             store = dist.PrefixStore(f"pulseloco/{name}", shared)  # type: ignore[attr-defined]
             self._gloo: Any = dist.ProcessGroupGloo(store, self.index, len(self.ranks), _TIMEOUT)
 
-    def _group(self) -> Any:
-        return self._training_group
-
-    def gather(self, value: Value) -> list[Value]:
+    def gather(self, value: Any) -> list[Any]:
+        """Collective. Values travel as JSON, since unpickling would run what another rank sends."""
+        text = json.dumps(value)
         if len(self.ranks) == 1:
-            return [value]
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(own)], device="cpu"))]
-        padded = self._all_gather(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
-        return [pickle.loads(each.numpy().tobytes()) for each in padded]
+            return [json.loads(text)]
+        size = max(map(int, self._all_gather(torch.tensor([len(text)], device="cpu"))))
+        own = torch.frombuffer(bytearray(text.ljust(size), "ascii"), dtype=torch.uint8)
+        return [json.loads(each.numpy().tobytes()) for each in self._all_gather(own)]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Collective. If the block raises on any rank, raise on all."""
+        try:
+            yield
+        except Exception as error:
+            if not _signals.interrupted():
+                self.gather(error_to_json(error))
+            raise
+        for rank, failure in zip(self.ranks, self.gather(None), strict=True):
+            if failure:
+                raise error_from_json(failure[0], f"rank {rank}: {failure[1]}")
 
     def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         everyone = [torch.empty_like(own) for _ in self.ranks]
@@ -68,11 +89,16 @@ class Peers(Site):
         self._gloo.recv([tensor], index, 0).wait()
         return tensor
 
-    def exchange(
-        self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]
-    ) -> None:
-        if self._training_group is not None:
-            super().exchange(sends, receives)
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Send contiguous tensors to other ranks, and fill in those that they send."""
+        if not sends and not receives:
+            return
+        group = self._training_group
+        if group is not None and dist.get_backend(group) != "gloo":
+            operations = [dist.P2POp(dist.isend, each, peer, group) for peer, each in sends]
+            operations += [dist.P2POp(dist.irecv, each, peer, group) for peer, each in receives]
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
             return
         outgoing = [(self.ranks.index(peer), each.cpu()) for peer, each in sends]
         incoming = [(self.ranks.index(peer), each.cpu()) for peer, each in receives]
@@ -87,7 +113,7 @@ class Peers(Site):
 def peers_for(group: Any, tensors: dict[str, Any]) -> Peers:
     """Collective over the ranks of `group`, or else of the tensors' meshes."""
     meshes = {value.device_mesh for value in tensors.values() if hasattr(value, "to_local")}
-    if is_mesh(group):
+    if hasattr(group, "mesh_dim_names"):
         meshes, group = {group}, None
     if group is not None:
         ranks = set(dist.get_process_group_ranks(group))

@@ -1,6 +1,7 @@
 """Writes a step whose records several ranks hold. It runs on their publishing threads."""
 
 import ctypes
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pulseloco import _chains, _dtypes, _native
 from pulseloco._chains import Report
 from pulseloco._errors import FileError, PulseError, TransportError
 from pulseloco._native import core
+from pulseloco.torch._peers import error_from_json, error_to_json
 from pulseloco.torch._snapshot import Snapshot
 
 
@@ -35,7 +37,8 @@ class Relay:
 
     def _announce(self, for_anchor: bool | None) -> bool | None:
         """Return which file the first rank wants next, or None if it wants no more."""
-        return self._peers.gather(for_anchor)[0]
+        wanted: bool | None = self._peers.gather(for_anchor)[0]
+        return wanted
 
     def _own(self, number: int, for_anchor: bool) -> torch.Tensor:
         """Return an own run's records, or none once this rank has failed."""
@@ -112,8 +115,12 @@ class Relay:
         result = self._write(to, step) if self._peers.index == 0 else None
         while self._peers.index != 0 and (for_anchor := self._announce(None)) is not None:
             self._send(for_anchor)
-        outcomes = self._peers.gather((self._failure, result))
-        outcome = next((failure for failure, _ in outcomes if failure), outcomes[0][1])
-        if not isinstance(outcome, Report):
-            raise outcome or PulseError("nothing was published")
-        return outcome
+        failure = self._failure and error_to_json(self._failure)
+        written = result and (
+            dataclasses.asdict(result) if isinstance(result, Report) else error_to_json(result)
+        )
+        failures, results = zip(*self._peers.gather((failure, written)), strict=True)
+        outcome = next(filter(None, failures), results[0])
+        if isinstance(outcome, list):
+            raise error_from_json(*outcome)
+        return Report(**outcome)

@@ -8,19 +8,26 @@ Other ranks send the owner what they hold of it. With shards of whole rows, that
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from pulseloco._dtypes import Shape
 from pulseloco._errors import ArgumentError, MismatchError
-from pulseloco.torch._boxes import Box
 
 CHUNK_BYTES = 1 << 20
 # A run's buffers are all that publishing needs beside the snapshot, so it is a small share of that.
 RUNS_PER_RANK = 128
 MOST_CHUNKS = 64
+
+
+class Box(NamedTuple):
+    """Where a piece of a tensor lies in the whole."""
+
+    whole: Shape
+    offsets: Shape
+    sizes: Shape
 
 
 class Holding(NamedTuple):
@@ -31,6 +38,11 @@ class Holding(NamedTuple):
     width: int
     box: Box
     is_buffer: bool  # ranks' copies may differ, as a running mean's do, and the first rank's counts
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Holding":
+        name, dtype, width, box, is_buffer = fields
+        return cls(name, dtype, width, Box(*map(tuple, box)), is_buffer)
 
 
 class Tensor(NamedTuple):

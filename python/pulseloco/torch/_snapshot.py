@@ -18,18 +18,23 @@ from pulseloco._native import core
 from pulseloco._slices import Block
 from pulseloco._weights import Context
 from pulseloco.torch import _runs
-from pulseloco.torch._boxes import crop
 from pulseloco.torch._peers import Peers
-from pulseloco.torch._runs import CHUNK_BYTES, Holding, Move, Run
+from pulseloco.torch._runs import CHUNK_BYTES, Box, Holding, Move, Run
 
 # Every back end can copy and send these, which is not so for FP8.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BF16_NAN = 0x7FC0
 
 
+def _crop(tensor: torch.Tensor, held: Box, wanted: Box) -> torch.Tensor:
+    """Return a view of the elements of `wanted`, from a tensor whose box covers it."""
+    places = zip(held.offsets, wanted.offsets, wanted.sizes, strict=True)
+    return tensor[tuple(slice(start - at, start - at + n) for at, start, n in places)]
+
+
 def _in_run(elements: torch.Tensor, move: Move) -> torch.Tensor:
     part = elements[move.offset : move.offset + math.prod(move.part.sizes)].view(move.part.sizes)
-    return crop(part, move.part, move.box)
+    return _crop(part, move.part, move.box)
 
 
 def _padded(size: int) -> int:
@@ -58,7 +63,7 @@ class Snapshot:
         self.peers, self.rank, self.gpu = peers, peers.index, gpu
         self.tensors, self.runs = _runs.plan(holdings, self.rank)
         self._boxes = [holding.box for holding in holdings[self.rank]]
-        self._context = Context(gpu, has_own_stream=True)
+        self.context = Context(gpu, has_own_stream=True)
         device = "cpu" if gpu is None else torch.device("cuda", gpu)
         self.own = {
             number: torch.zeros(run.count, dtype=self._integers(run), device=device)
@@ -101,7 +106,7 @@ class Snapshot:
             )
         _buffers.finish_stream(self.gpu)
         try:
-            binding = Binding(self._context, location, blocks, subset=True)
+            binding = Binding(self.context, location, blocks, subset=True)
             core.pulse_python_restore(binding.handle)
         except PulseError:
             return False
@@ -114,7 +119,7 @@ class Snapshot:
         described = _dtypes.c_tensor(name, new.data_ptr(), dtype, (run.count,))
         results = (ctypes.c_uint64 * 3)()
         core.pulse_python_encode(
-            self._context.handle,
+            self.context.handle,
             ctypes.byref(described),
             None if old is None else old.data_ptr(),
             run.first * width // CHUNK_BYTES,
@@ -142,7 +147,7 @@ class Snapshot:
                     target, outbox = _shaped(outbox, target), outbox[size:]
                     sends.append((self.peers.ranks[run.owner], target))
                 with self._noting_failure():
-                    _copy(target, crop(held[move.holding], self._boxes[move.holding], move.box))
+                    _copy(target, _crop(held[move.holding], self._boxes[move.holding], move.box))
         self.peers.exchange(sends, receives)
         with self._noting_failure():
             for target, room in copies:
