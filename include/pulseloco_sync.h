@@ -201,8 +201,7 @@ typedef struct pulse_chain_config {
  * the report gives it, and the snapshot holds it.
  *
  * `sync` remembers the last step that it published to each chain. If another run has since added
- * one, the call gives PULSE_ERROR_CONFLICT. To take such a chain over, pull into the snapshot
- * first, or use a new pulse_sync. */
+ * one, the call gives PULSE_ERROR_CONFLICT. To take such a chain over, use a new pulse_sync. */
 PULSE_API pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
                                            const pulse_tensor *snapshot, const pulse_tensor *next,
                                            size_t count, uint64_t step,
@@ -223,6 +222,16 @@ PULSE_API pulse_status pulse_chain_pull(pulse_sync *sync, const char *directory,
 /* Gives the chain's latest step, or PULSE_ERROR_NOT_FOUND if there is none yet. It reads no patch,
  * so it suits polling. */
 PULSE_API pulse_status pulse_chain_latest(const char *directory, uint64_t *step);
+
+/* Receives a tensor, with data NULL, and its type as safetensors spells it. That also tells what a
+ * PULSE_U8 tensor stands for, such as "F8_E8M0". Both last only for the call. Returns 0 to go on.
+ */
+typedef int (*pulse_tensor_fn)(void *context, const pulse_tensor *tensor, const char *type);
+
+/* Passes each of a step's tensors to `visit`, so that a worker can make its buffers or slices. It
+ * reads no weights. If `visit` returns non-zero, the call gives PULSE_ERROR_ABORTED. */
+PULSE_API pulse_status pulse_chain_list_tensors(const char *directory, uint64_t step,
+                                                pulse_tensor_fn visit, void *context);
 
 /* Removes the files that the latest `keep` steps do not need. It removes only steps older than an
  * anchor that it has read and found intact. */
@@ -269,6 +278,10 @@ PULSE_API pulse_status pulse_follower_create(pulse_sync *sync, const char *direc
  * step in which it has another gives PULSE_ERROR_MISMATCH, and needs a new follower. */
 PULSE_API pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t step,
                                               pulse_sync_report *report);
+
+/* Hashes the names, types and shapes of all tensors of the prepared step, or returns 0 if there is
+ * none. A worker that takes a subset need list the chain's tensors again only when this changes. */
+PULSE_API uint64_t pulse_follower_layout(const pulse_follower *follower);
 
 /* Writes the prepared changes, while nothing else uses the slices. If any bit of them has changed
  * since they were prepared, it leaves them as they are and gives PULSE_ERROR_WRONG_BASE. Success or

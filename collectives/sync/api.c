@@ -1,7 +1,6 @@
 /* Entry points of pulseloco_sync.h, which check and convert their arguments. pulse_sync_broadcast
  * is in broadcast.c. */
 #include <stdlib.h>
-#include <xxhash.h>
 
 #include "base/sized_struct.h"
 #include "sync/apply.h"
@@ -169,6 +168,12 @@ pulse_status pulse_patch_get_info(const pulse_patch *patch, pulse_patch_info *in
     return pl_report(&error);
 }
 
+static pulse_tensor describe(const pl_part *part) {
+    return (pulse_tensor){
+        part->name, NULL, part->count, (pulse_dtype)part->dtype, PL_MAX(part->ndim, 0),
+        part->shape};
+}
+
 pulse_status pulse_patch_get_tensor(const pulse_patch *patch, size_t index, pulse_tensor *tensor,
                                     uint64_t *changed) {
     REQUIRE(patch);
@@ -177,9 +182,7 @@ pulse_status pulse_patch_get_tensor(const pulse_patch *patch, size_t index, puls
         return pl_refuse(PULSE_ERROR_ARGUMENT, "index is %zu, and the patch has %zu tensors", index,
                          patch->tensor_count);
     const pl_part *part = patch->tensors[index];
-    *tensor = (pulse_tensor){
-        part->name, NULL, part->count, (pulse_dtype)part->dtype, PL_MAX(part->ndim, 0),
-        part->shape};
+    *tensor = describe(part);
     if (changed)
         *changed = pl_changed_elements(part);
     return PULSE_OK;
@@ -194,25 +197,6 @@ static bool write_report(pulse_sync_report *report, const pulse_sync_report *our
     return true;
 }
 
-typedef struct known_chain {
-    uint64_t name_hash;
-    pl_history history;
-} known_chain;
-
-/* Returns what `sync` remembers of its steps in a chain, or NULL on failure. */
-static pl_history *history_of(pulse_sync *sync, const char *directory, pl_error *error) {
-    const known_chain added = {directory ? XXH3_64bits(directory, strlen(directory)) : 0};
-    pl_store *chains = &sync->chains;
-    size_t index = 0;
-    while (index < chains->size / sizeof added &&
-           ((known_chain *)chains->data)[index].name_hash != added.name_hash)
-        index++;
-    if (index == chains->size / sizeof added &&
-        !pl_store_append(chains, &added, sizeof added, error))
-        return NULL;
-    return &((known_chain *)chains->data)[index].history;
-}
-
 pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
                                  const pulse_tensor *snapshot, const pulse_tensor *next,
                                  size_t count, uint64_t step, const pulse_chain_config *config,
@@ -224,11 +208,7 @@ pulse_status pulse_chain_publish(pulse_sync *sync, const char *directory,
     if (!write_report(report, &done, &error) ||
         !PL_CHECK_SIZE(settings, PULSE_CHAIN_CONFIG_INIT, &error))
         return pl_report(&error);
-    REQUIRE(sync);
-    const pl_publisher publisher = {history_of(sync, directory, &error), .base_takes_over = true};
-    if (publisher.history)
-        pl_publish_tensors(sync, directory, snapshot, next, count, step, settings, &done, publisher,
-                           &error);
+    pl_publish_tensors(sync, directory, snapshot, next, count, step, settings, &done, &error);
     write_report(report, &done, &error);
     return pl_report(&error);
 }
@@ -257,6 +237,27 @@ pulse_status pulse_chain_latest(const char *directory, uint64_t *step) {
             : NULL;
     if (latest)
         *step = latest->number;
+    pl_chain_free(&chain);
+    return pl_report(&error);
+}
+
+pulse_status pulse_chain_list_tensors(const char *directory, uint64_t step, pulse_tensor_fn visit,
+                                      void *context) {
+    REQUIRE(visit);
+    pl_error error = {0};
+    pl_chain chain;
+    pl_chain_step *found = pl_chain_list_near(&chain, directory, PL_LIST_LATEST, step, &error)
+                               ? pl_chain_find(&chain, step, &error)
+                               : NULL;
+    pulse_patch *patch = found ? pl_step_open(&chain, found) : NULL;
+    if (found && !patch)
+        error = chain.fault;
+    for (size_t i = 0; patch && i < patch->tensor_count && error.status == PULSE_OK; i++) {
+        const pulse_tensor tensor = describe(patch->tensors[i]);
+        if (visit(context, &tensor, pl_type_name(patch->tensors[i])) != 0)
+            pl_fail(&error, PULSE_ERROR_ABORTED, "the callback ended the listing");
+    }
+    pulse_patch_destroy(patch);
     pl_chain_free(&chain);
     return pl_report(&error);
 }
@@ -298,6 +299,10 @@ pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t step,
     if (write_report(report, &done, &error) && pl_follower_prepare(follower, step, &done, &error))
         write_report(report, &done, &error);
     return pl_report(&error);
+}
+
+uint64_t pulse_follower_layout(const pulse_follower *follower) {
+    return follower && follower->is_prepared ? follower->next_layout : 0;
 }
 
 pulse_status pulse_follower_commit(pulse_follower *follower) {

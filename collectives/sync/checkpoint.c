@@ -200,9 +200,19 @@ static shape_text text_of_shape(const pl_part *part) {
     return out;
 }
 
+bool pl_check_label(const pl_part *published, const pl_part *own, pl_error *error) {
+    return !own->label || !published->label || own->label == published->label ||
+           pl_fail(error, PULSE_ERROR_MISMATCH, "%s was published as %s, and is %s here",
+                   pl_title_of(published).text, pl_type_name(published), pl_type_name(own));
+}
+
 bool pl_check_shape(const pl_part *published, const pl_part *own, pl_error *error) {
-    return own->dtype != published->dtype || own->label != published->label ||
-           own->count != published->count || pl_has_shape_of(published, own) ||
+    if (!pl_check_label(published, own, error))
+        return false;
+    /* A complex tensor's bytes have a dimension that a plain view of them lacks. */
+    return own->dtype != published->dtype || own->count != published->count ||
+           (own->label == PL_C64) != (published->label == PL_C64) ||
+           pl_has_shape_of(published, own) ||
            pl_fail(error, PULSE_ERROR_MISMATCH,
                    "%s was published with shape (%s), and has shape (%s) here; give a view of it "
                    "that has the published shape",

@@ -149,8 +149,10 @@ pl_part *pl_find_match(const pl_checkpoint *checkpoint, const pl_part *part);
 /* True if the shapes are equal, or if either part has none. A tensor of an unknown type is read as
  * bytes, and so has none. */
 bool pl_has_shape_of(const pl_part *part, const pl_part *other);
-/* These two give PULSE_ERROR_MISMATCH for a tensor that differs from the published one in its shape
- * alone, since that one's elements would land in the wrong places. */
+/* These give PULSE_ERROR_MISMATCH for what matching by type and count misses: another label, and
+ * for the last two another shape, in which the published elements would land in the wrong places.
+ */
+bool pl_check_label(const pl_part *published, const pl_part *own, pl_error *error);
 bool pl_check_shape(const pl_part *published, const pl_part *own, pl_error *error);
 bool pl_check_shapes(const pl_checkpoint *published, const pl_checkpoint *own, pl_error *error);
 bool pl_has_file(const pl_checkpoint *checkpoint, const char *path);

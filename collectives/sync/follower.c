@@ -40,7 +40,7 @@ static bool check_goal(const pulse_follower *own, const pulse_patch *goal, pl_er
     for (const pl_slice *slice = own->map.slices; slice < own->map.slices + own->map.slice_count;
          slice++) {
         const pl_part *published = pl_find_namesake(&goal->result, &slice->part);
-        if (!slice->has_offsets && !pl_check_shape(published, &slice->part, error))
+        if (!(slice->has_offsets ? pl_check_label : pl_check_shape)(published, &slice->part, error))
             return false;
         const pl_slice *twin = slice->twin;
         if (twin &&

@@ -102,7 +102,7 @@ void pulse_sync_destroy(pulse_sync *sync) {
     pl_pool_destroy(sync->pool);
     free(sync->workers);
     free(sync->jobs);
-    pl_store_close(&sync->chains);
+    pl_store_close(&sync->histories);
     free(sync);
 }
 

@@ -99,7 +99,7 @@ struct pulse_sync {
     size_t batch;
     const pl_sync_backend *backend;
     void *device;
-    pl_store chains;          /* what pulse_chain_publish remembers of each chain */
+    pl_store histories;       /* what pl_publish remembers of each chain */
     atomic_llong list_budget; /* bytes left for PL_CHECK's lists */
 
     /* Called after each batch, with the bytes done and the total for the current operation. Returns

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/vfs.h>
+#include <xxhash.h>
 
 #include "sync/chain_lock.h"
 #include "sync/claim.h"
@@ -14,10 +15,23 @@ enum {
     RACES = 64 /* how often a publisher that wants the next step may lose it to another */
 };
 
+typedef struct step_mark {
+    bool is_set;
+    uint64_t step;
+    uint64_t digest;
+} step_mark;
+
+/* What a pulse_sync remembers of a chain, to tell its own steps from another run's. */
+typedef struct chain_history {
+    uint64_t name_hash;
+    step_mark published;
+    step_mark attempted; /* a step may be in the chain though its call failed */
+} chain_history;
+
 typedef struct publication {
     pulse_sync *sync;
     pl_chain chain;
-    pl_publisher *publisher;
+    chain_history *history;
     pl_checkpoint *next;
     uint64_t step;
     bool is_new;   /* the step was not there already */
@@ -137,28 +151,28 @@ static void meet_claim(publication *own, pl_entry_kind *first, pl_error *error) 
     }
 }
 
-static pl_step_mark mark_of(const publication *own) {
-    return (pl_step_mark){true, own->step, pl_weights_digest(own->next)};
+static step_mark mark_of(const publication *own) {
+    return (step_mark){true, own->step, pl_weights_digest(own->next)};
 }
 
 /* Fails if another run has added a step since this publisher's last. Were both to go on, workers
  * would alternate between two models. A copy of this run, with the same weights, is no rival. */
 static bool check_no_rival(publication *own, pl_chain_step *latest, pl_error *error) {
-    pl_history *history = own->publisher->history;
+    chain_history *history = own->history;
     const pl_header *head =
         latest && history->published.is_set ? pl_step_header(&own->chain, latest) : NULL;
     if (!head || head->step < history->published.step || head->digest == history->published.digest)
         return pl_had_access(&own->chain, error);
     const bool is_own = head->digest == pl_weights_digest(own->next) ||
                         (history->attempted.is_set && head->digest == history->attempted.digest);
-    if (!is_own && !(own->publisher->base_takes_over && has_draft(own, PL_PATCH_FILE)))
+    if (!is_own)
         return pl_fail(
             error, PULSE_ERROR_CONFLICT,
             "another publisher has written step %" PRIu64
             " to %s since this one wrote step %" PRIu64
             "; give each run a chain of its own, or take this one over with a new publisher",
             head->step, pl_brief(own->chain.directory), history->published.step);
-    history->published = (pl_step_mark){true, head->step, head->digest};
+    history->published = (step_mark){true, head->step, head->digest};
     return true;
 }
 
@@ -166,7 +180,7 @@ static bool commit_drafts(publication *own, pulse_sync_report *report, pl_error 
     const pl_location *at = &own->chain.location;
     pl_entry_kind first = has_draft(own, PL_PATCH_FILE) ? PL_PATCH_FILE : PL_ANCHOR_FILE;
     pl_error cause = {0};
-    pl_history *history = own->publisher->history;
+    chain_history *history = own->history;
     history->attempted = mark_of(own);
     if (pl_claim_step(at, own->step, &first, &cause) && !has_draft(own, first))
         meet_claim(own, &first, &cause);
@@ -199,7 +213,7 @@ static bool is_repeat(publication *own, pulse_sync_report *report, pl_error *err
         report->step = own->step;
     /* A trainer that has resumed may repeat old steps, and the later ones are then no rival's. */
     if (same && step == &own->chain.steps[own->chain.count - 1])
-        own->publisher->history->published = mark_of(own);
+        own->history->published = mark_of(own);
     return same;
 }
 
@@ -258,11 +272,11 @@ static bool tidy_up(publication *own, uint64_t keep, pl_error *error) {
                    cause.text);
 }
 
-static void close_publication(publication *own) {
+static void close_publication(publication *own, pl_store *written) {
     pl_atomic_file *file =
         &own->drafts[has_draft(own, PL_PATCH_FILE) ? PL_PATCH_FILE : PL_ANCHOR_FILE].file;
-    if (own->stands && own->publisher->written) {
-        *own->publisher->written = file->store;
+    if (own->stands && written) {
+        *written = file->store;
         file->store = (pl_store){0};
     }
     pl_atomic_file_close(&own->drafts[PL_PATCH_FILE].file);
@@ -287,18 +301,29 @@ static const char *advice_for(const pl_location *at, pulse_status status) {
     return is_fuse ? "; if this is a mounted bucket, publish to its URL instead" : "";
 }
 
+/* Returns NULL on failure. */
+static chain_history *history_of(pulse_sync *sync, const char *directory, pl_error *error) {
+    const chain_history added = {XXH3_64bits(directory, strlen(directory))};
+    pl_store *all = &sync->histories;
+    const size_t count = all->size / sizeof added;
+    for (size_t i = 0; i < count; i++)
+        if (((chain_history *)all->data)[i].name_hash == added.name_hash)
+            return (chain_history *)all->data + i;
+    return pl_store_append(all, &added, sizeof added, error) ? (chain_history *)all->data + count
+                                                             : NULL;
+}
+
 bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl_checkpoint *next,
                 uint64_t step, const pulse_chain_config *config, pulse_sync_report *report,
-                pl_publisher *publisher, pl_error *error) {
-    pl_publisher newcomer = {.history = &(pl_history){0}};
-    publisher = publisher ? publisher : &newcomer;
+                pl_store *written, pl_error *error) {
     pl_location at;
     int lock;
     if (!pl_locate(directory, &at, error) || !pl_check_writes(&at, error))
         return false;
     if (config->anchor_every == 0)
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "anchor_every must be at least 1");
-    if ((!at.is_remote && !pl_make_folder(directory, error)) ||
+    chain_history *history = history_of(sync, directory, error);
+    if (!history || (!at.is_remote && !pl_make_folder(directory, error)) ||
         !pl_lock_chain(&at, sync, &lock, error))
         return false;
     make_room(&at, config->keep);
@@ -307,15 +332,16 @@ bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl
     int races = 0;
     do {
         uint64_t least = own.lost_race ? own.step + 1 : 0;
-        own = (publication){.sync = sync, .publisher = publisher, .next = next, .step = step};
+        own = (publication){.sync = sync, .history = history, .next = next, .step = step};
         cause = (pl_error){0};
         if (pl_chain_list_near(&own.chain, directory, PL_LIST_RECENT, step, &cause) &&
             publish_listed(&own, base, least, config->anchor_every, report, &cause))
             tidy_up(&own, config->keep, &cause);
-        close_publication(&own);
+        close_publication(&own, written);
     } while (own.lost_race && step == PULSE_ANY_STEP && ++races < RACES);
     pl_unlock_chain(lock);
-    publisher->has_published = own.stands;
+    if (!own.stands)
+        *report = (pulse_sync_report)PULSE_SYNC_REPORT_INIT;
     return cause.status == PULSE_OK ||
            pl_fail(error, cause.status, "%s%s", cause.text, advice_for(&at, cause.status));
 }

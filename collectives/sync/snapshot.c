@@ -27,19 +27,16 @@ static void update_snapshot(pulse_sync *sync, const char *directory, pl_store wr
 bool pl_publish_tensors(pulse_sync *sync, const char *directory, const pulse_tensor *snapshot,
                         const pulse_tensor *next, size_t count, uint64_t step,
                         const pulse_chain_config *config, pulse_sync_report *report,
-                        pl_publisher publisher, pl_error *error) {
+                        pl_error *error) {
     pl_checkpoint before = {0};
     pl_checkpoint after = {0};
     pl_store written = {0};
-    publisher.written = snapshot ? &written : NULL;
     if (pl_accept_tensors(sync, next, count, "next", &after, error) &&
         pl_accept_tensors(sync, snapshot, snapshot ? count : 0, "snapshot", &before, error) &&
         accept_snapshot(&before, &after, error))
         pl_publish(sync, directory, snapshot ? &before : NULL, &after, step, config, report,
-                   &publisher, error);
-    if (!publisher.has_published)
-        *report = (pulse_sync_report)PULSE_SYNC_REPORT_INIT;
-    else if (snapshot)
+                   snapshot ? &written : NULL, error);
+    if (snapshot && report->step != PULSE_ANY_STEP)
         update_snapshot(sync, directory, written, &before, *report, error);
     pl_checkpoint_free(&before);
     pl_checkpoint_free(&after);

@@ -4,10 +4,10 @@
 
 #include "sync/publish.h"
 
-/* Does the work of pulse_chain_publish. `config` and `report` must not be NULL. */
+/* Does the work of pulse_chain_publish. `config` must not be NULL, and `report` must be fresh. */
 bool pl_publish_tensors(pulse_sync *sync, const char *directory, const pulse_tensor *snapshot,
                         const pulse_tensor *next, size_t count, uint64_t step,
                         const pulse_chain_config *config, pulse_sync_report *report,
-                        pl_publisher publisher, pl_error *error);
+                        pl_error *error);
 
 #endif

@@ -132,7 +132,8 @@ START = CFUNCTYPE(c_int, c_void_p, POINTER(Exchange))
 INTERRUPT_CHECK = CFUNCTYPE(c_bool, c_void_p)
 LAST_ERROR = CFUNCTYPE(c_void_p, c_void_p)
 CHANGES = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t)
-FETCH_RUN = CFUNCTYPE(c_void_p, c_int, c_size_t, c_size_t, POINTER(c_size_t))
+TENSOR = CFUNCTYPE(c_int, c_void_p, POINTER(NamedTensor), c_char_p)
+FETCH_STRIPE = CFUNCTYPE(c_void_p, c_int, c_size_t, c_size_t, POINTER(c_size_t))
 LISTED = CFUNCTYPE(c_int, c_void_p, c_char_p)
 STORE_LIST = CFUNCTYPE(c_int, c_void_p, c_char_p, c_char_p, LISTED, c_void_p)
 STORE_READ = CFUNCTYPE(c_int, c_void_p, c_char_p, c_uint64, c_size_t, c_void_p, POINTER(c_uint64))
@@ -191,19 +192,17 @@ CORE_FUNCTIONS = {
     "chain_publish": "psppzupp",
     "chain_pull": "pspzup",
     "chain_latest": "sp",
+    "chain_list_tensors": "supp",
     "chain_prune": "su",
     "follower_create": "pspzup",
     "follower_prepare": "pup",
+    "follower_layout": "p:u",
     "follower_commit": "p",
     "follower_destroy": "p:",
     "store_register": "sp",
-    "python_open_step": "sup",
-    "python_label": "pz:i",
-    "python_prepared_layout": "p:u",
-    "python_publish": "psppzuppp",
-    "python_restore": "p",
-    "python_encode": "pppzpp",
-    "python_publish_runs": "spzpppuppp",
+    "python_restore_stripes": "p",
+    "python_encode_stripe": "pppzpp",
+    "python_publish_stripes": "pspzipupp",
 }
 COMMAND_FUNCTIONS = {"python_main": "ip:i", "store_register": "sp"}
 MPI_FUNCTIONS = {"python_from_mpi": "ispp"}

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from pulseloco import _slices, _weights, sync
+from pulseloco import sync
 from pulseloco._communicator import Stats
 from pulseloco._errors import ArgumentError, MismatchError, NotFoundError
+from pulseloco.sync import _slices, _weights
 from pulseloco.torch import OuterOptimizer, _site
 from pulseloco.torch._transport.values import all_gather_json
 

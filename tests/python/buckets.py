@@ -12,7 +12,8 @@ import loopback_http
 import numpy as np
 import pytest
 import s3_server
-from pulseloco import _chains, _native, _weights, sync
+from pulseloco import _native, sync
+from pulseloco.sync import _chains, _weights
 
 COMMAND = [sys.executable, "-m", "pulseloco"]
 _numbers = itertools.count()

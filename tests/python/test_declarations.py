@@ -9,7 +9,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from pulseloco import _communicator, _dtypes, _errors, _native, _settings
+from pulseloco import _communicator, _errors, _native, _settings
+from pulseloco.sync import _dtypes
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,7 +68,8 @@ CALLBACKS = {
     "LAST_ERROR": "decltype(pulse_transport::last_error)",
     "INTERRUPT_CHECK": "pulse_python_interrupt_check",
     "CHANGES": "pulse_changes_fn",
-    "FETCH_RUN": "pulse_python_fetch_run",
+    "TENSOR": "pulse_tensor_fn",
+    "FETCH_STRIPE": "pulse_python_fetch_stripe",
     "LISTED": "pulse_listed_fn",
     "STORE_LIST": "decltype(pulse_store::list)",
     "STORE_READ": "decltype(pulse_store::read)",

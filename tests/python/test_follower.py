@@ -13,7 +13,7 @@ import numpy as np
 import pulseloco
 import pytest
 import torch
-from pulseloco import _chains, sync
+from pulseloco import sync
 from pulseloco.sync import Slice
 from ranks import make_model, noise, nudge, same
 
@@ -398,7 +398,7 @@ def test_wrappers_do_not_stop_a_pull(tmp_path, wrapped):
         assert sync.Publisher(tmp_path).publish(trainer).anchors == 0
         update()
         assert same(flat(worker.parameters()), flat(trainer.parameters()).bfloat16())
-    assert (set(_chains.published(tmp_path)) == plain_names) == (wrapped != "its state_dict")
+    assert (set(sync.list_tensors(tmp_path)) == plain_names) == (wrapped != "its state_dict")
 
 
 def test_each_step_has_its_layout_checked(tmp_path):

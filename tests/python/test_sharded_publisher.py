@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from pulseloco import sync
 from pulseloco.sync import Slice
-from pulseloco.torch import _snapshot
+from pulseloco.sync._sharded import snapshot
 from ranks import noise, nudge, run, same, whole
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -182,7 +182,7 @@ def test_a_failure_in_the_background_is_raised_once(tmp_path, next_call):
     publisher, weights = sync.Publisher(tmp_path), {"w": torch.ones(3)}
     publisher.publish({"w": torch.zeros(3)})
     assert isinstance(publisher.begin_publish(weights, 0).exception(), pulseloco.ConflictError)
-    publisher.begin_publish(weights, 0).add_done_callback(lambda future: future.exception())
+    publisher.begin_publish(weights, 0)
     with pytest.raises(pulseloco.ConflictError, match="background: step 0 is there already"):
         getattr(publisher, next_call)(*([] if next_call == "close" else [weights]))
     assert publisher.publish(weights).step == 1
@@ -267,8 +267,17 @@ def test_every_type_of_safetensors(tmp_path, name, in_background):
     stored = load_file(tmp_path / "m.safetensors")["w"]
     assert (stored.dtype, stored.shape) == (dtype, weights["w"].shape) and same(stored, bits)
     other = torch.float8_e4m3fnuz if dtype != torch.float8_e4m3fnuz else torch.float8_e5m2fnuz
-    with pytest.raises(pulseloco.MismatchError, match=f"published as {name}"):
-        sync.pull(chain, {"w": worker.view(other)})
+    assert sync.list_tensors(chain) == {"w": (name, weights["w"].shape)}
+    for take in (
+        functools.partial(sync.pull, chain),
+        sync.Patch.load(chain / "000000000000.anchor").apply,
+        lambda own: sync.Follower(chain, own).prepare(),
+    ):
+        with pytest.raises(pulseloco.MismatchError, match="published as .* and is F8_E.M.FNUZ"):
+            take({"w": worker.view(other)})
+    if dtype.itemsize == 1:
+        with pytest.raises(pulseloco.MismatchError, match="published with shape"):
+            sync.pull(chain, {"w": worker.view(1024, 1100)})
 
 
 def _interleaved(rank, folder):
@@ -303,10 +312,17 @@ def _some_ranks(rank, folder):
         with sync.Publisher(folder + "/chain") as publisher:
             with torch.inference_mode():
                 publisher.publish(model)
-            failure = mock.patch.object(_snapshot, "_copy", side_effect=MemoryError("no room"))
+            failure = mock.patch.object(snapshot, "_copy", side_effect=MemoryError("no room"))
             with (
                 failure if rank else contextlib.nullcontext(),
                 pytest.raises((MemoryError, pulseloco.PulseError), match="no room"),
+            ):
+                publisher.publish(model)
+            assert publisher.publish(model).patches == 1
+            failure = mock.patch("os.preadv", side_effect=OSError("bad sector"))
+            with (
+                failure if rank else contextlib.nullcontext(),
+                pytest.raises(pulseloco.FileError, match="bad sector"),
             ):
                 publisher.publish(model)
             assert publisher.publish(model).patches == 1

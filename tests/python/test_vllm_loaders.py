@@ -7,7 +7,7 @@ import os
 import pytest
 import safetensors.torch
 import torch
-from pulseloco import _chains, sync
+from pulseloco import sync
 from pulseloco.vllm._recorder import record
 from ranks import run
 from vllm_server import ENVIRONMENT, Trainer
@@ -42,7 +42,7 @@ def compare(models, options, rank, folder):
         followed, loaded = make(checkpoint), make(checkpoint)
         weights = safetensors.torch.load_file(checkpoint / "model.safetensors")
         loaded.load_weights(weights.items())
-        slices = record(followed, _chains.published(chain))
+        slices = record(followed, sync.list_tensors(chain))
         assert not any(value.any() for value in followed.parameters())
         taken = sum(part.tensor.numel() for parts in slices.values() for part in parts)
         assert taken < 0.8 * sum(value.numel() for value in weights.values()), checkpoint

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from pulseloco import MismatchError, _chains, sync
-from pulseloco._dtypes import Published
+from pulseloco import MismatchError, sync
+from pulseloco.sync import Published
 from pulseloco.vllm._recorder import record
 
 
@@ -70,7 +70,7 @@ def test_following_the_map_gives_what_the_loader_gives(case, tmp_path):
     publisher.publish(weights)
     model = Model(loader, w=shape)
     loaded = copy.deepcopy(model)
-    follower = sync.Follower(tmp_path, record(model, _chains.published(tmp_path)), subset=True)
+    follower = sync.Follower(tmp_path, record(model, sync.list_tensors(tmp_path)), subset=True)
     assert not model.w.any()
     for _ in range(2):
         follower.prepare()
@@ -85,7 +85,7 @@ def test_following_the_map_gives_what_the_loader_gives(case, tmp_path):
 
 def published(tmp_path, **weights):
     sync.Publisher(tmp_path, bfloat16=False).publish(weights)
-    return _chains.published(tmp_path)
+    return sync.list_tensors(tmp_path)
 
 
 def test_tied_weights_take_the_tensor_that_is_loaded_last(tmp_path):

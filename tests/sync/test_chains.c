@@ -188,13 +188,15 @@ Test(chains, a_publisher_stops_once_another_has_taken_over) {
     EXPECT_OK(pulse_sync_create(1, &other));
     EXPECT_OK(
         pulse_chain_publish(other, chain, NULL, steps[7].tensors, snapshot.count, 2, NULL, NULL));
-    pulse_sync_destroy(other);
     const int files = count_files(false);
     EXPECT_STATUS(publish_as(2, PULSE_ANY_STEP), PULSE_ERROR_CONFLICT,
                   "since this one wrote step 1");
     EXPECT_STATUS(publish_as(2, 9), PULSE_ERROR_CONFLICT, "has written step 2");
     EXPECT(count_files(false) == files && same_weights(&snapshot, &steps[1]));
     EXPECT_OK(pulse_chain_pull(sync_, chain, snapshot.tensors, snapshot.count, 2, NULL));
+    EXPECT_STATUS(publish_as(2, 3), PULSE_ERROR_CONFLICT, "has written step 2");
+    pulse_sync_destroy(sync_);
+    sync_ = other;
     EXPECT(publish_as(2, 3) == PULSE_OK && report.patches == 1);
     END;
 }
@@ -294,6 +296,44 @@ Test(chains, a_follower_refuses_a_tensor_that_outgrows_its_slice) {
     for (int attempt = 0; attempt < 2; attempt++)
         EXPECT_STATUS(pulse_follower_prepare(follower, 1, NULL), PULSE_ERROR_MISMATCH,
                       "\"w\" has another shape");
+    pulse_follower_destroy(follower);
+    END;
+}
+
+static int keep_first(void *first, const pulse_tensor *tensor, const char *type) {
+    snprintf(first, 64, "%s %s %zu", tensor->name, type, tensor->shape[0]);
+    return 1;
+}
+
+static int count_tensor(void *count, const pulse_tensor *tensor, const char *type) {
+    *(size_t *)count += !tensor->data && *type;
+    return 0;
+}
+
+Test(chains, a_worker_learns_the_tensors_and_when_they_change) {
+    static const size_t shape[] = {100, 300};
+    size_t count = 0;
+    EXPECT_STATUS(pulse_chain_list_tensors(chain, PULSE_ANY_STEP, count_tensor, &count),
+                  PULSE_ERROR_NOT_FOUND, "");
+    give_shape(&steps[2], shape);
+    publish_up_to(3);
+    EXPECT(pulse_chain_list_tensors(chain, 1, count_tensor, &count) == PULSE_OK &&
+           count == snapshot.count);
+    char first[64];
+    EXPECT_STATUS(pulse_chain_list_tensors(chain, PULSE_ANY_STEP, keep_first, first),
+                  PULSE_ERROR_ABORTED, "callback");
+    EXPECT(strstr(first, steps->tensors->name) == first && strstr(first, " BF16 100"));
+
+    pulse_follower *follower;
+    EXPECT_OK(pulse_follower_create(sync_, chain, &(pulse_slice){worker.tensors[1]}, 1,
+                                    PULSE_FOLLOWER_SUBSET, &follower));
+    EXPECT(pulse_follower_layout(follower) == 0);
+    uint64_t layouts[3];
+    for (size_t step = 0; step < 3; step++) {
+        EXPECT_OK(pulse_follower_prepare(follower, step, NULL));
+        layouts[step] = pulse_follower_layout(follower);
+    }
+    EXPECT(layouts[0] == layouts[1] && layouts[1] != layouts[2]);
     pulse_follower_destroy(follower);
     END;
 }

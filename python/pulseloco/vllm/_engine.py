@@ -11,8 +11,8 @@ from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer import base
 
 from pulseloco import sync
-from pulseloco._dtypes import Published
 from pulseloco._errors import ArgumentError, NotFoundError, PulseError, StateError
+from pulseloco.sync import Published
 from pulseloco.vllm import _VARIABLE, _install, _layers, _recorder
 from pulseloco.vllm._receiver import Receiver, describe
 

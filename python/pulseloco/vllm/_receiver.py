@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from pulseloco import _chains, sync
-from pulseloco._dtypes import Published
+from pulseloco import sync
 from pulseloco._errors import PulseError, StateError
+from pulseloco.sync import Published
 
 Recorder = Callable[[Mapping[str, Published]], Mapping[str, list[sync.Slice]]]
 
@@ -55,7 +55,7 @@ class Receiver:
         """Yield each piece of background work. Resume only when it is done."""
         if self._follower is None or self._recorded_for != self._layout(chain):
             self._forget_follower()
-            yield (published := _in_background(_chains.published, chain, step))
+            yield (published := _in_background(sync.list_tensors, chain, step))
             self._follower = sync.Follower(chain, self._record(published.result()), subset=True)
             self._recorded_for = self._layout(chain)
         yield (prepared := _in_background(self._follower.prepare, step))

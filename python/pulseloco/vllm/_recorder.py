@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pulseloco import sync
-from pulseloco._dtypes import Published
 from pulseloco._errors import MismatchError
+from pulseloco.sync import Published
 from pulseloco.vllm import _blocks
 
 aten = torch.ops.aten

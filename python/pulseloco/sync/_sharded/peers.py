@@ -12,27 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pulseloco import _signals, _slices
+from pulseloco import _signals
 from pulseloco._errors import BY_STATUS, ArgumentError, PulseError
+from pulseloco.sync import _slices
 
-Messages = list[tuple[int, torch.Tensor]]  # each with the other rank's number in the default group
+Messages = list[tuple[int, torch.Tensor]]  # each with the other rank's index among the peers
 
 _ERRORS = {kind.__name__: kind for kind in BY_STATUS.values()}
 # Ranks wait while the first one uploads, or while one restores its snapshot, which may take hours.
 # A rank's death shows at once.
 _TIMEOUT = datetime.timedelta(hours=12)
 # For each world, how many publishers each set of its ranks has connected.
-_connected: "weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, ...]]]" = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def error_to_json(error: BaseException) -> list[str]:
-    return [type(error).__name__, str(error)]
-
-
-def error_from_json(kind: str, text: str) -> PulseError:
-    return _ERRORS.get(kind, PulseError)(text)
+_connected = weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, ...]]]()
 
 
 class Peers:
@@ -70,24 +61,27 @@ class Peers:
             yield
         except Exception as error:
             if not _signals.interrupted():
-                self.gather(error_to_json(error))
+                self.gather((type(error).__name__, str(error)))
             raise
         for rank, failure in zip(self.ranks, self.gather(None), strict=True):
             if failure:
-                raise error_from_json(failure[0], f"rank {rank}: {failure[1]}")
+                raise _ERRORS.get(failure[0], PulseError)(f"rank {rank}: {failure[1]}")
 
     def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         everyone = [torch.empty_like(own) for _ in self.ranks]
         self._gloo.allgather([everyone], [own]).wait()
         return everyone
 
-    def send(self, tensor: torch.Tensor, index: int) -> None:
-        """Send host memory to the rank that is number `index` among these."""
-        self._gloo.send([tensor], index, 0).wait()
+    def send(self, data: torch.Tensor, index: int) -> None:
+        """Send bytes in host memory to the rank that is number `index` among these."""
+        for part in torch.tensor([len(data)], device="cpu"), data:
+            self._gloo.send([part], index, 0).wait()
 
-    def receive(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
-        self._gloo.recv([tensor], index, 0).wait()
-        return tensor
+    def receive(self, room: torch.Tensor, index: int) -> torch.Tensor:
+        size = torch.tensor([0], device="cpu")
+        self._gloo.recv([size], index, 0).wait()
+        self._gloo.recv([room[: int(size)]], index, 0).wait()
+        return room[: int(size)]
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Send contiguous tensors to other ranks, and fill in those that they send."""
@@ -95,13 +89,16 @@ class Peers:
             return
         group = self._training_group
         if group is not None and dist.get_backend(group) != "gloo":
-            operations = [dist.P2POp(dist.isend, each, peer, group) for peer, each in sends]
-            operations += [dist.P2POp(dist.irecv, each, peer, group) for peer, each in receives]
+            operations = [
+                dist.P2POp(operation, each, self.ranks[index], group)
+                for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+                for index, each in messages
+            ]
             for work in dist.batch_isend_irecv(operations):
                 work.wait()
             return
-        outgoing = [(self.ranks.index(peer), each.cpu()) for peer, each in sends]
-        incoming = [(self.ranks.index(peer), each.cpu()) for peer, each in receives]
+        outgoing = [(index, each.cpu()) for index, each in sends]
+        incoming = [(index, each.cpu()) for index, each in receives]
         works = [self._gloo.send([each], index, 0) for index, each in outgoing]
         works += [self._gloo.recv([each], index, 0) for index, each in incoming]
         for work in works:
@@ -112,7 +109,7 @@ class Peers:
 
 def peers_for(group: Any, tensors: dict[str, Any]) -> Peers:
     """Collective over the ranks of `group`, or else of the tensors' meshes."""
-    meshes = {value.device_mesh for value in tensors.values() if hasattr(value, "to_local")}
+    meshes = {value.device_mesh for value in tensors.values() if _slices.is_dtensor(value)}
     if hasattr(group, "mesh_dim_names"):
         meshes, group = {group}, None
     if group is not None:

@@ -14,9 +14,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pulseloco import _buffers, _slices
+from pulseloco import _buffers
 from pulseloco._errors import WrongBaseError
-from pulseloco._slices import Block
+from pulseloco.sync import _slices
+from pulseloco.sync._slices import Block
 
 
 def _instances(*kinds: type) -> list[Any]:

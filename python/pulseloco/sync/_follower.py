@@ -10,14 +10,15 @@ from typing import Any
 
 from typing_extensions import Self
 
-from pulseloco import _buffers, _chains, _connection, _names, _native, _signals, _slices
-from pulseloco._chains import Path, Report
-from pulseloco._dtypes import Published, Shape
+from pulseloco import _buffers, _connection, _names, _native, _signals
 from pulseloco._errors import ArgumentError, MismatchError, StateError, WrongBaseError
 from pulseloco._native import core
-from pulseloco._owners import Owners
-from pulseloco._slices import Block
-from pulseloco._weights import Context
+from pulseloco.sync import _chains, _slices
+from pulseloco.sync._chains import Path, Report
+from pulseloco.sync._dtypes import Published, Shape
+from pulseloco.sync._owners import Owners
+from pulseloco.sync._slices import Block
+from pulseloco.sync._weights import Context
 
 Blocks = list[tuple[str, Block]]
 
@@ -43,12 +44,11 @@ class Binding:
 
     def layout(self) -> int:
         """Return a hash of the prepared step's names, types and shapes."""
-        return int(core.pulse_python_prepared_layout(self.handle))
+        return int(core.pulse_follower_layout(self.handle))
 
 
 def _check_block(name: str, block: Block, theirs: Published | None) -> None:
     dtype = _buffers.dtype_name(block.tensor)
-    _chains.check_type(name, dtype, theirs)
     if (
         theirs
         and block.offsets is not None
@@ -183,7 +183,7 @@ class Follower:
     def _prepare_anew(self, blocks: Blocks, step: int | None) -> Report:
         self._binding = None
         if step is None:
-            step = _chains.latest(self._location)
+            step = _chains.latest_at(self._location)
         self._gpu = self._gpu_of(blocks)
         context = Context(self._gpu, has_own_stream=True)
         binding = Binding(

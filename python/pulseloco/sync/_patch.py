@@ -1,14 +1,4 @@
-"""PULSESync: lossless patches that keep inference workers at the trainer's exact weights.
-
-`chain` is a directory, or a URL such as s3://bucket/run.
-
-`weights` is a torch.nn.Module, or a mapping from names to tensors or NumPy arrays, all in host
-memory or all on one GPU. Any error but IncompleteError leaves them at one step, never a mix.
-
-With `bfloat16=True`, float32 PyTorch tensors are master weights: each is treated as its bfloat16
-cast, unless it is named in `keep_float32`. Only a Publisher does that by default. NumPy arrays are
-never cast.
-"""
+"""Patches that the caller moves: making, applying and broadcasting them."""
 
 import ctypes
 import sys
@@ -17,31 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pulseloco import _buffers, _chains, _connection, _names, _native, _signals
-from pulseloco._chains import Path, Report, c_path, locate, reported, whole_number
+from pulseloco import _buffers, _connection, _names, _native, _signals
 from pulseloco._communicator import Communicator
-from pulseloco._dtypes import LABELS
 from pulseloco._errors import PulseError
-from pulseloco._follower import Follower
 from pulseloco._native import core
-from pulseloco._publisher import Publisher
-from pulseloco._slices import Slice
-from pulseloco._weights import Weights, context, floats, masters, named
-
-__all__ = [
-    "Changes",
-    "Follower",
-    "Patch",
-    "Publisher",
-    "Report",
-    "Slice",
-    "broadcast",
-    "diff",
-    "digest",
-    "latest",
-    "prune",
-    "pull",
-]
+from pulseloco.sync._chains import Path, Report, c_path, reported, whole_number
+from pulseloco.sync._dtypes import LABELS
+from pulseloco.sync._weights import Weights, context, floats, masters, named, renamed
 
 
 class Changes(NamedTuple):
@@ -66,6 +38,7 @@ class Patch:
         self.step: int = info.step
         self.elements: int = info.elements
         self.changed: int = info.changed
+        self._tensors: int = info.tensors
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> "Patch":
@@ -86,15 +59,20 @@ class Patch:
     def __reduce__(self) -> tuple[Any, ...]:
         return Patch.from_bytes, (bytes(self),)
 
+    def _names(self) -> set[str]:
+        tensor, names = _native.NamedTensor(), set()
+        for index in range(self._tensors):
+            core.pulse_patch_get_tensor(self._handle, index, ctypes.byref(tensor), None)
+            names.add(tensor.name.decode(errors="replace"))
+        return names
+
     def save(self, path: Path) -> None:
         core.pulse_patch_save(self._handle, c_path(path))
 
     @_signals.deferred
     def apply(self, weights: Any) -> None:
         """Patch the weights in place. Nothing is written until they and the patch are checked."""
-        target = Weights(
-            _chains.as_published(named(weights), _chains.tensors_of(self._handle)), written=True
-        )
+        target = Weights(renamed(weights, self._names()), written=True)
         core.pulse_sync_apply(context(target), self._handle, target.table, target.count)
         target.write_back()
 
@@ -102,7 +80,7 @@ class Patch:
     def changes(self, weights: Any) -> dict[str, Changes]:
         """Check the base, and give each changed tensor's indices and new values, on the host."""
         base = Weights(weights)
-        base.rename(_names.matched(base.given, _chains.tensors_of(self._handle)))
+        base.rename(_names.matched(base.given, self._names()))
         widths = [1 if each.dtype in LABELS else each.owner.itemsize for each in base.buffers]
         found: dict[int, tuple[bytearray, bytearray]] = {}
         failures: list[BaseException] = []
@@ -173,8 +151,8 @@ def diff(
 
     A float32 tensor whose base is bfloat16 is always treated as its cast, whatever `bfloat16` is.
     """
-    old, tensors = Weights({} if base is None else base), named(weights)
-    tensors = {new: tensors[own] for own, new in _names.matched(tensors, old.given).items()}
+    old = Weights({} if base is None else base)
+    tensors = renamed(weights, old.given)
     bfloat16_names = {
         name for name, value in old.given.items() if _buffers.dtype_name(value) == "bfloat16"
     }
@@ -217,28 +195,3 @@ def broadcast(
     if comm.rank != root:
         own.write_back()
     return report
-
-
-@_signals.deferred
-def pull(chain: Path, weights: Any, step: int | None = None) -> Report:
-    """Update weights in place to a step, by default the latest, whatever they hold now."""
-    location = locate(chain)
-    theirs = _chains.published_if_readable(location, step)
-    own = Weights(_chains.as_published(named(weights), theirs), written=True)
-    arguments = location, own.table, own.count, whole_number("step", step)
-    try:
-        return reported(core.pulse_chain_pull, context(own), *arguments)
-    finally:  # a pull that fails may still have applied some patches
-        own.write_back()
-
-
-@_signals.deferred
-def latest(chain: Path) -> int | None:
-    """The latest step, or None. It reads no patch, so it suits polling."""
-    return _chains.latest(locate(chain))
-
-
-@_signals.deferred
-def prune(chain: Path, keep: int) -> None:
-    """Remove what the latest `keep` steps do not need."""
-    _signals.call_interruptibly(core.pulse_chain_prune, locate(chain), whole_number("keep", keep))

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pulseloco import _buffers, _connection, _dtypes, _names, _native, _slices, _storage
+from pulseloco import _buffers, _connection, _names, _native, _storage
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._native import core
+from pulseloco.sync import _dtypes, _slices
 
 
 def named(weights: Any) -> dict[str, Any]:
@@ -28,6 +29,12 @@ def named(weights: Any) -> dict[str, Any]:
         for name, value in weights.state_dict(keep_vars=True).items()
         if _buffers.is_tensor(value) and first_names.setdefault(id(value), name) == name
     }
+
+
+def renamed(weights: Any, published: Collection[str]) -> dict[str, Any]:
+    """Return a worker's tensors by their published names."""
+    tensors = named(weights)
+    return {new: tensors[own] for own, new in _names.matched(tensors, published).items()}
 
 
 def floats(tensors: Mapping[str, Any]) -> set[str]:
@@ -116,7 +123,6 @@ class Context:
 
     def __init__(self, gpu: int | None, *, has_own_stream: bool = False) -> None:
         self.handle = ctypes.c_void_p()
-        self.weights: weakref.WeakSet[Weights] = weakref.WeakSet()  # of the call that has it
         if gpu is None:
             core.pulse_sync_create(0, ctypes.byref(self.handle))
         else:
@@ -137,21 +143,28 @@ def _addresses(all_weights: Iterable[Weights]) -> set[int]:
     return {buffer.address for weights in all_weights for buffer in weights.buffers} - {0}
 
 
-def context(*all_weights: Weights) -> ctypes.c_void_p:
-    """Return this thread's pulse_sync for the weights' device, after syncing its current stream.
-
-    A signal handler that runs while a call waits for a store gets another one.
-    """
+def claim(*all_weights: Weights) -> int | None:
+    """Note that this thread's next call uses the weights, and return their GPU once it is idle."""
     gpu = _buffers.common_gpu([buffer for weights in all_weights for buffer in weights.buffers])
     _buffers.finish_stream(gpu)
     depth = _storage.handler_depth()
-    contexts: dict[tuple[int | None, int], Context] = vars(_local).setdefault("contexts", {})
-    in_use = [each for key, outer in contexts.items() if key[1] < depth for each in outer.weights]
+    claims: dict[int, weakref.WeakSet[Weights]] = vars(_local).setdefault("claims", {})
+    in_use = [each for outer, claimed in claims.items() if outer < depth for each in claimed]
     if in_use and _addresses(in_use) & _addresses(each for each in all_weights if each.is_written):
         raise StateError("a signal handler cannot write weights that the interrupted call is using")
+    claims[depth] = weakref.WeakSet(all_weights)
+    return gpu
+
+
+def context(*all_weights: Weights) -> ctypes.c_void_p:
+    """Claim the weights, and return this thread's pulse_sync for their device.
+
+    A signal handler that runs while a call waits for a store gets another one.
+    """
+    gpu, depth = claim(*all_weights), _storage.handler_depth()
+    contexts: dict[tuple[int | None, int], Context] = vars(_local).setdefault("contexts", {})
     if (gpu, depth) not in contexts:
         contexts[gpu, depth] = Context(gpu)
-    contexts[gpu, depth].weights = weakref.WeakSet(all_weights)
     return contexts[gpu, depth].handle
 
 

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from typing_extensions import Self
 
-from pulseloco import _chains, _names, _signals, _slices
-from pulseloco._chains import Path, Report, whole_number
+from pulseloco import _names, _signals
 from pulseloco._errors import ConflictError, PulseError, StateError
 from pulseloco._native import ANY_STEP, core
-from pulseloco._weights import Weights, context, masters, named
+from pulseloco.sync import _chains, _slices
+from pulseloco.sync._chains import Path, Report, whole_number
+from pulseloco.sync._destination import Destination
+from pulseloco.sync._weights import Weights, claim, masters, named
 
 if TYPE_CHECKING:
-    from pulseloco.torch._sharded_publisher import ShardedPublisher
+    from pulseloco.sync._sharded.publisher import ShardedPublisher
 
 
 class Publisher:
@@ -43,7 +45,7 @@ class Publisher:
         keep: int | None = None,
         group: Any = None,
     ) -> None:
-        self._to = _chains.Destination(chain, anchor_every, keep)
+        self._to = Destination(chain, anchor_every, keep)
         self._bfloat16 = bfloat16
         self._keep_float32 = keep_float32
         self._group = group
@@ -75,9 +77,10 @@ class Publisher:
         self._names = {name: kept[plain[name]] for name in tensors}
         self._snapshot = {self._names[name]: blank(name, value) for name, value in tensors.items()}
         old = Weights(self._snapshot, written=True)
+        context = self._to.context(claim(old))
         with contextlib.suppress(PulseError):  # the next entry is then an anchor
             core.pulse_chain_pull(
-                context(old), self._to.location, old.table, old.count, ANY_STEP, None
+                context.handle, self._to.location, old.table, old.count, ANY_STEP, None
             )
 
     def _publish_whole(self, weights: Any, tensors: dict[str, Any], step: int | None) -> Report:
@@ -93,17 +96,17 @@ class Publisher:
         self._to.check_job(new.digest)
         old = Weights(self._snapshot, written=True)
         arguments = (
+            self._to.context(claim(new)).handle,
             self._to.location,
             old.table,
             new.table,
             new.count,
             number,
             ctypes.byref(self._to.config),
-            self._to.history,
         )
         try:
             return _chains.reported(
-                _signals.call_interruptibly, core.pulse_python_publish, context(new), *arguments
+                _signals.call_interruptibly, core.pulse_chain_publish, *arguments
             )
         except ConflictError:
             self._layout = None  # another publisher has been at work, so the snapshot is stale
@@ -125,14 +128,14 @@ class Publisher:
                 self._is_busy = False
 
     def _begin(self, weights: Any, tensors: dict[str, Any], step: int | None) -> Future[Report]:
-        from pulseloco.torch._sharded_publisher import Request, ShardedPublisher
+        from pulseloco.sync._sharded.publisher import ShardedPublisher  # it needs PyTorch
 
         if self._sharded is None:
             self._snapshot, self._layout = {}, None
-            self._sharded = ShardedPublisher(self._to, self._group)
-        return self._sharded.begin(
-            Request(weights, tensors, step, self._bfloat16, self._keep_float32)
-        )
+            self._sharded = ShardedPublisher(
+                self._to, self._group, tensors, self._bfloat16, self._keep_float32
+            )
+        return self._sharded.begin(weights, tensors, step)
 
     def publish(self, weights: Any, step: int | None = None) -> Report:
         """Add a step, by default the next. After a failure, the same call may be repeated."""

@@ -15,15 +15,21 @@ DTYPES = {name: number for number, name in enumerate(_PLAIN.split(), 1)}
 F32_AS_BF16 = 256
 
 # C takes these as bytes, with a pl_type_label that says what they are.
-_LABELLED = "float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz float4_e2m1fn_x2 complex64"
-LABELS = {name: number for number, name in enumerate(_LABELLED.split(), 1)}
+_LABELLED = {
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F4": "float4_e2m1fn_x2",
+    "C64": "complex64",
+}
+LABELS = {name: number for number, name in enumerate(_LABELLED.values(), 1)}
 LABEL_SHIFT = 16
 
 Shape = tuple[int, ...]
 
 
 class Published(NamedTuple):
-    """A tensor's type and shape. The shape is None if its publisher gave none."""
+    """A tensor's type, as PyTorch names it, and its shape, if its publisher gave one."""
 
     dtype: str
     shape: Shape | None
@@ -44,9 +50,10 @@ def extra_dimension(dtype: str) -> Shape:
     return (8,) if dtype == "complex64" else ()
 
 
-def from_c(number: int, label: int, shape: Shape | None) -> Published:
-    dtype = list(LABELS)[label - 1] if label else list(DTYPES)[number - 1]
-    return Published(dtype, shape and shape[: len(shape) - len(extra_dimension(dtype))])
+def from_c(tensor: _native.NamedTensor, type_name: str) -> Published:
+    dtype = _LABELLED.get(type_name) or list(DTYPES)[tensor.dtype - 1]
+    ndim = tensor.ndim - len(extra_dimension(dtype))
+    return Published(dtype, tuple(tensor.shape[:ndim]) if tensor.shape else None)
 
 
 def describe(value: Any) -> Published:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pulseloco import _buffers, _dtypes, _native
-from pulseloco._dtypes import Shape
+from pulseloco import _buffers, _native
 from pulseloco._errors import ArgumentError
+from pulseloco.sync import _dtypes
+from pulseloco.sync._dtypes import Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,8 +39,13 @@ class Block:
     whole: Shape | None
 
 
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
 def is_part(value: Any) -> bool:
-    return isinstance(value, (Slice, list, tuple)) or hasattr(value, "to_local")
+    return isinstance(value, (Slice, list, tuple)) or is_dtensor(value)
 
 
 def span_of(tensor: Any) -> range:
@@ -140,7 +146,7 @@ def blocks_of(name: str, value: Any) -> list[Block]:
     """Take a tensor, a DTensor, a Slice, or a list of those."""
     if isinstance(value, (list, tuple)):
         return [block for each in value for block in blocks_of(name, each)]
-    if hasattr(value, "to_local"):
+    if is_dtensor(value):
         return _shard(name, value)
     tensor = value.tensor if isinstance(value, Slice) else value
     check_memory(name, tensor)

@@ -1,0 +1,35 @@
+"""PULSESync: lossless patches that keep inference workers at the trainer's exact weights.
+
+`chain` is a directory, or a URL such as s3://bucket/run.
+
+`weights` is a torch.nn.Module, or a mapping from names to tensors or NumPy arrays, all in host
+memory or all on one GPU. Any error but IncompleteError leaves them at one step, never a mix.
+
+With `bfloat16=True`, float32 PyTorch tensors are master weights: each is treated as its bfloat16
+cast, unless it is named in `keep_float32`. Only a Publisher does that by default. NumPy arrays are
+never cast.
+"""
+
+from pulseloco.sync._chains import Report, latest, list_tensors, prune, pull
+from pulseloco.sync._dtypes import Published
+from pulseloco.sync._follower import Follower
+from pulseloco.sync._patch import Changes, Patch, broadcast, diff, digest
+from pulseloco.sync._publisher import Publisher
+from pulseloco.sync._slices import Slice
+
+__all__ = [
+    "Changes",
+    "Follower",
+    "Patch",
+    "Published",
+    "Publisher",
+    "Report",
+    "Slice",
+    "broadcast",
+    "diff",
+    "digest",
+    "latest",
+    "list_tensors",
+    "prune",
+    "pull",
+]

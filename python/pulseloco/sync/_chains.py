@@ -1,0 +1,135 @@
+"""Where a chain is, and the calls on it that keep no state."""
+
+import ctypes
+import dataclasses
+import os
+from typing import Any
+
+from pulseloco import _native, _signals, _storage
+from pulseloco._errors import (
+    ArgumentError,
+    CorruptError,
+    FileError,
+    MismatchError,
+    NotFoundError,
+)
+from pulseloco._native import ANY_STEP, core
+from pulseloco.sync import _dtypes
+from pulseloco.sync._dtypes import Published
+from pulseloco.sync._weights import Weights, context, renamed
+
+Path = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """The step that the weights are at, and the files that were written or applied to get there."""
+
+    step: int | None
+    patches: int
+    anchors: int
+    bytes: int
+
+
+def reported(function: Any, *arguments: Any) -> Report:
+    """Make a call whose last argument is a pulse_sync_report."""
+    raw = _native.SyncReport(size=ctypes.sizeof(_native.SyncReport))
+    function(*arguments, ctypes.byref(raw))
+    step = None if raw.step == ANY_STEP else raw.step
+    return Report(step=step, patches=raw.patches, anchors=raw.anchors, bytes=raw.bytes)
+
+
+def whole_number(name: str, number: int | None) -> int:
+    if not (number is None or hasattr(number, "__index__")):
+        raise ArgumentError(f"{name} is {number!r}, which is not an integer")
+    if number is not None and not 0 <= number < ANY_STEP:
+        raise ArgumentError(f"{name} is {number}, which is out of range")
+    return ANY_STEP if number is None else int(number)
+
+
+def c_path(path: Path) -> bytes:
+    """Encode a path for C, with `~` expanded as a shell would."""
+    if _storage.is_url(os.fsdecode(path)):
+        raise ArgumentError("only a chain can be a URL; a patch must be a path")
+    encoded = os.fsencode(os.path.expanduser(path))
+    if b"\0" in encoded:
+        raise ArgumentError(f"the path {os.fspath(path)!r} has a null character")
+    return encoded
+
+
+def locate(chain: Path, *, absolute: bool = False) -> bytes:
+    """Return what C calls a chain: its directory, or its URL without any credentials."""
+    text = os.fsdecode(chain)
+    if _storage.is_url(text):
+        return _storage.register(text)
+    return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
+
+
+def lasting(chain: Path) -> str:
+    """Return a chain's name in a form that another process, or another directory, can use too."""
+    text = os.fsdecode(chain)
+    return text if _storage.is_url(text) else os.fsdecode(locate(chain, absolute=True))
+
+
+def _read_tensors(location: bytes, step: int | None) -> dict[str, Published]:
+    found: dict[str, Published] = {}
+
+    def visit(_context: int, tensor: Any, type_name: bytes) -> int:
+        name = tensor.contents.name.decode(errors="replace")
+        found[name] = _dtypes.from_c(tensor.contents, type_name.decode())
+        return 0
+
+    core.pulse_chain_list_tensors(location, whole_number("step", step), _native.TENSOR(visit), None)
+    return found
+
+
+@_signals.deferred
+def list_tensors(chain: Path, step: int | None = None) -> dict[str, Published]:
+    """The type and shape of each tensor of a step, by default the latest. It reads no weights."""
+    return _read_tensors(locate(chain), step)
+
+
+def published_if_readable(location: bytes, step: int | None = None) -> dict[str, Published]:
+    """Like `list_tensors`, but it leaves a missing or damaged step for the call that follows."""
+    try:
+        return _read_tensors(location, step)
+    except (NotFoundError, CorruptError, MismatchError):
+        return {}
+    except FileError:
+        if _storage.is_url(os.fsdecode(location)):
+            raise  # a store that does not answer is not asked twice
+        return {}
+
+
+def latest_at(location: bytes) -> int | None:
+    step = ctypes.c_uint64()
+    try:
+        core.pulse_chain_latest(location, ctypes.byref(step))
+    except NotFoundError:
+        return None
+    return step.value
+
+
+@_signals.deferred
+def pull(chain: Path, weights: Any, step: int | None = None) -> Report:
+    """Update weights in place to a step, by default the latest, whatever they hold now."""
+    location = locate(chain)
+    theirs = published_if_readable(location, step)
+    own = Weights(renamed(weights, theirs), written=True)
+    arguments = location, own.table, own.count, whole_number("step", step)
+    try:
+        return reported(core.pulse_chain_pull, context(own), *arguments)
+    finally:  # a pull that fails may still have applied some patches
+        own.write_back()
+
+
+@_signals.deferred
+def latest(chain: Path) -> int | None:
+    """The latest step, or None. It reads no patch, so it suits polling."""
+    return latest_at(locate(chain))
+
+
+@_signals.deferred
+def prune(chain: Path, keep: int) -> None:
+    """Remove what the latest `keep` steps do not need."""
+    _signals.call_interruptibly(core.pulse_chain_prune, locate(chain), whole_number("keep", keep))
