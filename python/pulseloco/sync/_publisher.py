@@ -166,8 +166,8 @@ class Publisher:
             sharded = self._sharded
             self._snapshot, self._layout, self._sharded = {}, None, None
             self._to.forget()
-            if sharded:
-                sharded.last.raise_if_unseen()
+            if sharded and sharded.last.unseen:
+                sharded.last.unseen()
 
     def __enter__(self) -> Self:
         return self

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from pulseloco import _chains, _native, sync
+from pulseloco import _native, sync
 from pulseloco._errors import ArgumentError, PulseError
+from pulseloco.sync import _chains
 from pulseloco.vllm import _BACKEND, _VARIABLE
 from pulseloco.vllm._receiver import describe
 

@@ -1,30 +1,30 @@
 """The future of a step that a thread is publishing."""
 
+import weakref
 from concurrent.futures import Future
 
 from pulseloco._errors import PulseError
 from pulseloco.sync._chains import Report
 
 
-class Outcome(Future[Report]):
-    """Knows whether its failure was asked for, so that the publisher can raise it if not."""
+def _raise(kind: type[PulseError], text: str) -> None:
+    raise kind(f"publishing failed in the background: {text}")
 
-    failure: PulseError | None = None
-    was_seen = False
+
+class Outcome(Future[Report]):
+    # After a failure, calling this raises it, unless it has been asked for or raised already.
+    # Python calls it in the end, and prints the error, if the publisher gets no other call.
+    unseen: "weakref.finalize[..., Outcome] | None" = None
+
+    def note(self, failure: PulseError) -> None:
+        self.unseen = weakref.finalize(self, _raise, type(failure), str(failure))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.was_seen = True
+        if self.unseen:
+            self.unseen.detach()
         return error
 
     def result(self, timeout: float | None = None) -> Report:
         self.exception(timeout)
         return super().result()
-
-    def raise_if_unseen(self) -> None:
-        if self.failure and not self.was_seen:
-            self.was_seen = True
-            text = f"publishing failed in the background: {self.failure}"
-            raise type(self.failure)(text) from self.failure
-
-    __del__ = raise_if_unseen  # Python prints it, if the publisher is dropped with no other call

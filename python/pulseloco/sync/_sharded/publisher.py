@@ -1,5 +1,6 @@
 """The caller's thread updates the snapshot and encodes the patch, and another writes the files."""
 
+import functools
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -92,9 +93,8 @@ class ShardedPublisher:
     def _take_in(self, weights: Any, tensors: dict[str, Any], step: int | None) -> int:
         peers = self._peers
         # If one rank has seen the last step's failure, the program has dealt with it.
-        if self.last.failure and not any(peers.gather(self.last.was_seen)):
-            self.last.raise_if_unseen()
-        self.last.was_seen = True
+        if unseen := self.last.unseen:
+            unseen() if all(peers.gather(unseen.alive)) else unseen.detach()
         with peers.failing_together():
             number = _chains.whole_number("step", step)
             check_keep_float32(self._keep_float32, None)
@@ -122,15 +122,13 @@ class ShardedPublisher:
     def _finish(self, step: int, outcome: Outcome) -> None:
         try:
             report = Relay(self._snapshot).publish(self._to, step)
+            self._is_current, settle = True, functools.partial(outcome.set_result, report)
         except BaseException as error:
-            outcome.failure = as_error(error)
+            outcome.note(failure := as_error(error))
+            settle = functools.partial(outcome.set_exception, failure)
         self._snapshot.drop_patch()
-        self._is_current = outcome.failure is None
         self.is_idle.set()  # first, so that the future's callbacks may publish
-        if outcome.failure:
-            outcome.set_exception(outcome.failure)
-        else:
-            outcome.set_result(report)
+        settle()
 
     @_signals.deferred
     def begin(self, weights: Any, tensors: dict[str, Any], step: int | None) -> Outcome:
