@@ -1,8 +1,11 @@
 /* Keeps the stores that the program has registered, and finds the one for a chain. */
 #include "sync/location.h"
 
+#include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/sized_struct.h"
 
@@ -34,14 +37,36 @@ static void enter(void) {
     lock();
 }
 
-static size_t scheme_length(const char *path) {
+/* Returns 0 unless the text starts with a scheme and then `separator`. */
+static size_t scheme_before(const char *separator, const char *text) {
     size_t length =
-        strspn(path, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+-.");
-    return strncmp(path + length, "://", 3) == 0 ? length : 0;
+        strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+-.");
+    return strncmp(text + length, separator, strlen(separator)) == 0 ? length : 0;
+}
+
+static size_t scheme_length(const char *path) {
+    return scheme_before("://", path);
 }
 
 bool pl_is_url(const char *path) {
     return scheme_length(path) > 0;
+}
+
+/* Path libraries turn s3://bucket into s3:/bucket, and may put a folder in front of that. Further
+ * down a path, a name such as "s3:" is therefore taken for a folder only if that exists. */
+static bool resembles_url(const char *path) {
+    if (scheme_before(":/", path + strspn(path, " \t\r\n")) > 0)
+        return true;
+    for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        const size_t length = scheme_before(":/", slash + 1);
+        if (length == 0)
+            continue;
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%.*s", (int)(slash + length + 2 - path), path);
+        if (access(folder, F_OK) != 0)
+            return true;
+    }
+    return false;
 }
 
 pulse_status pulse_store_register(const char *prefix, const pulse_store *store) {
@@ -77,8 +102,13 @@ bool pl_locate(const char *path, pl_location *location, pl_error *error) {
     *location = (pl_location){path, &pl_directory_ops};
     if (!path || !path[0])
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "the chain's directory is NULL or empty");
-    if (!pl_is_url(path))
+    if (!resembles_url(path))
         return true;
+    if (!pl_is_url(path))
+        return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                       "the chain looks like a URL that has lost a slash, or has a space or a "
+                       "folder in front; write it as in s3://bucket/run. If it is a directory, "
+                       "make that first, and start its path with / or ./");
     size_t longest = 0;
     enter();
     for (const registration *each = registered; each; each = each->next) {

@@ -2,6 +2,7 @@
 #include <criterion/criterion.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "support/following.h"
 #include "support/memory_store.h"
@@ -185,6 +186,13 @@ Test(stores, bad_arguments) {
     EXPECT_STATUS(pulse_chain_latest("other://key:secret@bucket", &step), PULSE_ERROR_ARGUMENT,
                   "other://");
     EXPECT(!strstr(pulse_last_error(), "secret"));
+    const char *const malformed[] = {"memory:/secret/run", " memory://secret", "./memory:/secret"};
+    for (size_t i = 0; i < 3; i++) {
+        EXPECT_STATUS(
+            pulse_chain_publish(sync_, malformed[i], NULL, next.tensors, next.count, 0, NULL, NULL),
+            PULSE_ERROR_ARGUMENT, "looks like a URL");
+        EXPECT(!strstr(pulse_last_error(), "secret") && access(malformed[i], F_OK) != 0);
+    }
     EXPECT_STATUS(pulse_store_register("folder", &store), PULSE_ERROR_ARGUMENT, "scheme");
     EXPECT_STATUS(pulse_store_register("a://", &(pulse_store)PULSE_STORE_INIT),
                   PULSE_ERROR_ARGUMENT, "read");
