@@ -228,10 +228,11 @@ PULSE_API pulse_status pulse_chain_latest(const char *directory, uint64_t *step)
  */
 typedef int (*pulse_tensor_fn)(void *context, const pulse_tensor *tensor, const char *type);
 
-/* Passes each of a step's tensors to `visit`, so that a worker can make its buffers or slices. It
- * reads no weights. If `visit` returns non-zero, the call gives PULSE_ERROR_ABORTED. */
-PULSE_API pulse_status pulse_chain_list_tensors(const char *directory, uint64_t step,
-                                                pulse_tensor_fn visit, void *context);
+/* Gives a step's digest, as pulse_sync_digest would, and passes each of its tensors to `visit`, so
+ * that a worker can make its buffers or slices. Either may be NULL. It reads no weights. If `visit`
+ * returns non-zero, the call gives PULSE_ERROR_ABORTED. */
+PULSE_API pulse_status pulse_chain_describe(const char *directory, uint64_t step, uint64_t *digest,
+                                            pulse_tensor_fn visit, void *context);
 
 /* Removes the files that the latest `keep` steps do not need. It removes only steps older than an
  * anchor that it has read and found intact. */
@@ -280,7 +281,7 @@ PULSE_API pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t
                                               pulse_sync_report *report);
 
 /* Hashes the names, types and shapes of all tensors of the prepared step, or returns 0 if there is
- * none. A worker that takes a subset need list the chain's tensors again only when this changes. */
+ * none. A worker that takes a subset need describe the step again only when this changes. */
 PULSE_API uint64_t pulse_follower_layout(const pulse_follower *follower);
 
 /* Writes the prepared changes, while nothing else uses the slices. If any bit of them has changed

@@ -241,9 +241,8 @@ pulse_status pulse_chain_latest(const char *directory, uint64_t *step) {
     return pl_report(&error);
 }
 
-pulse_status pulse_chain_list_tensors(const char *directory, uint64_t step, pulse_tensor_fn visit,
-                                      void *context) {
-    REQUIRE(visit);
+pulse_status pulse_chain_describe(const char *directory, uint64_t step, uint64_t *digest,
+                                  pulse_tensor_fn visit, void *context) {
     pl_error error = {0};
     pl_chain chain;
     pl_chain_step *found = pl_chain_list_near(&chain, directory, PL_LIST_LATEST, step, &error)
@@ -252,7 +251,9 @@ pulse_status pulse_chain_list_tensors(const char *directory, uint64_t step, puls
     pulse_patch *patch = found ? pl_step_open(&chain, found) : NULL;
     if (found && !patch)
         error = chain.fault;
-    for (size_t i = 0; patch && i < patch->tensor_count && error.status == PULSE_OK; i++) {
+    if (patch && digest)
+        *digest = patch->header.digest;
+    for (size_t i = 0; patch && visit && i < patch->tensor_count && error.status == PULSE_OK; i++) {
         const pulse_tensor tensor = describe(patch->tensors[i]);
         if (visit(context, &tensor, pl_type_name(patch->tensors[i])) != 0)
             pl_fail(&error, PULSE_ERROR_ABORTED, "the callback ended the listing");

@@ -192,7 +192,7 @@ CORE_FUNCTIONS = {
     "chain_publish": "psppzupp",
     "chain_pull": "pspzup",
     "chain_latest": "sp",
-    "chain_list_tensors": "supp",
+    "chain_describe": "suppp",
     "chain_prune": "su",
     "follower_create": "pspzup",
     "follower_prepare": "pup",

@@ -313,14 +313,19 @@ static int count_tensor(void *count, const pulse_tensor *tensor, const char *typ
 Test(chains, a_worker_learns_the_tensors_and_when_they_change) {
     static const size_t shape[] = {100, 300};
     size_t count = 0;
-    EXPECT_STATUS(pulse_chain_list_tensors(chain, PULSE_ANY_STEP, count_tensor, &count),
+    EXPECT_STATUS(pulse_chain_describe(chain, PULSE_ANY_STEP, NULL, count_tensor, &count),
                   PULSE_ERROR_NOT_FOUND, "");
     give_shape(&steps[2], shape);
     publish_up_to(3);
-    EXPECT(pulse_chain_list_tensors(chain, 1, count_tensor, &count) == PULSE_OK &&
+    EXPECT(pulse_chain_describe(chain, 1, NULL, count_tensor, &count) == PULSE_OK &&
            count == snapshot.count);
+    uint64_t published;
+    uint64_t own;
+    EXPECT_OK(pulse_chain_describe(chain, 1, &published, NULL, NULL));
+    EXPECT_OK(pulse_sync_digest(sync_, steps[1].tensors, snapshot.count, &own));
+    EXPECT(published == own);
     char first[64];
-    EXPECT_STATUS(pulse_chain_list_tensors(chain, PULSE_ANY_STEP, keep_first, first),
+    EXPECT_STATUS(pulse_chain_describe(chain, PULSE_ANY_STEP, NULL, keep_first, first),
                   PULSE_ERROR_ABORTED, "callback");
     EXPECT(strstr(first, steps->tensors->name) == first && strstr(first, " BF16 100"));
 

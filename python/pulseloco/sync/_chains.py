@@ -79,7 +79,9 @@ def _read_tensors(location: bytes, step: int | None) -> dict[str, Published]:
         found[name] = _dtypes.from_c(tensor.contents, type_name.decode())
         return 0
 
-    core.pulse_chain_list_tensors(location, whole_number("step", step), _native.TENSOR(visit), None)
+    core.pulse_chain_describe(
+        location, whole_number("step", step), None, _native.TENSOR(visit), None
+    )
     return found
 
 
@@ -99,6 +101,12 @@ def published_if_readable(location: bytes, step: int | None = None) -> dict[str,
         if _storage.is_url(os.fsdecode(location)):
             raise  # a store that does not answer is not asked twice
         return {}
+
+
+def digest_at(location: bytes, step: int) -> int:
+    digest = ctypes.c_uint64()
+    core.pulse_chain_describe(location, step, ctypes.byref(digest), None, None)
+    return digest.value
 
 
 def latest_at(location: bytes) -> int | None:

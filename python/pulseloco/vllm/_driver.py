@@ -4,7 +4,6 @@ Only there can all workers be told to write between the same two forward passes,
 cache be emptied in that same gap. vLLM has no hook for this, so `install` wraps the core's loop.
 """
 
-import ctypes
 import functools
 import logging
 import os
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from pulseloco import _native, sync
+from pulseloco import sync
 from pulseloco._errors import ArgumentError, PulseError
 from pulseloco.sync import _chains
 from pulseloco.vllm import _BACKEND, _VARIABLE
@@ -42,13 +41,7 @@ class _Step(NamedTuple):
 
 
 def _read_step(chain: str, number: int) -> _Step:
-    patch, info = ctypes.c_void_p(), _native.PatchInfo(size=ctypes.sizeof(_native.PatchInfo))
-    _native.core.pulse_python_open_step(_chains.locate(chain), number, ctypes.byref(patch))
-    try:
-        _native.core.pulse_patch_get_info(patch, ctypes.byref(info))
-    finally:
-        _native.core.pulse_patch_destroy(patch)
-    return _Step(number, info.digest)
+    return _Step(number, _chains.digest_at(_chains.locate(chain), number))
 
 
 def _poll(worker: Any, chain: str, step: int) -> bool | str:
