@@ -61,7 +61,7 @@ def locate(chain: Path, *, absolute: bool = False) -> bytes:
     """Return what C calls a chain: its directory, or its URL without any credentials."""
     text = os.fsdecode(chain)
     if _storage.is_url(text):
-        return _storage.register(text)
+        return os.fsencode(_storage.register(text))
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
 
 
