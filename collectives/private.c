@@ -17,8 +17,9 @@ static bool finish_exchange(pl_link *link, pl_error *error) {
 
 const pl_private *pulse_private_table(const char *version) {
     static const pl_private table = {
-        pl_refuse,      pl_report,       pl_check_idle, pl_fail_on_all_ranks, pl_run_round,
-        pl_begin_round, finish_exchange, pl_make_sync,  pl_interrupted};
+        pl_refuse,      pl_report,       pl_check_idle,   pl_fail_on_all_ranks,
+        pl_run_round,   pl_begin_round,  finish_exchange, pl_make_sync,
+        pl_interrupted, pl_make_updater, pl_blame_value};
     if (strcmp(version, PL_VERSION) == 0)
         return &table;
     pl_refuse(PULSE_ERROR_MISMATCH,

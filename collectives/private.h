@@ -7,6 +7,7 @@
 #include "allreduce/state.h"
 #include "base/interrupt.h"
 #include "sync/pipeline.h"
+#include "update/updater.h"
 
 #define PL_QUOTE(text) #text
 #define PL_DOTTED(major, minor, patch) PL_QUOTE(major) "." PL_QUOTE(minor) "." PL_QUOTE(patch)
@@ -23,6 +24,9 @@ typedef struct pl_private {
     bool (*finish_exchange)(pl_link *link, pl_error *error);
     pulse_sync *(*make_sync)(int threads, const pl_sync_backend *backend, pl_error *error);
     bool (*interrupted)(void);
+    pulse_updater *(*make_updater)(int threads, const pl_update_backend *backend, pl_error *error);
+    bool (*blame_value)(const pl_shards *shards, size_t shard, const char *what, size_t index,
+                        float value, pl_error *error);
 } pl_private;
 
 /* Pass PL_VERSION. Returns NULL, with pulse_last_error set, if this library is of another. */

@@ -1,5 +1,5 @@
-/* Entry points of pulseloco_cuda.h. pulse_comm_from_nccl is in nccl_connect.c, and
- * pulse_cuda_sync_create in sync_backend.c. */
+/* Entry points of pulseloco_cuda.h. pulse_comm_from_nccl is in nccl_connect.c,
+ * pulse_cuda_updater_create in update_backend.c, and pulse_cuda_sync_create in sync_backend.c. */
 #include "backend.h"
 #include "launch_observer.h"
 #include "private.h"

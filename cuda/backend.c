@@ -5,7 +5,6 @@
 
 #include "allreduce/state.h"
 #include "buffers.h"
-#include "kernels/sampling.h"
 #include "offload.h"
 #include "packet_batch.h"
 #include "round_stage.h"
@@ -27,18 +26,6 @@ static bool leave_gpu(gpu_scope own, pl_error *error) {
     return pl_healthy(queue) || pl_fail(error, queue->error.status, "%s", queue->error.text);
 }
 
-/* Makes the queue wait for the work that is now in the caller's stream. */
-static void wait_for_callers_stream(pl_gpu *gpu, pulse_status if_capturing) {
-    pl_queue *queue = &gpu->queue;
-    if (pl_is_capturing(queue, gpu->callers_stream))
-        pl_fail(&queue->error, if_capturing,
-                "rank %d: the stream is capturing a CUDA graph, which cannot hold a round, since "
-                "the sizes of its messages depend on the data",
-                queue->rank);
-    (void)PL_CUDA(queue, cudaEventRecord, gpu->event, gpu->callers_stream);
-    (void)PL_CUDA(queue, cudaStreamWaitEvent, queue->stream, gpu->event, 0);
-}
-
 static bool accept(pl_backend *base, const pl_round_spec *round, void *stream, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
     int rank = gpu->queue.rank;
@@ -52,46 +39,18 @@ static bool accept(pl_backend *base, const pl_round_spec *round, void *stream, p
     gpu_scope own = enter_gpu(gpu, device);
     gpu->callers_stream = stream;
     if (pl_locate_buffers(gpu, device) && pl_open_gpu(gpu, device))
-        wait_for_callers_stream(gpu, PULSE_ERROR_ARGUMENT);
+        pl_wait_for_caller(gpu, PULSE_ERROR_ARGUMENT);
     return leave_gpu(own, error);
 }
 
-/* Resets the heaps and uploads the tensor tables. It waits for the queue first, so that if the
- * caller's stream is stuck, no kernel is left queued behind it. */
-static void reset_for_round(pl_gpu *gpu, size_t chunks) {
-    if (!pl_finish(gpu))
-        return;
-    pl_heap_reset(&gpu->heaps[PL_SCRATCH]);
-    pl_heap_reset(&gpu->heaps[PL_ROUND]);
-    pl_heap_reset(&gpu->heaps[PL_PINNED_STAGE]);
-    pl_heap_reset(&gpu->heaps[PL_PINNED_ROUND]);
-    pl_describe_buffers(gpu, chunks);
-}
-
-_Static_assert((int)PL_SAMPLE_RUN == PL_LANES, "a warp reads a run of the sample at once");
-
 static bool sample_momentum(pl_backend *base, uint64_t *fingerprint, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
-    enum {
-        ENOUGH_BLOCKS = 8192
-    };
-    const pl_tensors *tensors = &gpu->round->tensors;
-    size_t filled = 0;
-    size_t most_runs = 0;
-    for (const pl_tensor *t = tensors->items; t < tensors->items + tensors->count; t++) {
-        filled += t->count > 0;
-        most_runs = PL_MAX(most_runs, pl_ceil_div(t->count, pl_sample_stride(t->count)));
-    }
-    if (filled == 0)
+    if (gpu->round->tensors.elements == 0)
         return true;
     gpu_scope own = enter_gpu(gpu, -1);
-    reset_for_round(gpu, 1);
-    pl_mirror sum = pl_take_mirror(gpu, PL_SCRATCH, sizeof *fingerprint);
-    size_t tiles = PL_MIN(pl_ceil_div(most_runs, PL_WARPS), pl_ceil_div(ENOUGH_BLOCKS, filled));
-    const pl_sample_args args = {(uint32_t)tiles, gpu->geometry.tensors, sum.device};
-    pl_zero(&gpu->queue, sum.device, sum.size);
-    pl_enqueue(&gpu->queue, PL_SAMPLE_KERNEL, filled * tiles, &args);
-    pl_download(&gpu->queue, sum);
+    pl_describe_buffers(
+        gpu, &(pl_plan){.words = pl_ceil_div(gpu->round->tensors.extent, PL_WORD), .chunks = 1});
+    const pl_mirror sum = pl_sample_momentum(gpu);
     if (pl_finish(gpu))
         memcpy(fingerprint, sum.host, sum.size);
     return leave_gpu(own, error);
@@ -101,18 +60,16 @@ static bool begin(pl_backend *base, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
     const pl_plan *plan = &gpu->round->plan;
     gpu_scope own = enter_gpu(gpu, -1);
-    reset_for_round(gpu, plan->chunks);
+    pl_describe_buffers(gpu, plan);
     gpu->has_begun = true;
     pl_prepare_offload(gpu);
-    size_t tiles = plan->chunks * gpu->geometry.tiles;
     gpu->sent = pl_take_from(gpu, PL_ROUND,
                              pl_slot_count(gpu, plan->chunks) * PL_LANES * sizeof *gpu->sent);
     gpu->sums = pl_take_from(gpu, PL_ROUND, plan->chunks * sizeof *gpu->sums);
     size_t kept_chunks = PL_MIN(plan->windows, PL_KEPT_WINDOWS) * plan->window_chunks;
     gpu->own = pl_take_from(gpu, PL_PINNED_ROUND, kept_chunks * sizeof *gpu->own);
     memset(gpu->kept_until, 0, sizeof gpu->kept_until);
-    gpu->squares = pl_take_from(gpu, PL_ROUND, tiles * sizeof(double));
-    gpu->square_sums = pl_take_for_round(gpu, pl_ceil_div(tiles, PL_TILE) * sizeof(double));
+    pl_take_squares(gpu);
     if (plan->ranks == 1)
         pl_zero(&gpu->queue, gpu->sums, plan->chunks * sizeof *gpu->sums); /* no entries */
     if (gpu->round->rule.dither) {
@@ -157,12 +114,9 @@ static void launch_commit(pl_gpu *gpu, pl_geometry geometry, pl_range chunks, co
 
 static void write_results(pl_gpu *gpu, double *squares) {
     pl_queue *queue = &gpu->queue;
-    size_t blocks = gpu->round->plan.chunks * gpu->geometry.tiles;
-    size_t sums = gpu->square_sums.size / sizeof(double);
-    pl_enqueue_pass(gpu, (pl_range){0, gpu->round->plan.windows}, true, launch_commit, NULL);
-    pl_enqueue(queue, PL_SQUARES_KERNEL, sums,
-               &(pl_sum_args){gpu->squares, blocks, gpu->square_sums.device});
-    pl_download(queue, gpu->square_sums);
+    pl_enqueue_pass(gpu, (pl_range){0, gpu->round->plan.windows}, PL_ALL_ARRAYS, PL_ALL_ARRAYS,
+                    launch_commit, NULL);
+    pl_enqueue_squares(gpu);
     if (gpu->offload.tables && !pl_healthy(queue)) {
         pl_error cause = queue->error;
         queue->error.status = PULSE_OK;
@@ -176,8 +130,7 @@ static void write_results(pl_gpu *gpu, double *squares) {
                         queue->rank, &queue->error) ||
         !pl_healthy(queue))
         return;
-    for (size_t i = 0; i < sums; i++)
-        *squares += ((const double *)gpu->square_sums.host)[i];
+    *squares += pl_total_squares(gpu);
     const pl_source *source = &gpu->source;
     size_t held = atomic_load(&source->workspace->used) + atomic_load(&source->in_flight->used);
     bool is_over_limit = source->workspace->limit && held > source->workspace->limit;
@@ -188,7 +141,7 @@ static void write_results(pl_gpu *gpu, double *squares) {
 static bool commit(pl_backend *base, double *squares, pl_error *error) {
     pl_gpu *gpu = (pl_gpu *)base;
     gpu_scope own = enter_gpu(gpu, -1);
-    wait_for_callers_stream(gpu, PULSE_ERROR_STATE);
+    pl_wait_for_caller(gpu, PULSE_ERROR_STATE);
     if (pl_healthy(&gpu->queue) && pl_finish(gpu))
         write_results(gpu, squares);
     return leave_gpu(own, error);
@@ -205,7 +158,8 @@ static void enqueue_pass(pl_gpu *gpu, pl_overlap_pass pass) {
 }
 
 static void check_range(pl_gpu *gpu) {
-    reset_for_round(gpu, 1);
+    pl_describe_buffers(
+        gpu, &(pl_plan){.words = pl_ceil_div(gpu->round->tensors.extent, PL_WORD), .chunks = 1});
     unsigned long long *first_bad = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *first_bad);
     enqueue_pass(gpu, PL_CHECK_RANGE);
     pl_copy(&gpu->queue, first_bad, gpu->first_bad, sizeof *first_bad);
@@ -222,7 +176,7 @@ static bool overlap_pass(pl_backend *base, pl_overlap_pass pass, pl_error *error
         return leave_gpu(own, error);
     }
     if (pass == PL_MEASURE_PROGRESS)
-        wait_for_callers_stream(gpu, PULSE_ERROR_STATE);
+        pl_wait_for_caller(gpu, PULSE_ERROR_STATE);
     if (pl_finish(gpu)) {
         enqueue_pass(gpu, pass);
         /* As in commit, a wait for writes has no deadline. */

@@ -1,46 +1,54 @@
 #include "buffers.h"
 
+#include "kernels/sampling.h"
+
 _Static_assert((int)PL_GPU_THETA == PL_THETA && (int)PL_GPU_OUTPUT == PL_OUTPUT &&
                    (int)PL_GPU_RESIDUAL == PL_RESIDUAL && (int)PL_GPU_STEP == PL_FORM_STEP &&
                    (int)PL_GPU_LOSSLESS == PL_FORM_LOSSLESS,
                "the kernels number arrays and forms as the host does");
 _Static_assert(PL_TILE == PL_BLOCK_WORDS * PL_WORD, "a tile is a block of the fingerprint");
 
-static bool is_pinned(const struct cudaPointerAttributes *where, const float *address) {
+static bool lies_pinned(const struct cudaPointerAttributes *where, const float *address) {
     return where->type == cudaMemoryTypeHost && where->devicePointer == address;
+}
+
+bool pl_locate(const float *start, size_t count, int device, int rank, bool *is_pinned,
+               pl_error *fault) {
+    const pulse_status bad = PULSE_ERROR_ARGUMENT;
+    if ((uintptr_t)start % sizeof(float) != 0)
+        return pl_fail(fault, bad, "is not aligned to a float");
+    struct cudaPointerAttributes first;
+    struct cudaPointerAttributes last;
+    const char *what = "cudaPointerGetAttributes";
+    if (!pl_cuda_worked(cudaPointerGetAttributes(&first, start), what, rank, fault) ||
+        !pl_cuda_worked(cudaPointerGetAttributes(&last, start + count - 1), what, rank, fault))
+        return false;
+    if (is_pinned &&
+        (*is_pinned = lies_pinned(&first, start) && lies_pinned(&last, start + count - 1)))
+        return true;
+    if (!pl_is_device_memory(&first))
+        return pl_fail(fault, bad, "is host memory; the CUDA calls take device memory%s",
+                       is_pinned ? ", or for this array pinned memory" : "");
+    if (!pl_is_device_memory(&last))
+        return pl_fail(fault, bad, "ends before its count of %zu", count);
+    return first.type != cudaMemoryTypeDevice || first.device == device ||
+           pl_fail(fault, bad, "is on GPU %d, and this call works on GPU %d", first.device, device);
 }
 
 /* Checks one array. If that may be in pinned memory, `on_host` gets a bit for it when it is. */
 static bool locate(const pl_tensors *tensors, size_t index, unsigned array, int rank, int device,
                    uint8_t *on_host, pl_error *error) {
-    const pulse_status bad = PULSE_ERROR_ARGUMENT;
-    const float *start = tensors->items[index].arrays.all[array];
-    size_t count = tensors->items[index].count;
-    if ((uintptr_t)start % sizeof(float) != 0)
-        return pl_fail(error, bad, "rank %d: %s is not aligned to a float", rank,
-                       pl_name(tensors, index, array).text);
-    struct cudaPointerAttributes first;
-    struct cudaPointerAttributes last;
-    const char *what = "cudaPointerGetAttributes";
-    if (!pl_cuda_worked(cudaPointerGetAttributes(&first, start), what, rank, error) ||
-        !pl_cuda_worked(cudaPointerGetAttributes(&last, start + count - 1), what, rank, error))
-        return false;
-    if (on_host && is_pinned(&first, start) && is_pinned(&last, start + count - 1)) {
-        *on_host |= (uint8_t)(1 << array);
-        return true;
-    }
-    if (!pl_is_device_memory(&first))
-        return pl_fail(error, bad,
-                       "rank %d: %s is host memory; the CUDA calls take device memory%s", rank,
-                       pl_name(tensors, index, array).text,
-                       on_host ? ", or for this array pinned memory" : "");
-    if (!pl_is_device_memory(&last))
-        return pl_fail(error, bad, "rank %d: %s ends before its count of %zu", rank,
-                       pl_name(tensors, index, array).text, count);
-    if (first.type == cudaMemoryTypeDevice && first.device != device)
-        return pl_fail(error, bad,
-                       "rank %d: %s is on GPU %d, and this communicator works on GPU %d", rank,
-                       pl_name(tensors, index, array).text, first.device, device);
+    const pl_tensor *tensor = &tensors->items[index];
+    bool is_pinned = false;
+    pl_error fault = {0};
+    if (!pl_locate(tensor->arrays.all[array], tensor->count, device, rank,
+                   on_host ? &is_pinned : NULL, &fault))
+        return fault.status == PULSE_ERROR_ARGUMENT
+                   ? pl_fail(error, fault.status, "rank %d: %s %s", rank,
+                             pl_name(tensors, index, array).text, fault.text)
+                   : pl_fail(error, fault.status, "%s", fault.text);
+    if (on_host)
+        *on_host |= (uint8_t)(is_pinned << array);
     return true;
 }
 
@@ -111,7 +119,7 @@ typedef struct tables {
     pl_gpu_tensor tensors[];
 } tables;
 
-static void fill_tables(pl_gpu *gpu, size_t chunks, tables *out) {
+static void fill_tables(pl_gpu *gpu, const pl_plan *plan, tables *out) {
     const pl_tensors *tensors = &gpu->round->tensors;
     const uint8_t *places = gpu->offload.places.data;
     out->first_bad = ~0ULL;
@@ -129,10 +137,9 @@ static void fill_tables(pl_gpu *gpu, size_t chunks, tables *out) {
     *next = (pl_gpu_tensor){.first = tensors->extent, .end = UINT64_MAX};
 
     uint32_t *first_tensors = (uint32_t *)(out->tensors + tensors->count + 1);
-    size_t words = pl_ceil_div(tensors->extent, PL_WORD);
     uint32_t tensor = 0;
-    for (size_t chunk = 0; chunk <= chunks; chunk++) {
-        while (out->tensors[tensor].end <= pl_even_part(words, chunks, chunk).first * PL_WORD)
+    for (size_t chunk = 0; chunk <= plan->chunks; chunk++) {
+        while (out->tensors[tensor].end <= pl_chunk_words(plan, chunk).first * PL_WORD)
             tensor++;
         first_tensors[chunk] = tensor;
     }
@@ -140,7 +147,14 @@ static void fill_tables(pl_gpu *gpu, size_t chunks, tables *out) {
     gpu->first_tensors = first_tensors;
 }
 
-void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
+void pl_describe_buffers(pl_gpu *gpu, const pl_plan *plan) {
+    if (!pl_finish(gpu))
+        return;
+    pl_heap_reset(&gpu->heaps[PL_SCRATCH]);
+    pl_heap_reset(&gpu->heaps[PL_ROUND]);
+    pl_heap_reset(&gpu->heaps[PL_PINNED_STAGE]);
+    pl_heap_reset(&gpu->heaps[PL_PINNED_ROUND]);
+    const size_t chunks = plan->chunks;
     const pl_tensors *tensors = &gpu->round->tensors;
     const pl_rule *rule = &gpu->round->rule;
     /* With one tensor, every chunk's first is that one, and the device can clear the list itself.
@@ -151,19 +165,20 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
                                    (chunks + 1) * sizeof(uint32_t));
     if (!pl_healthy(&gpu->queue))
         return;
-    fill_tables(gpu, chunks, mirror.host);
+    fill_tables(gpu, plan, mirror.host);
     const size_t cleared = (chunks + 1 - listed) * sizeof(uint32_t);
     pl_copy(&gpu->queue, mirror.device, mirror.host, mirror.size - cleared);
     pl_zero(&gpu->queue, (uint8_t *)mirror.device + mirror.size - cleared, cleared);
 
     tables *on_device = mirror.device;
-    size_t words = pl_ceil_div(tensors->extent, PL_WORD);
-    size_t longest = pl_ceil_div(words, chunks);
+    size_t longest = pl_chunk_words(plan, 0).count;
     gpu->geometry =
         (pl_geometry){.tensors = on_device->tensors,
                       .first_tensors = (const uint32_t *)(on_device->tensors + tensors->count + 1),
-                      .words = words / chunks,
-                      .longer = words % chunks,
+                      .words = plan->fills_chunks ? longest : plan->words / chunks,
+                      .longer = plan->fills_chunks ? 0 : plan->words % chunks,
+                      .last = chunks - 1,
+                      .last_words = (uint32_t)pl_chunk_words(plan, chunks - 1).count,
                       .tiles = (uint32_t)PL_MAX(pl_ceil_div(longest, PL_BLOCK_WORDS), 1)};
     gpu->arithmetic = (pl_arithmetic){.form = rule->form,
                                       .unit = 1U << (23 - rule->mantissa_bits),
@@ -176,6 +191,29 @@ void pl_describe_buffers(pl_gpu *gpu, size_t chunks) {
                                       .first_counter = rule->first_counter};
     gpu->keys = &on_device->keys;
     gpu->first_bad = &on_device->first_bad;
+}
+
+_Static_assert((int)PL_SAMPLE_RUN == PL_LANES, "a warp reads a run of the sample at once");
+
+pl_mirror pl_sample_momentum(pl_gpu *gpu) {
+    enum {
+        ENOUGH_BLOCKS = 8192
+    };
+    const pl_tensors *tensors = &gpu->round->tensors;
+    size_t filled = 0;
+    size_t most_runs = 0;
+    for (const pl_tensor *t = tensors->items; t < tensors->items + tensors->count; t++) {
+        filled += t->count > 0;
+        most_runs = PL_MAX(most_runs, pl_ceil_div(t->count, pl_sample_stride(t->count)));
+    }
+    pl_mirror sum = pl_take_mirror(gpu, PL_SCRATCH, sizeof(uint64_t));
+    size_t tiles =
+        PL_MIN(pl_ceil_div(most_runs, PL_WARPS), pl_ceil_div(ENOUGH_BLOCKS, PL_MAX(filled, 1)));
+    const pl_sample_args args = {(uint32_t)tiles, gpu->geometry.tensors, sum.device};
+    pl_zero(&gpu->queue, sum.device, sum.size);
+    pl_enqueue(&gpu->queue, PL_SAMPLE_KERNEL, filled * tiles, &args);
+    pl_download(&gpu->queue, sum);
+    return sum;
 }
 
 bool pl_blame_element(pl_gpu *gpu) {

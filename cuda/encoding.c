@@ -9,6 +9,20 @@ pl_entries pl_take_entries(pl_gpu *gpu, pl_range chunks, uint16_t *bits) {
     return entries;
 }
 
+pl_gate_args pl_gate_arguments(const pl_gpu *gpu, pl_geometry geometry, pl_range chunks,
+                               const pl_entries *entries) {
+    const size_t skipped = pl_slot_count(gpu, chunks.first - entries->chunks.first);
+    const pl_slots all = entries->slots;
+    return (pl_gate_args){.geometry = geometry,
+                          .arithmetic = gpu->arithmetic,
+                          .keys = gpu->keys,
+                          .first_chunk = chunks.first,
+                          .selected = {all.bits + skipped * PL_LANES, all.counts + skipped,
+                                       all.values + skipped * PL_WARP_TILE},
+                          .tallies = entries->tallies + skipped / PL_WARPS,
+                          .first_bad = gpu->first_bad};
+}
+
 /* What one copy brings back. */
 typedef struct measurements {
     pl_totals totals;

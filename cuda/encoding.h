@@ -26,6 +26,10 @@ typedef struct pl_entries {
 /* Allocates the slots and tallies for a kernel to write. Its bit masks go to `bits`. */
 pl_entries pl_take_entries(pl_gpu *gpu, pl_range chunks, uint16_t *bits);
 
+/* The arguments of a kernel that selects some of the entries' chunks. */
+pl_gate_args pl_gate_arguments(const pl_gpu *gpu, pl_geometry geometry, pl_range chunks,
+                               const pl_entries *entries);
+
 /* Sizes the packets, which are packed if `packs` is set and that makes them smaller, and waits for
  * the queue. */
 bool pl_measure(pl_gpu *gpu, pl_entries *entries, bool packs);

@@ -59,6 +59,17 @@ bool pl_open_gpu(pl_gpu *gpu, int device) {
     return true;
 }
 
+void pl_wait_for_caller(pl_gpu *gpu, pulse_status if_capturing) {
+    pl_queue *queue = &gpu->queue;
+    if (pl_is_capturing(queue, gpu->callers_stream))
+        pl_fail(&queue->error, if_capturing,
+                "rank %d: the stream is capturing a CUDA graph, which cannot hold this call, since "
+                "the sizes of its packets depend on the data",
+                queue->rank);
+    (void)PL_CUDA(queue, cudaEventRecord, gpu->event, gpu->callers_stream);
+    (void)PL_CUDA(queue, cudaStreamWaitEvent, queue->stream, gpu->event, 0);
+}
+
 void *pl_take_from(pl_gpu *gpu, pl_heap_name heap, size_t size) {
     if (!pl_healthy(&gpu->queue))
         return NULL;
@@ -80,6 +91,29 @@ pl_mirror pl_take_for_round(pl_gpu *gpu, size_t size) {
     return (pl_mirror){pl_take_from(gpu, PL_PINNED_ROUND, size), device, size};
 }
 
+static size_t tile_count(const pl_gpu *gpu) {
+    return gpu->round->plan.chunks * gpu->geometry.tiles;
+}
+
+void pl_take_squares(pl_gpu *gpu) {
+    gpu->squares = pl_take_from(gpu, PL_ROUND, tile_count(gpu) * sizeof(double));
+    gpu->square_sums =
+        pl_take_for_round(gpu, pl_ceil_div(tile_count(gpu), PL_TILE) * sizeof(double));
+}
+
+void pl_enqueue_squares(pl_gpu *gpu) {
+    pl_enqueue(&gpu->queue, PL_SQUARES_KERNEL, gpu->square_sums.size / sizeof(double),
+               &(pl_sum_args){gpu->squares, tile_count(gpu), gpu->square_sums.device});
+    pl_download(&gpu->queue, gpu->square_sums);
+}
+
+double pl_total_squares(const pl_gpu *gpu) {
+    double total = 0;
+    for (size_t i = 0; i < gpu->square_sums.size / sizeof(double); i++)
+        total += ((const double *)gpu->square_sums.host)[i];
+    return total;
+}
+
 bool pl_out_of_time(double start, int64_t timeout_ms) {
     enum {
         GRACE_MS = 400
@@ -99,8 +133,10 @@ static bool is_drained(pl_gpu *gpu) {
 bool pl_finish(pl_gpu *gpu) {
     double start = pl_now();
     while (!gpu->stuck && !is_drained(gpu)) {
-        pl_keep_transport_moving(gpu->workers);
-        gpu->stuck = pl_out_of_time(start, gpu->round->timeout_ms);
+        if (gpu->workers) {
+            pl_keep_transport_moving(gpu->workers);
+            gpu->stuck = pl_out_of_time(start, gpu->round->timeout_ms);
+        }
         if (pl_now() - start < 0.05)
             sched_yield();
         else

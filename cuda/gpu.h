@@ -1,4 +1,5 @@
-/* A communicator's GPU state: its stream, its heaps, and the device data of the current round. */
+/* The GPU state of a communicator, or of an updater: its stream, its heaps, and the device data of
+ * the current round or call. */
 #ifndef PL_CUDA_GPU_H
 #define PL_CUDA_GPU_H
 
@@ -42,7 +43,7 @@ typedef struct pl_offload {
 
 typedef struct pl_gpu {
     pl_backend base;
-    pl_workers *workers; /* NULL while an NCCL communicator is being made */
+    pl_workers *workers; /* NULL in an updater, and while an NCCL communicator is being made */
     pl_source source;    /* its device is -1 until one is opened */
     pl_heap heaps[PL_HEAPS];
     pl_queue queue;
@@ -83,17 +84,27 @@ void pl_gpu_close(pl_gpu *gpu);
 /* On first use, loads the kernels and creates the stream on `device`, which must be current. */
 bool pl_open_gpu(pl_gpu *gpu, int device);
 
+/* Makes the queue wait for the work that is now in the caller's stream. */
+void pl_wait_for_caller(pl_gpu *gpu, pulse_status if_capturing);
+
 /* These allocate from a heap, and give NULL pointers once the queue has failed. The host's side of
  * a mirror lasts for the stage, or with the last of them until the next round. */
 void *pl_take_from(pl_gpu *gpu, pl_heap_name heap, size_t size);
 pl_mirror pl_take_mirror(pl_gpu *gpu, pl_heap_name heap, size_t size);
 pl_mirror pl_take_for_round(pl_gpu *gpu, size_t size);
 
+/* The residual's norm, in three steps: allocate gpu->squares for kernels to write, enqueue their
+ * summing, and read the total once the queue has drained. */
+void pl_take_squares(pl_gpu *gpu);
+void pl_enqueue_squares(pl_gpu *gpu);
+double pl_total_squares(const pl_gpu *gpu);
+
 /* True if a wait that began at `start` should be abandoned. A timeout of 0 means none. An interrupt
  * counts only after a grace period, since abandoned work leaks its memory. */
 bool pl_out_of_time(double start, int64_t timeout_ms);
 
-/* Waits for the queue, even if it has failed, and returns whether it is healthy. */
+/* Waits for the queue, even if it has failed, and returns whether it is healthy. An updater's wait
+ * has no deadline and takes no interrupt, since its work writes the caller's buffers. */
 bool pl_finish(pl_gpu *gpu);
 
 /* Fills in the XXH3 constants that the kernels hash with. */

@@ -76,8 +76,8 @@ void pl_prepare_offload(pl_gpu *gpu) {
     offload->tables = tables.device;
 }
 
-/* Enqueues the copies of a piece's arrays from `first_array` on, to the device or back. */
-static void copy_piece(pl_gpu *gpu, size_t piece, unsigned first_array, bool back) {
+/* Enqueues the copies of a set of a piece's arrays, to the device or back. */
+static void copy_piece(pl_gpu *gpu, size_t piece, unsigned arrays, bool back) {
     const pl_plan *plan = &gpu->round->plan;
     const pl_range chunks = chunks_of(plan, piece);
     const pl_range listed = tensors_of(gpu, chunks);
@@ -85,8 +85,8 @@ static void copy_piece(pl_gpu *gpu, size_t piece, unsigned first_array, bool bac
          tensor < gpu->tensors + listed.first + listed.count; tensor++) {
         uint64_t first = PL_MAX(tensor->first, first_element(plan, chunks.first));
         uint64_t end = PL_MIN(tensor->end, first_element(plan, chunks.first + chunks.count));
-        for (unsigned array = first_array; first < end && array < PL_GPU_ARRAYS; array++) {
-            if (!(tensor->on_host >> array & 1))
+        for (unsigned array = 0; first < end && array < PL_GPU_ARRAYS; array++) {
+            if (!((tensor->on_host & arrays) >> array & 1))
                 continue;
             float *on_host = tensor->arrays[array] + (first - tensor->first);
             float *on_device = staged(gpu, piece, array, first);
@@ -101,7 +101,7 @@ static void make_wait(pl_gpu *gpu, cudaStream_t waiting, cudaStream_t awaited) {
     (void)PL_CUDA(&gpu->queue, cudaStreamWaitEvent, waiting, gpu->event, 0);
 }
 
-void pl_enqueue_pass(pl_gpu *gpu, pl_range windows, bool writes, pl_pass pass,
+void pl_enqueue_pass(pl_gpu *gpu, pl_range windows, unsigned reads, unsigned writes, pl_pass pass,
                      const void *context) {
     const pl_plan *plan = &gpu->round->plan;
     if (!gpu->offload.tables) {
@@ -119,10 +119,9 @@ void pl_enqueue_pass(pl_gpu *gpu, pl_range windows, bool writes, pl_pass pass,
         pl_geometry geometry = gpu->geometry;
         geometry.tensors = gpu->offload.tables + piece;
         gpu->queue.stream = streams[piece % 2];
-        copy_piece(gpu, piece, writes ? PL_GPU_OUTPUT : PL_GPU_THETA, false);
+        copy_piece(gpu, piece, reads, false);
         pass(gpu, geometry, chunks_of(plan, piece), context);
-        if (writes)
-            copy_piece(gpu, piece, PL_GPU_OUTPUT, true);
+        copy_piece(gpu, piece, writes, true);
     }
     gpu->queue.stream = streams[0];
     make_wait(gpu, streams[0], streams[1]);

@@ -16,9 +16,16 @@ void pl_prepare_offload(pl_gpu *gpu);
 /* Enqueues one kernel launch, on some chunks whose arrays `geometry` describes. */
 typedef void (*pl_pass)(pl_gpu *gpu, pl_geometry geometry, pl_range chunks, const void *context);
 
+/* Sets of arrays. */
+enum {
+    PL_ALL_ARRAYS = (1 << PL_GPU_ARRAYS) - 1,
+    PL_SELECTION_ARRAYS = PL_ALL_ARRAYS & ~(1 << PL_GPU_OUTPUT)
+};
+
 /* Enqueues a pass over some windows' chunks: at one go if all is on the device, and otherwise for
- * each piece. With `writes`, the state is copied back. Later work in the queue comes after all of
- * it. */
-void pl_enqueue_pass(pl_gpu *gpu, pl_range windows, bool writes, pl_pass pass, const void *context);
+ * each piece. Of the arrays in host memory, those that it `reads` are copied to the device first,
+ * and those that it `writes` are copied back. Later work in the queue comes after all of it. */
+void pl_enqueue_pass(pl_gpu *gpu, pl_range windows, unsigned reads, unsigned writes, pl_pass pass,
+                     const void *context);
 
 #endif

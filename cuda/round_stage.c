@@ -32,16 +32,7 @@ static uint16_t *sent_bits(const pl_gpu *gpu, pl_range chunks) {
 }
 
 static void launch_gate(pl_gpu *gpu, pl_geometry geometry, pl_range chunks, const void *entries) {
-    const pl_entries *all = entries;
-    const size_t skipped = pl_slot_count(gpu, chunks.first - all->chunks.first);
-    const pl_gate_args args = {.geometry = geometry,
-                               .arithmetic = gpu->arithmetic,
-                               .keys = gpu->keys,
-                               .first_chunk = chunks.first,
-                               .selected = {sent_bits(gpu, chunks), all->slots.counts + skipped,
-                                            all->slots.values + skipped * PL_WARP_TILE},
-                               .tallies = all->tallies + skipped / PL_WARPS,
-                               .first_bad = gpu->first_bad};
+    const pl_gate_args args = pl_gate_arguments(gpu, geometry, chunks, entries);
     pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? PL_DITHER_KERNEL : PL_GATE_KERNEL,
                chunks.count * geometry.tiles, &args);
 }
@@ -51,7 +42,7 @@ static pl_entries gate(pl_gpu *gpu, size_t window) {
     const pl_range chunks = pl_window_chunks(&gpu->round->plan, window);
     pl_entries selected = pl_take_entries(gpu, chunks, sent_bits(gpu, chunks));
     if (pl_healthy(&gpu->queue))
-        pl_enqueue_pass(gpu, (pl_range){window, 1}, false, launch_gate, &selected);
+        pl_enqueue_pass(gpu, (pl_range){window, 1}, PL_SELECTION_ARRAYS, 0, launch_gate, &selected);
     if (gpu->arithmetic.dither && !gpu->round->packets_on_device && gpu->round->plan.ranks > 1)
         download_quanta(gpu, chunks);
     selected.has_hashes = gpu->round->rule.form != PL_FORM_LOSSLESS;

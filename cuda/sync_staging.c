@@ -17,10 +17,9 @@ pl_scope pl_enter_sync(pl_sync_gpu *gpu) {
 
 bool pl_leave_sync(const pl_sync_gpu *gpu, pl_scope previous, pl_error *error) {
     const pl_error *cause = &gpu->queue.error;
-    const char *ranked = "rank 0: "; /* stripped from messages, since a pulse_sync has no rank */
-    size_t skipped = strncmp(cause->text, ranked, strlen(ranked)) == 0 ? strlen(ranked) : 0;
     pl_leave(previous);
-    return cause->status == PULSE_OK || pl_fail(error, cause->status, "%s", cause->text + skipped);
+    return cause->status == PULSE_OK ||
+           pl_fail(error, cause->status, "%s", pl_without_rank(cause->text));
 }
 
 bool pl_wait_for_sync(pl_sync_gpu *gpu) {

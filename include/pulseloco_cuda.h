@@ -27,6 +27,7 @@
 #include <nccl.h>
 
 #include "pulseloco_sync.h"
+#include "pulseloco_update.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -103,6 +104,21 @@ PULSE_API pulse_status pulse_cuda_outer_step_overlap(const pulse_outer_step_tens
                                                      size_t tensor_count, float lr, float mu,
                                                      pulse_comm *comm, pulse_round **round,
                                                      cudaStream_t stream);
+
+/* Makes a pulse_updater whose shards are on the current device, aligned to a float. Any of their
+ * buffers may instead be in pinned host memory, which suits theta, momentum and residual. Every
+ * call of pulseloco_update.h then takes such shards, runs after the work that is already in
+ * `stream`, and is complete when it returns. `stream` must outlast the calls, which wait for it
+ * with no timeout.
+ *
+ * Updates stay in host memory, where `threads` decode them. They have the entries and the
+ * fingerprint that the host would give, though not always its bytes, and any updater reads them.
+ *
+ * Device memory comes from `allocator`, unless that is NULL, and is kept for later calls. A CUDA
+ * call that fails after writing has begun gives PULSE_ERROR_DEVICE, with a message that says that
+ * the buffers are in no known state. */
+PULSE_API pulse_status pulse_cuda_updater_create(int threads, const pulse_cuda_allocator *allocator,
+                                                 cudaStream_t stream, pulse_updater **updater);
 
 /* Makes a pulse_sync whose tensors are on the current device, aligned to their elements. Every call
  * of pulseloco_sync.h then takes such tensors, runs after the work that is already in `stream`, and

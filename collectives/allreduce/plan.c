@@ -38,7 +38,10 @@ pl_plan pl_make_plan(const pl_limits *limits, const pl_algorithm *algorithm, siz
 }
 
 pl_range pl_chunk_words(const pl_plan *plan, size_t chunk) {
-    return pl_even_part(plan->words, plan->chunks, chunk);
+    if (!plan->fills_chunks)
+        return pl_even_part(plan->words, plan->chunks, chunk);
+    size_t first = PL_MIN(chunk * PL_CHUNK_WORDS, plan->words);
+    return (pl_range){first, PL_MIN(plan->words - first, PL_CHUNK_WORDS)};
 }
 
 pl_range pl_window_chunks(const pl_plan *plan, size_t window) {

@@ -28,12 +28,13 @@ typedef struct pl_plan {
     size_t chunks;
     size_t window_chunks;
     size_t windows;
+    bool fills_chunks; /* all chunks but the last have PL_CHUNK_WORDS, as in an update */
 } pl_plan;
 
 pl_plan pl_make_plan(const pl_limits *limits, const pl_algorithm *algorithm, size_t elements,
                      int rank, int ranks);
 
-/* The words of a chunk. Chunks differ by at most one word, and may be empty. */
+/* The words of a chunk. A round's chunks differ by at most one word, and may be empty. */
 pl_range pl_chunk_words(const pl_plan *plan, size_t chunk);
 
 /* Returns the chunks of a window, or none if the window does not exist. Callers rely on that for

@@ -49,3 +49,8 @@ bool pl_fail(pl_error *error, pulse_status status, const char *format, ...) {
     }
     return false;
 }
+
+const char *pl_without_rank(const char *text) {
+    static const char ranked[] = "rank 0: ";
+    return strncmp(text, ranked, strlen(ranked)) == 0 ? text + strlen(ranked) : text;
+}

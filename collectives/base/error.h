@@ -34,4 +34,7 @@ bool pl_fail(pl_error *error, pulse_status status, const char *format, ...) PL_P
 pulse_status pl_report(const pl_error *error);
 pulse_status pl_refuse(pulse_status status, const char *format, ...) PL_PRINTF(2, 3);
 
+/* Shared code starts its messages with a rank, which is 0 for an object that has none. */
+const char *pl_without_rank(const char *text);
+
 #endif

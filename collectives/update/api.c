@@ -38,8 +38,9 @@ static pulse_status end_call(call *self) {
     pl_free_shards(&self->sources);
     fesetenv(&self->callers_modes);
     /* The workspace's own message names a rank, and an updater has none. */
-    return self->error.status == PULSE_ERROR_MEMORY ? pl_refuse(PULSE_ERROR_MEMORY, "out of memory")
-                                                    : pl_report(&self->error);
+    return self->error.status == PULSE_ERROR_MEMORY && strstr(self->error.text, "rank 0")
+               ? pl_refuse(PULSE_ERROR_MEMORY, "out of memory")
+               : pl_report(&self->error);
 }
 
 pulse_status pulse_updater_create(int threads, pulse_updater **updater) {

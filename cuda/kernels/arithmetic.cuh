@@ -1,9 +1,10 @@
-/* What the gate, add-up and commit kernels share. Every operation on a round's values is an
+/* What the kernels that compute share. Every operation on a round's values is an
  * intrinsic that rounds once and is never fused, so the bits are those of
  * collectives/kernels/scalar.c. */
 #ifndef PL_CUDA_ARITHMETIC_CUH
 #define PL_CUDA_ARITHMETIC_CUH
 
+#include "kernels/momentum.h"
 #include "kernels/packets.cuh"
 
 /* Rounds off the mantissa bits below `unit`, to nearest with ties away from zero. */
@@ -24,6 +25,17 @@ PL_DEVICE void load_if(bool wanted, const dense_tile *dense, unsigned array, war
  * which is harmless because neither is sent. */
 PL_DEVICE float form_s(const pl_arithmetic *rule, float input, float theta, float residual) {
     return __fadd_rn(rule->form == PL_GPU_STEP ? __fsub_rn(theta, input) : input, residual);
+}
+
+/* Most sums are zero, and division is slow. */
+PL_DEVICE float mean_of(float sum, float divisor) {
+    return sum != 0 ? __fdiv_rn(sum, divisor) : 0;
+}
+
+PL_DEVICE void take_nesterov_step(float lr, float mu, float g, float *theta, float *momentum) {
+    float moved = __fadd_rn(__fmul_rn(mu, *momentum), g);
+    *theta = __fmaf_rn(-lr, __fmaf_rn(mu, moved, g), *theta);
+    *momentum = pl_stored_momentum(moved);
 }
 
 /* Sums two per-warp numbers over the block. Every thread must call this, and only the first warp

@@ -4,46 +4,13 @@
 
 #include "kernels/arithmetic.cuh"
 #include "kernels/dither.cuh"
-#include "kernels/momentum.h"
+#include "kernels/squares.cuh"
 
 enum {
     COMMIT_ROWS =
         1, /* of each array, that a warp loads before it uses any; more would spill registers */
     COMMIT_BLOCKS = 4 /* that must fit on a multiprocessor, which allows 64 registers */
 };
-
-/* Sums `squares` over the block in a fixed order, so that the norm is the same from run to run. */
-PL_DEVICE void write_squares(double *totals, double squares) {
-    __shared__ double sums[PL_WARPS];
-    PL_UNROLL
-    for (int distance = 1; distance < PL_LANES; distance *= 2)
-        squares += __shfl_xor_sync(PL_ALL_LANES, squares, distance);
-    if (threadIdx.x % PL_LANES == 0)
-        sums[threadIdx.x / PL_LANES] = squares;
-    __syncthreads();
-    if (threadIdx.x > 0)
-        return;
-    for (unsigned warp = 1; warp < PL_WARPS; warp++)
-        squares += sums[warp];
-    totals[blockIdx.x] = squares;
-}
-
-/* Sums squares in FP32, since most GPUs are slow at doubles. Scaling by a power of two keeps them
- * in range. */
-PL_DEVICE double sum_squares(const float *held, unsigned count) {
-    unsigned largest = 0;
-    PL_UNROLL
-    for (unsigned i = 0; i < count; i++)
-        largest = max(largest, __float_as_uint(held[i]) & 0x7F800000);
-    largest = max(largest, 1U << 23);
-    float down = __uint_as_float((254U << 23) - largest);
-    float sum = 0;
-    PL_UNROLL
-    for (unsigned i = 0; i < count; i++)
-        sum = __fmaf_rn(held[i] * down, held[i] * down, sum);
-    double up = __uint_as_float(largest);
-    return sum * up * up;
-}
 
 /* Sets what this rank sent of a lane's four s of a row. `sent` has a bit for each. */
 PL_DEVICE void find_sent(const dense_tile *dense, bool dithered, const pl_arithmetic *rule,
@@ -95,11 +62,9 @@ PL_DEVICE double commit_warp_tile(dense_tile dense, bool dithered, const pl_arit
         for (unsigned i = 0; i < COUNT; i++) {
             residual[i] = __fsub_rn(residual[i], mine[i]);
             out[i] = rule->adds_own ? __fadd_rn(out[i], mine[i]) : out[i];
-            /* Most sums are zero, and division is slow. */
-            float g = out[i] != 0 ? __fdiv_rn(out[i], rule->divisor) : 0;
-            momentum[i] = __fadd_rn(__fmul_rn(rule->mu, momentum[i]), g);
-            theta[i] = __fmaf_rn(-rule->lr, __fmaf_rn(rule->mu, momentum[i], g), theta[i]);
-            out[i] = step ? pl_stored_momentum(momentum[i]) : g;
+            float g = mean_of(out[i], rule->divisor);
+            take_nesterov_step(rule->lr, rule->mu, g, &theta[i], &momentum[i]);
+            out[i] = step ? momentum[i] : g;
         }
         squares += sum_squares(residual, COUNT);
         PL_UNROLL
@@ -135,15 +100,6 @@ PL_KERNEL(COMMIT_BLOCKS) commit_kernel(const pl_commit_args args) {
 
 PL_KERNEL(COMMIT_BLOCKS) dither_commit_kernel(const pl_commit_args args) {
     commit_tile(args, true);
-}
-
-/* Adds up the commit's squares, PL_TILE of them in each block, so that few cross to the host. */
-PL_KERNEL(4) squares_kernel(const pl_sum_args args) {
-    double sum = 0;
-    for (uint64_t i = (uint64_t)blockIdx.x * PL_TILE + threadIdx.x, end = i + PL_TILE;
-         i < end && i < args.count; i += PL_THREADS)
-        sum += args.terms[i];
-    write_squares(args.sums, sum);
 }
 
 #endif

@@ -66,6 +66,14 @@ PL_DEVICE const pl_gpu_tensor *search_tensor(const pl_gpu_tensor *tensor, uint64
     return tensor;
 }
 
+/* The tensor of a lane's four elements of a row, if every tensor starts at a word. Padding may get
+ * the next one. */
+PL_DEVICE const pl_gpu_tensor *tensor_of_row(const dense_tile *dense, warp_tile own, unsigned row) {
+    return dense->access == BY_SEARCH
+               ? search_tensor(dense->tensor, own.first + offset_of(own, 4 * row))
+               : dense->tensor;
+}
+
 /* Returns an element's address, searching from `tensor` onwards, or NULL for padding. */
 PL_DEVICE float *search_element(const pl_gpu_tensor *tensor, unsigned array, uint64_t element) {
     tensor = search_tensor(tensor, element);

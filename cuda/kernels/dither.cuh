@@ -42,8 +42,7 @@ PL_DEVICE unsigned find_quantum(const float *four_weights, unsigned dither) {
 PL_DEVICE unsigned counter_of_row(const dense_tile *dense, const pl_arithmetic *rule, warp_tile own,
                                   unsigned row) {
     uint64_t element = own.first + offset_of(own, 4 * row);
-    const pl_gpu_tensor *tensor =
-        dense->access == BY_SEARCH ? search_tensor(dense->tensor, element) : dense->tensor;
+    const pl_gpu_tensor *tensor = tensor_of_row(dense, own, row);
     return rule->first_counter + ((unsigned)element - (unsigned)tensor->first);
 }
 

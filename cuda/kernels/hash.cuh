@@ -124,7 +124,7 @@ PL_KERNEL(4) digest_kernel(const pl_digest_args args) {
  * warps take its runs in turn. */
 PL_KERNEL(4) sample_kernel(const pl_sample_args args) {
     const pl_gpu_tensor *tensor = args.tensors + launch_index(args.tiles);
-    uint64_t count = tensor->end - tensor->first;
+    uint64_t count = tensor->arrays[PL_GPU_OUTPUT] ? tensor->end - tensor->first : 0;
     uint64_t stride = pl_sample_stride(count);
     unsigned warp = blockIdx.x % args.tiles * PL_WARPS + threadIdx.x / PL_LANES;
     unsigned long long sum = 0;

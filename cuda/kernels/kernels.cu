@@ -10,6 +10,7 @@
 #include "kernels/overlap.cuh"
 #include "kernels/patching.cuh"
 #include "kernels/segments.cuh"
+#include "kernels/updating.cuh"
 
 #define FUNCTION_OF(number, function, args) (const void *)(function),
 

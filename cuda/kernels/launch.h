@@ -138,9 +138,11 @@ typedef struct pl_tally {
 typedef struct pl_geometry {
     const pl_gpu_tensor *tensors;
     const uint32_t *first_tensors; /* the tensor of each chunk's first element, and one more */
-    /* The first `longer` chunks have `words` + 1 words. */
+    /* The first `longer` chunks have `words` + 1 words, and chunk `last` has `last_words`. */
     uint64_t words;
     uint64_t longer;
+    uint64_t last;
+    uint32_t last_words;
     uint32_t tiles; /* in each chunk */
 } pl_geometry;
 
@@ -176,7 +178,37 @@ typedef struct pl_gate_args {
     pl_slots selected;
     pl_tally *tallies;             /* for each block */
     unsigned long long *first_bad; /* the first element that is out of range */
+    /* The rest are for an updater's select. */
+    double *squares; /* of the new residual, for each block */
+    uint32_t writes; /* 0 in a dry run */
 } pl_gate_args;
+
+typedef struct pl_check_args {
+    pl_geometry geometry;
+    unsigned long long *first_bad; /* NULL makes add_residual_kernel write, instead of check */
+} pl_check_args;
+
+/* One update's entries in one chunk. A step's last list also has the step's settings, and a step
+ * with no entries in a chunk has an empty list there. */
+typedef struct pl_step_list {
+    const float *values; /* followed by their places in the chunk, which are uint16_t and rise */
+    uint32_t count;
+    float scale;
+    uint16_t is_own;
+    uint16_t ends_step;
+    float divisor;
+    float lr;
+    float mu;
+} pl_step_list;
+
+/* Each chunk must lie within one tensor, here and in add_residual_kernel. */
+typedef struct pl_step_args {
+    pl_geometry geometry;
+    uint64_t first_chunk;
+    const uint32_t *first_lists; /* for each chunk of the launch, and one more */
+    const pl_step_list *lists;
+    float progress_scale; /* rebase_kernel's */
+} pl_step_args;
 
 typedef struct pl_add_up_args {
     pl_geometry geometry;
@@ -294,6 +326,12 @@ typedef struct pl_sample_args {
     X(PL_SCATTER_KERNEL, scatter_kernel, pl_model_args)                                            \
     X(PL_RESOLVE_KERNEL, resolve_kernel, pl_model_args)                                            \
     X(PL_OVERLAP_KERNEL, overlap_kernel, pl_overlap_args)                                          \
+    X(PL_CHECK_LOCAL_KERNEL, check_local_kernel, pl_check_args)                                    \
+    X(PL_SELECT_KERNEL, select_kernel, pl_gate_args)                                               \
+    X(PL_DITHER_SELECT_KERNEL, dither_select_kernel, pl_gate_args)                                 \
+    X(PL_STEP_KERNEL, step_kernel, pl_step_args)                                                   \
+    X(PL_REBASE_KERNEL, rebase_kernel, pl_step_args)                                               \
+    X(PL_ADD_RESIDUAL_KERNEL, add_residual_kernel, pl_check_args)                                  \
     PL_FOR_SYNC_KERNELS(X)
 
 #define PL_KERNEL_NUMBER(number, function, args) number,

@@ -28,7 +28,8 @@ PL_DEVICE unsigned launch_index(unsigned tiles) {
 }
 
 PL_DEVICE unsigned words_of(const pl_geometry *geometry, uint64_t chunk) {
-    return (unsigned)geometry->words + (chunk < geometry->longer);
+    return chunk == geometry->last ? geometry->last_words
+                                   : (unsigned)geometry->words + (chunk < geometry->longer);
 }
 
 PL_DEVICE uint64_t first_word_of(const pl_geometry *geometry, uint64_t chunk) {

@@ -1,10 +1,11 @@
 /* What only the emulator can count, or make fail. */
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "emulator/emulator.h"
 #include "faults/malloc_faults.h"
-#include "fixture.h"
+#include "updaters.h"
 
 enum {
     COUNT = 3000
@@ -80,7 +81,7 @@ static void elsewhere(nccl_rank *self) {
     take_gpu(1);
     both foreign = make_both(0, COUNT);
     EXPECT_STATUS(step_on_gpu(&foreign.device, self->comm), PULSE_ERROR_ARGUMENT,
-                  "local is on GPU 1, and this communicator works on GPU 0");
+                  "local is on GPU 1, and this call works on GPU 0");
     EXPECT_STATUS(step_on_gpu(&t.device, self->comm), PULSE_ERROR_DEVICE, "cudaEventRecord");
     leave_gpu();
     own_stream = home;
@@ -437,6 +438,38 @@ static bool patching_may_fail(void) {
     return spared > 20;
 }
 
+/* Returns whether the call had as many CUDA calls as were spared. */
+static bool fail_an_update(update_call call, bool offloads, int spared) {
+    twins *pair = make_twins(COUNT, offloads, NULL);
+    const pulse_update update = host_update(pair);
+    emulator_fail("", spared, 1, cudaErrorUnknown);
+    pulse_status status = call_updater(&pair->device, call, update);
+    bool has_failed = emulator_fail("", 0, 0, cudaSuccess) == 0;
+    EXPECT(status == (has_failed ? PULSE_ERROR_DEVICE : PULSE_OK));
+    if (has_failed && strstr(pulse_last_error(), "in no known state"))
+        send_twin(pair);
+    if (has_failed) {
+        EXPECT(twins_match(pair));
+        EXPECT_OK(call_updater(&pair->device, call, update));
+    }
+    EXPECT_OK(call_updater(&pair->host, call, update));
+    EXPECT(twins_match(pair));
+    free_twins(pair);
+    return has_failed;
+}
+
+static bool updating_may_fail(void) {
+    take_gpu(0);
+    for (int i = 0; i < 2 * UPDATE_CALLS; i++) {
+        int spared = 0;
+        while (fail_an_update((update_call)(i / 2), i % 2, spared))
+            spared++;
+        EXPECT(spared > 5);
+    }
+    leave_gpu();
+    return emulator_count().live_bytes == 0;
+}
+
 static pulse_status use_everything(ncclComm_t nccl, both *t, const weights *device) {
     pulse_comm *comm;
     pulse_sync *sync = NULL;
@@ -485,6 +518,7 @@ const test_case emulator_cases[] = {
     {"emulated: a missing GPU is reported", a_missing_gpu_is_reported},
     {"emulated: any CUDA call may fail", any_call_may_fail},
     {"emulated: a failed patch changes nothing, or says so", patching_may_fail},
+    {"emulated: an updater that fails changes nothing, or says so", updating_may_fail},
     {"emulated: any allocation on the host may fail", host_memory_may_fail},
     {"emulated: NCCL may fail", nccl_may_fail},
     {"emulated: the caller's own collectives work between rounds", the_callers_collectives_work},

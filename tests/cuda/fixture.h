@@ -21,6 +21,7 @@ extern const test_case conformance_cases[];
 extern const test_case large_cases[];
 extern const test_case error_cases[];
 extern const test_case patch_cases[];
+extern const test_case update_cases[];
 extern const test_case emulator_cases[];
 
 /* Elements in the largest cases. */

@@ -39,8 +39,8 @@ static bool is_chosen(const char *name, char **words) {
 }
 
 int main(int argc, char **argv) {
-    const test_case *const lists[] = {conformance_cases, large_cases, error_cases, patch_cases,
-                                      emulator_cases};
+    const test_case *const lists[] = {conformance_cases, large_cases,  error_cases,
+                                      patch_cases,       update_cases, emulator_cases};
     if (!in_child(has_gpu))
         return 77;
     if (argc > 1 && strcmp(argv[1], "--probe") == 0)

@@ -6,8 +6,10 @@ cuda_support = static_library('cuda_support',
   'errors.c',
   'large.c',
   'patches.c',
+  'updates.c',
   'fixture.c',
-  include_directories: test_include,
+  'updaters.c',
+  include_directories: [test_include, cuda_include],
   dependencies: [cuda_headers, xxhash],
 )
 fixture = declare_dependency(
@@ -60,6 +62,9 @@ foreach name, options : {
     suite: ['cuda', 'huge'],
   )
 endforeach
+
+update_costs = executable('update_costs', 'update_costs.c', dependencies: [fixture, emulated_cuda_dep])
+test('emulated GPU, costs of select and apply', update_costs, timeout: 300, suite: ['cuda', 'huge'])
 
 sync_costs = executable('sync_costs', 'sync_costs.c', dependencies: [fixture, emulated_cuda_dep])
 test('emulated GPU, costs of PULSESync', sync_costs, timeout: 900, suite: ['cuda', 'huge'])

@@ -17,6 +17,9 @@ int main(void) {
     pulse_comm *comm;
     EXPECT_STATUS(pulse_cuda_check(), PULSE_ERROR_DEVICE, "there is no usable GPU");
     EXPECT_STATUS(pulse_comm_from_nccl(NULL, NULL, &comm), PULSE_ERROR_DEVICE, "no usable GPU");
+    pulse_updater *updater;
+    EXPECT_STATUS(pulse_cuda_updater_create(1, NULL, NULL, &updater), PULSE_ERROR_DEVICE,
+                  "no usable GPU");
     run_team((team){.ranks = 2, .body = call_without_gpu});
     return failed_expectations() > 0;
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""occupancy.py OBJECT ARCHITECTURE...: the kernels that select and commit can fill half of a
+"""occupancy.py OBJECT ARCHITECTURE...: the kernels that pass over all elements can fill enough of a
 multiprocessor's warps, and keep nothing in local memory, where registers spill to.
 
 The figures are those that ptxas wrote into the cubins in nvcc's object file.
@@ -12,8 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-KERNELS = ["gate_kernel", "dither_kernel", "commit_kernel", "dither_commit_kernel"]
-LEAST_OCCUPANCY = 0.5
+# An updater's have fewer warps, each of which loads more at once than one of a commit does.
+LEAST_OCCUPANCY = {
+    "gate_kernel": 0.5,
+    "dither_kernel": 0.5,
+    "commit_kernel": 0.5,
+    "dither_commit_kernel": 0.5,
+    "select_kernel": 0.375,
+    "dither_select_kernel": 0.375,
+    "step_kernel": 0.375,
+}
 BLOCK_WARPS = 8
 
 # What a multiprocessor has, and the units in which it gives that to a warp or a block.
@@ -114,10 +122,10 @@ def main(path: str, *built: str) -> int:
         if not cubins.get(architecture, b"").startswith(b"\x7fELF"):
             sys.exit(f"{path} has no uncompressed cubin for sm_{architecture}")
         sections = read_sections(cubins[architecture])
-        for kernel in KERNELS:
+        for kernel, least in LEAST_OCCUPANCY.items():
             usage = read_usage(sections, kernel, architecture)
             share = occupancy(usage, architecture)
-            passed = share >= LEAST_OCCUPANCY and usage.local_bytes == 0
+            passed = share >= least and usage.local_bytes == 0
             failed |= not passed
             print(
                 f"{'PASS' if passed else 'FAIL'}: sm_{architecture} {kernel}:"

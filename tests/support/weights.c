@@ -4,7 +4,7 @@
 
 #include "base/bytes.h"
 
-static const char *const names[MOST_TENSORS] = {"embed", "0.q",    "0.k", "0.v",  "0.up",  "0.down",
+static const char *const names[MOST_WEIGHTS] = {"embed", "0.q",    "0.k", "0.v",  "0.up",  "0.down",
                                                 "1.q",   "1.k",    "1.v", "1.up", "größe", "重み",
                                                 "",      "a/../b", "0:",  "head"};
 
@@ -33,7 +33,7 @@ static void add_tensor(weights *self, rng *random, size_t count, pulse_dtype dty
 weights random_weights(uint64_t seed, size_t most) {
     rng random = {seed};
     weights self = {0};
-    for (size_t left = 1 + random_below(&random, MOST_TENSORS); left > 0; left--) {
+    for (size_t left = 1 + random_below(&random, MOST_WEIGHTS); left > 0; left--) {
         size_t bound = random_below(&random, 4) == 0 ? most : random_below(&random, 3) ? 3000 : 3;
         add_tensor(&self, &random, random_below(&random, bound),
                    random_below(&random, 3) ? (pulse_dtype)(1 + random_below(&random, PULSE_BOOL))

@@ -7,12 +7,12 @@
 #include "support/expect.h"
 
 enum {
-    MOST_TENSORS = 16
+    MOST_WEIGHTS = 16
 };
 
 typedef struct weights {
     size_t count;
-    pulse_tensor tensors[MOST_TENSORS];
+    pulse_tensor tensors[MOST_WEIGHTS];
 } weights;
 
 size_t tensor_bytes(const pulse_tensor *tensor);
