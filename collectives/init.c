@@ -77,6 +77,21 @@ void pulse_comm_destroy(pulse_comm *comm) {
     free_comm(comm);
 }
 
+void pulse_comm_interrupt(pulse_comm *comm) {
+    if (comm)
+        atomic_store(&comm->channel.link.interrupted, true);
+}
+
+pulse_status pulse_comm_set_names(pulse_comm *comm, const char *const *names, size_t count) {
+    pulse_status status = pl_check_idle(comm);
+    if (status != PULSE_OK)
+        return status;
+    pl_error error = {0};
+    pl_set_names(&comm->allreduce->pipeline.round.tensors.names, names, count,
+                 pulse_comm_rank(comm), &error);
+    return pl_report(&error);
+}
+
 pulse_status pulse_comm_set_config(pulse_comm *comm, const pulse_config *config) {
     pulse_status status = pl_check_idle(comm);
     if (status != PULSE_OK)

@@ -138,18 +138,3 @@ pulse_status pl_comm_from_nccl_id(const ncclUniqueId *id, int rank, int ranks, i
                                   const pulse_config *config, pulse_comm **comm) {
     return make_comm((origin){NULL, id, rank, ranks, device}, config, comm);
 }
-
-pulse_status pl_make_nccl_id(int device, ncclUniqueId *id) {
-    const pl_private *core = pulse_private_table(PL_VERSION);
-    if (!core)
-        return PULSE_ERROR_MISMATCH;
-    pl_queue queue = {0};
-    int current;
-    if (pl_find_gpu("", &current, &queue.error)) {
-        pl_scope previous = pl_enter(&queue, device);
-        if (pl_healthy(&queue))
-            pl_nccl_worked(&queue, ncclGetUniqueId(id), "ncclGetUniqueId");
-        pl_leave(previous);
-    }
-    return core->report(&queue.error);
-}

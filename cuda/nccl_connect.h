@@ -5,9 +5,6 @@
 
 #include "pulseloco_cuda.h"
 
-/* Local. One rank makes an id, and gives it to the others. */
-pulse_status pl_make_nccl_id(int device, ncclUniqueId *id);
-
 /* Collective. As pulse_comm_from_nccl, on a new NCCL communicator with this rank on `device`. */
 pulse_status pl_comm_from_nccl_id(const ncclUniqueId *id, int rank, int ranks, int device,
                                   const pulse_config *config, pulse_comm **comm);

@@ -12,8 +12,9 @@
  * Structs. Start each one that has a `size` field from its _INIT macro. A call refuses any other
  * size with PULSE_ERROR_ARGUMENT.
  *
- * Threads. One thread at a time may use a communicator and its round. Different communicators
- * are independent. Results do not depend on the caller's floating-point modes, which are restored.
+ * Threads. One thread at a time may use a communicator and its round, but any may call
+ * pulse_comm_interrupt. Different communicators are independent. Results do not depend on the
+ * caller's floating-point modes, which are restored.
  */
 #ifndef PULSELOCO_H
 #define PULSELOCO_H
@@ -257,6 +258,17 @@ PULSE_API pulse_status pulse_comm_set_config(pulse_comm *comm, const pulse_confi
 
 /* Local, between rounds. Frees the memory that rounds reuse; the next round allocates it again. */
 PULSE_API pulse_status pulse_comm_release_workspace(pulse_comm *comm);
+
+/* Local, between rounds. Names the tensors of the rounds that take a list, until it is called
+ * again; a count of 0 removes the names. They are copied. Error messages then use them, and a round
+ * fails unless it has `count` tensors, and all ranks have the same names in the same order. */
+PULSE_API pulse_status pulse_comm_set_names(pulse_comm *comm, const char *const *names,
+                                            size_t count);
+
+/* Local, from any thread or a signal handler. Ends the wait for other ranks that is under way, and
+ * every later one, with PULSE_ERROR_TRANSPORT, which is fatal. It cannot end a transport's callback
+ * that blocks. NULL is ignored. */
+PULSE_API void pulse_comm_interrupt(pulse_comm *comm);
 
 /* ---- Rounds ---------------------------------------------------------------------------------- */
 

@@ -6,18 +6,8 @@
 #include "base/interrupt.h"
 #include "comm/agreement.h"
 
-pulse_status pulse_python_test(void *status, int *done) {
-    int seen = atomic_load((atomic_int *)status);
-    *done = seen >= 0;
-    return *done ? (pulse_status)seen : PULSE_OK;
-}
-
 pulse_status pulse_python_refuse(pulse_comm *comm, const char *message) {
     return pl_fail_on_all_ranks(comm, PULSE_ERROR_ARGUMENT, message);
-}
-
-void pulse_python_set_names_hash(pulse_comm *comm, uint64_t hash) {
-    comm->allreduce->names_hash = hash;
 }
 
 void pulse_python_replay_as(pulse_comm *comm, int rank) {
@@ -42,8 +32,4 @@ pulse_status pulse_python_wait_briefly(pulse_round *round, int *done) {
 
 void pulse_python_request_abort(pulse_comm *comm) {
     atomic_store(&comm->abort_asked, true);
-}
-
-void pulse_python_interrupt(pulse_comm *comm) {
-    atomic_store(&comm->channel.link.interrupted, true);
 }

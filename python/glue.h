@@ -6,15 +6,8 @@
 
 #include "pulseloco.h"
 
-/* A transport's `test`, on a status that Python sets, and that is -1 until then. It is called so
- * often that taking the GIL for it would slow training down. */
-PULSE_API pulse_status pulse_python_test(void *status, int *done);
-
 /* Collective. Fails a round on all ranks with this rank's message. */
 PULSE_API pulse_status pulse_python_refuse(pulse_comm *comm, const char *message);
-
-/* Later rounds fail with PULSE_ERROR_MISMATCH unless all ranks have set the same. */
-PULSE_API void pulse_python_set_names_hash(pulse_comm *comm, uint64_t hash);
 
 /* Makes a communicator of one rank select the entries that `rank` of a larger one would. */
 PULSE_API void pulse_python_replay_as(pulse_comm *comm, int rank);
@@ -30,20 +23,11 @@ PULSE_API pulse_status pulse_python_wait_briefly(pulse_round *round, int *done);
 /* Any thread. Starts to abort the open round, and does not wait for the other ranks to hear. */
 PULSE_API void pulse_python_request_abort(pulse_comm *comm);
 
-/* Any thread. Ends the communicator's waits, on whichever thread they are, with a fatal error. */
-PULSE_API void pulse_python_interrupt(pulse_comm *comm);
-
 /* In the command's library: the command's `main`. It takes over the process's signals, so call it
  * once, and then exit. */
 PULSE_API int pulse_python_main(int argc, char **argv);
 
-/* In the MPI library. `handle` is the communicator's Fortran handle, which is an integer under
- * every MPI, and `version` is what MPI_Get_library_version gave mpi4py. */
-PULSE_API pulse_status pulse_python_from_mpi(int handle, const char *version,
-                                             const pulse_config *config, pulse_comm **comm);
-
-/* In the CUDA library: pl_make_nccl_id and pl_comm_from_nccl_id. `id` is an ncclUniqueId. */
-PULSE_API pulse_status pulse_python_nccl_id(int device, void *id);
+/* In the CUDA library: pl_comm_from_nccl_id. `id` is an ncclUniqueId. */
 PULSE_API pulse_status pulse_python_from_nccl_id(const void *id, int rank, int ranks, int device,
                                                  const pulse_config *config, pulse_comm **comm);
 

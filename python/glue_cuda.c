@@ -4,10 +4,6 @@
 
 _Static_assert(sizeof(ncclUniqueId) == 128, "torch/_transport/nccl.py allows this much for an id");
 
-pulse_status pulse_python_nccl_id(int device, void *id) {
-    return pl_make_nccl_id(device, id);
-}
-
 pulse_status pulse_python_from_nccl_id(const void *id, int rank, int ranks, int device,
                                        const pulse_config *config, pulse_comm **comm) {
     return pl_comm_from_nccl_id(id, rank, ranks, device, config, comm);

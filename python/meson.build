@@ -28,8 +28,7 @@ if jansson.found()
   )
 endif
 if mpi.found()
-  python_libraries += shared_library('_libpulseloco_mpi', 'glue_mpi.c', '../mpi/streams.c',
-    '../mpi/transport.c',
+  python_libraries += shared_library('_libpulseloco_mpi', '../mpi/streams.c', '../mpi/transport.c',
     link_with: python_core,
     include_directories: private_include,
     dependencies: mpi,

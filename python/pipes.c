@@ -12,13 +12,13 @@ enum {
 
 typedef struct python_thread {
     pthread_cond_t has_work;
-    bool is_busy; /* with a send or a receive, outside C */
+    bool is_busy; /* in a callback */
     bool has_failed;
 } python_thread;
 
 typedef struct peer_pipe {
     python_thread sender;
-    size_t messages; /* that the sender has taken */
+    size_t messages; /* that the sender has taken; they alternate between two outboxes */
     size_t filled;   /* bytes in the outbox of the next one */
     size_t sending;  /* bytes in the last one, until it has gone */
 
@@ -30,25 +30,22 @@ typedef struct peer_pipe {
 struct pl_pipes {
     atomic_int status;
     pthread_mutex_t lock;
+    int rank;
     int ranks;
+    int threads;
     uint8_t *outboxes;
-    size_t message_size;
+    size_t outbox_size;
+    size_t inbox_size;
     bool is_closed;
-    peer_pipe peers[];
+    peer_pipe peers[PL_PIPES_MOST_RANKS];
 };
 
-size_t pulse_python_pipes_size(int ranks) {
-    return sizeof(pl_pipes) + (size_t)ranks * sizeof(peer_pipe);
-}
+_Static_assert(sizeof(pl_pipes) <= PL_PIPES_BYTES, "Python allocates no more");
 
-void pulse_python_open_pipes(pl_pipes *pipes, int ranks, void *outboxes, size_t message_size) {
-    pipes->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    pipes->ranks = ranks;
-    pipes->outboxes = outboxes;
-    pipes->message_size = message_size;
-    for (int peer = 0; peer < ranks; peer++)
-        pipes->peers[peer] = (peer_pipe){.sender = {PTHREAD_COND_INITIALIZER},
-                                         .receiver = {PTHREAD_COND_INITIALIZER}};
+static pulse_status test_exchange(void *pipes, int *done) {
+    int status = atomic_load(&((pl_pipes *)pipes)->status);
+    *done = status >= 0;
+    return *done ? (pulse_status)status : PULSE_OK;
 }
 
 /* If all cores are computing, the thread might otherwise wait milliseconds for its turn. The
@@ -58,18 +55,17 @@ static void wake(python_thread *thread) {
     sched_yield();
 }
 
-static uint8_t *next_outbox(const pl_pipes *self, int peer) {
-    return self->outboxes +
-           (2 * (size_t)peer + self->peers[peer].messages % 2) * self->message_size;
+static size_t next_outbox(const pl_pipes *self, int peer) {
+    return (2 * (size_t)peer + self->peers[peer].messages % 2) * self->outbox_size;
 }
 
-pulse_status pulse_python_send(void *pipes, int peer, const void *data, size_t size,
+static pulse_status send_bytes(void *pipes, int peer, const void *data, size_t size,
                                size_t *taken) {
     pl_pipes *self = pipes;
     peer_pipe *to = &self->peers[peer];
     pthread_mutex_lock(&self->lock);
-    *taken = PL_MIN(size, self->message_size - PREFIX - to->filled);
-    memcpy(next_outbox(self, peer) + PREFIX + to->filled, data, *taken);
+    *taken = PL_MIN(size, self->outbox_size - PREFIX - to->filled);
+    memcpy(self->outboxes + next_outbox(self, peer) + PREFIX + to->filled, data, *taken);
     to->filled += *taken;
     bool wakes = !to->sender.is_busy;
     pthread_mutex_unlock(&self->lock);
@@ -78,7 +74,7 @@ pulse_status pulse_python_send(void *pipes, int peer, const void *data, size_t s
     return PULSE_OK;
 }
 
-pulse_status pulse_python_receive(void *pipes, int peer, void *data, size_t capacity,
+static pulse_status receive_bytes(void *pipes, int peer, void *data, size_t capacity,
                                   size_t *received) {
     pl_pipes *self = pipes;
     peer_pipe *from = &self->peers[peer];
@@ -95,7 +91,7 @@ pulse_status pulse_python_receive(void *pipes, int peer, void *data, size_t capa
     return has_failed ? PULSE_ERROR_TRANSPORT : PULSE_OK;
 }
 
-pulse_status pulse_python_progress(void *pipes, size_t *unsent) {
+static pulse_status count_unsent(void *pipes, size_t *unsent) {
     pl_pipes *self = pipes;
     bool has_failed = false;
     *unsent = 0;
@@ -108,24 +104,55 @@ pulse_status pulse_python_progress(void *pipes, size_t *unsent) {
     return has_failed ? PULSE_ERROR_TRANSPORT : PULSE_OK;
 }
 
-size_t pulse_python_next_message(pl_pipes *pipes, int peer) {
-    peer_pipe *to = &pipes->peers[peer];
-    pthread_mutex_lock(&pipes->lock);
-    to->sending = 0;
-    to->sender.is_busy = false;
-    while (to->filled == 0 && !pipes->is_closed)
-        pthread_cond_wait(&to->sender.has_work, &pipes->lock);
-    size_t size = pipes->is_closed ? 0 : PREFIX + to->filled;
-    if (size > 0) {
-        const uint32_t filled = (uint32_t)to->filled;
-        memcpy(next_outbox(pipes, peer), (uint32_t[]){filled, filled, filled}, PREFIX);
-        to->sender.is_busy = true;
-        to->sending = to->filled;
+void pulse_python_open_pipes(pulse_transport *transport, void *outboxes, size_t outbox_size,
+                             size_t inbox_size) {
+    transport->test = test_exchange;
+    if (!outboxes)
+        return;
+    transport->send = send_bytes;
+    transport->receive = receive_bytes;
+    transport->progress = count_unsent;
+    pl_pipes *self = transport->context;
+    *self = (pl_pipes){.lock = PTHREAD_MUTEX_INITIALIZER,
+                       .rank = transport->rank,
+                       .ranks = transport->ranks,
+                       .outboxes = outboxes,
+                       .outbox_size = outbox_size,
+                       .inbox_size = inbox_size};
+    for (int peer = 0; peer < self->ranks; peer++)
+        self->peers[peer] = (peer_pipe){.sender = {PTHREAD_COND_INITIALIZER},
+                                        .receiver = {PTHREAD_COND_INITIALIZER}};
+}
+
+/* A thread holds the lock, except while it waits or is in a callback. */
+static void enter_python(pl_pipes *self, python_thread *thread) {
+    thread->is_busy = true;
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void leave_python(pl_pipes *self, python_thread *thread, bool worked) {
+    pthread_mutex_lock(&self->lock);
+    thread->is_busy = false;
+    thread->has_failed = !worked;
+}
+
+static void send_messages(pl_pipes *self, int peer, pl_send_message send) {
+    peer_pipe *to = &self->peers[peer];
+    while (!self->is_closed && !to->sender.has_failed) {
+        if (to->filled == 0) {
+            to->sending = 0;
+            pthread_cond_wait(&to->sender.has_work, &self->lock);
+            continue;
+        }
+        size_t offset = next_outbox(self, peer);
+        const uint32_t size = (uint32_t)to->filled;
+        memcpy(self->outboxes + offset, (uint32_t[]){size, size, size}, PREFIX);
+        to->sending = size;
         to->filled = 0;
         to->messages++;
+        enter_python(self, &to->sender);
+        leave_python(self, &to->sender, send(peer, offset, PREFIX + size));
     }
-    pthread_mutex_unlock(&pipes->lock);
-    return size;
 }
 
 static size_t size_by_majority(const void *message) {
@@ -134,27 +161,32 @@ static size_t size_by_majority(const void *message) {
     return copies[0] == copies[1] ? copies[0] : copies[2];
 }
 
-int pulse_python_hand_over(pl_pipes *pipes, int peer, const void *message, size_t capacity) {
-    peer_pipe *from = &pipes->peers[peer];
-    pthread_mutex_lock(&pipes->lock);
-    if (message) {
-        from->unread = (pl_span){(const uint8_t *)message + PREFIX,
-                                 PL_MIN(size_by_majority(message), capacity - PREFIX)};
-        from->is_wanted = false;
+static void receive_messages(pl_pipes *self, int peer, pl_receive_message receive) {
+    peer_pipe *from = &self->peers[peer];
+    while (!self->is_closed && !from->receiver.has_failed) {
+        if (!from->is_wanted) {
+            pthread_cond_wait(&from->receiver.has_work, &self->lock);
+            continue;
+        }
+        enter_python(self, &from->receiver);
+        const uint8_t *message = receive(peer);
+        leave_python(self, &from->receiver, message);
+        if (message) {
+            from->unread = (pl_span){message + PREFIX,
+                                     PL_MIN(size_by_majority(message), self->inbox_size - PREFIX)};
+            from->is_wanted = false;
+        }
     }
-    from->receiver.is_busy = false;
-    while (!from->is_wanted && !pipes->is_closed)
-        pthread_cond_wait(&from->receiver.has_work, &pipes->lock);
-    bool goes_on = from->receiver.is_busy = !pipes->is_closed;
-    pthread_mutex_unlock(&pipes->lock);
-    return goes_on;
 }
 
-void pulse_python_break_pipe(pl_pipes *pipes, int peer, int is_sender) {
-    python_thread *broken = is_sender ? &pipes->peers[peer].sender : &pipes->peers[peer].receiver;
+void pulse_python_serve_pipe(pl_pipes *pipes, pl_send_message send, pl_receive_message receive) {
     pthread_mutex_lock(&pipes->lock);
-    broken->has_failed = true;
-    broken->is_busy = false;
+    int thread = pipes->threads++;
+    int peer = (pipes->rank + 1 + thread / 2) % pipes->ranks;
+    if (thread % 2 == 0)
+        send_messages(pipes, peer, send);
+    else
+        receive_messages(pipes, peer, receive);
     pthread_mutex_unlock(&pipes->lock);
 }
 

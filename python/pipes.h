@@ -1,45 +1,43 @@
-/* A pulse_transport's streams, whose bytes Python threads move as messages: one thread to send to
- * each peer, and one to receive from it. The callbacks are in C because they are called so often
- * that taking the GIL for them would slow training down.
+/* The part of a pulse_transport on a process group that is in C. These callbacks are called so
+ * often that taking the GIL for them would slow training down.
  *
- * A message starts with the size of the rest, in four bytes and three times over, so that damage to
- * one copy does not cost the stream its framing. */
+ * Python threads move the streams' bytes as messages: one thread to send to each peer, and one to
+ * receive from it. A message starts with the size of the rest, in four bytes and three times over,
+ * so that damage to one copy does not cost the stream its framing. */
 #ifndef PL_PYTHON_PIPES_H
 #define PL_PYTHON_PIPES_H
 
+#include <stdbool.h>
+
 #include "pulseloco.h"
 
-/* The transport's context. It starts with the status that pulse_python_test reads. */
+enum {
+    PL_PIPES_BYTES = 8192,
+    PL_PIPES_MOST_RANKS = 32 /* with streams, which cost two threads for each peer */
+};
+
+/* The transport's context. Python owns its PL_PIPES_BYTES, which start zeroed, and keeps them while
+ * anything may use them. First comes an int for `test` to read: Python sets it to -1 when an
+ * exchange starts, and to its status when it ends. */
 typedef struct pl_pipes pl_pipes;
 
-/* Python owns the memory, which starts zeroed, and keeps it while anything may use it. */
-PULSE_API size_t pulse_python_pipes_size(int ranks);
-/* `outboxes` has room for two messages of `message_size` bytes for each rank. */
-PULSE_API void pulse_python_open_pipes(pl_pipes *pipes, int ranks, void *outboxes,
-                                       size_t message_size);
+/* Completes a transport that has its context, rank and ranks: with `test`, and with streams unless
+ * `outboxes` is NULL. That has room for two messages of `outbox_size` bytes for each rank. */
+PULSE_API void pulse_python_open_pipes(pulse_transport *transport, void *outboxes,
+                                       size_t outbox_size, size_t inbox_size);
 
-PULSE_API pulse_status pulse_python_send(void *pipes, int peer, const void *data, size_t size,
-                                         size_t *taken);
-PULSE_API pulse_status pulse_python_receive(void *pipes, int peer, void *data, size_t capacity,
-                                            size_t *received);
-PULSE_API pulse_status pulse_python_progress(void *pipes, size_t *unsent);
+/* Sends the message at an offset in the outboxes. Returns false if that failed. */
+typedef bool (*pl_send_message)(int peer, size_t offset, size_t size);
+/* Returns the inbox with a peer's next message, or NULL on failure. The last one has been read. It
+ * is called only when the library wants bytes, so no thread is stuck in it between collectives. */
+typedef const void *(*pl_receive_message)(int peer);
 
-/* For the sending thread, once its last message has gone. Waits for bytes to send, and returns the
- * size of their message, or 0 if the pipes are closed. Messages alternate between the peer's two
- * outboxes. */
-PULSE_API size_t pulse_python_next_message(pl_pipes *pipes, int peer);
+/* The body of each of the streams' threads. It serves one pipe that has no thread yet, until the
+ * pipes are closed or a callback fails. */
+PULSE_API void pulse_python_serve_pipe(pl_pipes *pipes, pl_send_message send,
+                                       pl_receive_message receive);
 
-/* For the receiving thread. Hands over a message of at most `capacity` bytes, unless it is NULL.
- * Waits until that has been read and the library wants more, and then returns 1; or 0 if the pipes
- * are closed. So between collective calls, the thread is not stuck in a receive. */
-PULSE_API int pulse_python_hand_over(pl_pipes *pipes, int peer, const void *message,
-                                     size_t capacity);
-
-/* For either thread, in place of its next call. It fails the callbacks that wait for that thread.
- */
-PULSE_API void pulse_python_break_pipe(pl_pipes *pipes, int peer, int is_sender);
-
-/* Ends the threads' waits in C. Returns 1 if any thread is still sending or receiving. */
+/* Ends the threads. Returns 1 if any is in a callback, and so will end only once that returns. */
 PULSE_API int pulse_python_close_pipes(pl_pipes *pipes);
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "support/team.h"
 #include "support/trainer.h"
@@ -153,7 +154,7 @@ MISTAKE(one_rank_is_empty, REDUCE, MISMATCH, "element count", c->reduce->count =
 MISTAKE(call_differs, REDUCE, MISMATCH, "has pulse_outer_step", c->is_step = true)
 MISTAKE(one_rank_is_lossless, REDUCE, MISMATCH, "lossless", c->reduce->theta = c->reduce->residual = NULL)
 MISTAKE(tensor_count_differs, STEP_LIST, MISMATCH, "tensor count", (c->tensors = 2, c->step[1].count = 2000))
-MISTAKE(boundaries_differ, STEP_LIST, MISMATCH, "boundaries", (c->step[1].count--, c->step[2].count++))
+MISTAKE(boundaries_differ, STEP_LIST, MISMATCH, "names or sizes", (c->step[1].count--, c->step[2].count++))
 MISTAKE(op_differs, REDUCE, MISMATCH, "has PULSE_SUM", c->op = PULSE_SUM)
 MISTAKE(learning_rate_differs, STEP, MISMATCH, "lr differs", c->lr = 0.5F)
 MISTAKE(mu_differs, STEP, MISMATCH, "mu differs", c->mu = 0.5F)
@@ -173,6 +174,68 @@ MISTAKE(tensors_in_another_order, STEP_LIST, MISMATCH, "theta differs",
 
 MISTAKE(workspace_too_small, STEP, MEMORY, "workspace_limit of 2000 bytes", c->config.workspace_limit = 2000)
 /* clang-format on */
+
+static void use_names(member *self) {
+    trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    const pulse_allreduce_tensor list[] = {{t.grad, t.out, .count = 9},
+                                           {t.grad + 9, t.out + 9, .count = 9}};
+    char name[400] = "bias";
+    const char *names[] = {"weight", name, "weight", NULL};
+    EXPECT_OK(pulse_comm_set_names(self->comm, names + self->rank, 2));
+    EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_MISMATCH,
+                  "names or sizes differs");
+    EXPECT(strstr(pulse_last_error(), "; rank 0 lists weight, bias") ||
+           strstr(pulse_last_error(), "; rank 1 lists bias, weight"));
+    EXPECT_OK(pulse_allreduce(t.grad, t.out, NULL, NULL, COUNT, PULSE_SUM, self->comm));
+    EXPECT_STATUS(pulse_allreduce_list(list, 1, PULSE_SUM, self->comm), PULSE_ERROR_ARGUMENT,
+                  "1 tensors, and 2 names");
+
+    EXPECT_OK(pulse_comm_set_names(self->comm, names, 2));
+    EXPECT_STATUS(pulse_comm_set_names(self->comm, names, 4), PULSE_ERROR_ARGUMENT, "names[3]");
+    memset(name, 'x', sizeof name - 1);
+    EXPECT_OK(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm));
+    t.grad[12] = self->rank ? NAN : 0;
+    EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
+                  "rank 1: bias.grad[3] is NaN");
+
+    EXPECT_OK(pulse_comm_set_names(self->comm, names, 2));
+    EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
+                  "xx.grad[3] is NaN");
+    EXPECT_OK(pulse_comm_set_names(self->comm, NULL, 0));
+    EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
+                  "tensors[1].grad[3]");
+    free_trainer(&t);
+}
+
+Test(errors, names_are_compared_and_quoted) {
+    cr_assert(run_on_each_transport((team){.ranks = 2, .body = use_names}));
+}
+
+/* Rank 1 never comes to the round. It interrupts rank 0's wait, as a watchdog would. */
+static void interrupt_peer(member *self) {
+    pulse_comm **comms = self->context;
+    comms[self->rank] = self->comm;
+    trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
+    team_barrier(self);
+    if (self->rank == 0) {
+        EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_TRANSPORT, "interrupted");
+        EXPECT(is_unchanged(&t));
+        EXPECT_STATUS(trainer_step(&t, self->comm), PULSE_ERROR_STATE, "interrupted");
+    } else {
+        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+        pulse_comm_interrupt(comms[0]);
+    }
+    team_barrier(self);
+    free_trainer(&t);
+}
+
+Test(errors, another_thread_can_end_a_wait) {
+    pulse_comm *comms[2];
+    const transport_kind kinds[] = {POLLED_EXCHANGES, STREAMS};
+    for (size_t i = 0; i < 2; i++)
+        cr_assert(run_team(
+            (team){.ranks = 2, .body = interrupt_peer, .context = comms, .transport = kinds[i]}));
+}
 
 static void harmless_momentum(member *self) {
     trainer t = make_trainer(self->rank, COUNT, DATA_TRAINING);
@@ -225,5 +288,7 @@ Test(errors, null_communicator) {
     cr_assert_eq(pulse_comm_rank(NULL), -1);
     cr_assert_str_eq(pulse_status_name(PULSE_ERROR_STATE), "PULSE_ERROR_STATE");
     cr_assert_str_eq(pulse_status_name((pulse_status)-1), "unknown status");
+    cr_assert_eq(pulse_comm_set_names(NULL, NULL, 0), PULSE_ERROR_ARGUMENT);
+    pulse_comm_interrupt(NULL);
     pulse_comm_destroy(NULL);
 }

@@ -13,15 +13,26 @@ typedef struct extent {
     bool written;
 } extent;
 
+static bool has_names(const pl_tensors *tensors) {
+    return tensors->is_list && tensors->names.count > 0;
+}
+
 pl_label pl_name(const pl_tensors *tensors, size_t tensor, unsigned array) {
     static const char *const names[2][PL_ARRAYS] = {{"grad", "out", "theta", "residual"},
                                                     {"local", "momentum", "theta", "residual"}};
     const char *field = names[tensors->form == PL_FORM_STEP][array];
     pl_label result;
-    if (tensors->is_list)
+    if (has_names(tensors)) {
+        /* A long name loses its start, which tells the least. */
+        const char *name = tensors->names.items[tensor];
+        size_t length = strlen(name);
+        size_t cut = length - PL_MIN(length, sizeof result.text - sizeof "....residual");
+        snprintf(result.text, sizeof result.text, "%s%s.%s", cut ? "..." : "", name + cut, field);
+    } else if (tensors->is_list) {
         snprintf(result.text, sizeof result.text, "tensors[%zu].%s", tensor, field);
-    else
+    } else {
         snprintf(result.text, sizeof result.text, "%s", field);
+    }
     return result;
 }
 
@@ -127,9 +138,13 @@ bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
                     pl_workspace *workspace, pl_error *error) {
     *tensors = (pl_tensors){.form = call->is_step ? PL_FORM_STEP : PL_FORM_LOSSLESS,
                             .is_list = call->is_list,
-                            .memory = tensors->memory};
+                            .memory = tensors->memory,
+                            .names = tensors->names};
     if (!check_scalars(call, workspace->rank, error))
         return false;
+    if (has_names(tensors) && tensors->names.count != call->count)
+        return pl_fail(error, PULSE_ERROR_ARGUMENT, "rank %d: there are %zu tensors, and %zu names",
+                       workspace->rank, call->count, tensors->names.count);
     pl_tensor *items = pl_buffer_reserve(&tensors->memory,
                                          call->count * (sizeof *items + PL_ARRAYS * sizeof(extent)),
                                          workspace, error);
@@ -162,8 +177,12 @@ bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
 
 uint64_t pl_hash_boundaries(const pl_kernels *kernels, const pl_tensors *tensors) {
     uint64_t hash = 0;
-    for (size_t i = 0; i < tensors->count; i++)
+    for (size_t i = 0; i < tensors->count; i++) {
         hash = pl_hash_pair(kernels, hash, tensors->items[i].count);
+        const char *name = has_names(tensors) ? tensors->names.items[i] : NULL;
+        if (name)
+            hash = pl_hash_pair(kernels, hash, kernels->hash(name, strlen(name)));
+    }
     return hash;
 }
 

@@ -2,6 +2,7 @@
 #ifndef PL_CALL_H
 #define PL_CALL_H
 
+#include "allreduce/names.h"
 #include "base/workspace.h"
 #include "kernels/kernels.h"
 
@@ -61,6 +62,7 @@ typedef struct pl_tensors {
     size_t elements;
     size_t extent; /* the length of that row, which is `elements` plus any gaps */
     pl_buffer memory;
+    pl_names names; /* none, or one for each tensor of a list; they outlast the round */
 } pl_tensors;
 
 /* Checks the call, and copies its list into `tensors`, whose memory is reused. The tensors lie end
@@ -83,12 +85,12 @@ bool pl_check_element(const pl_tensors *tensors, size_t tensor, size_t i, pl_arr
 
 /* The name of one of the caller's buffers in error messages, such as "tensors[2].theta". */
 typedef struct pl_label {
-    char text[64];
+    char text[128];
 } pl_label;
 
 pl_label pl_name(const pl_tensors *tensors, size_t tensor, unsigned array);
 
-/* A hash of the tensors' counts, in order. */
+/* A hash of the tensors' counts and names, in order. */
 uint64_t pl_hash_boundaries(const pl_kernels *kernels, const pl_tensors *tensors);
 
 /* Returns the index of the tensor that holds an element, or the last index if the element is past

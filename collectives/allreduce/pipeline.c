@@ -329,13 +329,23 @@ static void run_stage(pl_pipeline *self, pl_stage stage) {
     self->seconds[PL_ENCODE] += pl_now() - start;
 }
 
+static bool agree(pl_pipeline *self) {
+    pulse_comm *comm = self->comm;
+    pl_mismatch lists;
+    self->has_agreed = pl_compare_headers(comm);
+    if (self->round.tensors.is_list &&
+        pl_find_mismatch(&comm->headers->boundaries, sizeof comm->headers->boundaries,
+                         sizeof *comm->headers, rank_count(self), &lists))
+        pl_append_names(&self->round.tensors.names, own_rank(self), &comm->channel.error);
+    return self->has_agreed;
+}
+
 static bool step(void *context) {
     pl_pipeline *self = context;
     pl_channel *channel = &self->comm->channel;
     if (pl_fail_if_aborted(self->comm))
         return true;
-    if (!self->has_agreed && pl_channel_has_openings(channel) &&
-        !(self->has_agreed = pl_compare_headers(self->comm)))
+    if (!self->has_agreed && pl_channel_has_openings(channel) && !agree(self))
         return true;
     if (!self->has_plan && !self->has_agreed && may_stay_on_devices(self))
         return false;

@@ -132,8 +132,6 @@ static void accept_allreduce(pulse_comm *comm, const pl_call *call) {
     pl_pipeline_begin(&state->pipeline, call, device ? device : state->host);
     if (error->status == PULSE_OK && !device && state->device)
         state->device->refuse_own_memory(state->device, tensors, error);
-    /* Mix in the tensors' names, so that ranks whose names differ get a mismatch error. */
-    comm->headers[pulse_comm_rank(comm)].boundaries ^= state->names_hash;
     /* Buffers that were sized for another round would count against the limit, and be of no use. */
     if (comm->config.workspace_limit && tensors->elements != last_elements)
         pl_allreduce_release_buffers(state);

@@ -26,6 +26,7 @@ void pl_allreduce_destroy(pl_allreduce *self) {
         self->host->destroy(self->host);
     if (self->device)
         self->device->destroy(self->device);
+    free((void *)self->pipeline.round.tensors.names.items);
     pl_pipeline_destroy(&self->pipeline);
     pl_gather_destroy(&self->gather);
     pl_workers_destroy(&self->workers);

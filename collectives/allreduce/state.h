@@ -25,9 +25,8 @@ typedef struct pl_allreduce {
     pl_gather gather;
     pl_workers workers;
     pl_backend *host;
-    pl_backend *device;  /* NULL until a GPU is used */
-    pulse_stats stats;   /* of the last round that all ranks accepted */
-    uint64_t names_hash; /* of the next round's tensor names, if Python has set it; else 0 */
+    pl_backend *device; /* NULL until a GPU is used */
+    pulse_stats stats;  /* of the last round that all ranks accepted */
     bool warned_of_density;
     bool warned_of_tcp;
 } pl_allreduce;

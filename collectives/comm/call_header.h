@@ -25,7 +25,7 @@ typedef struct pl_call_header {
         uint64_t size;       /* of this rank's bytes */
     };
     uint64_t tensors;
-    uint64_t boundaries; /* a hash of the tensors' counts */
+    uint64_t boundaries; /* a hash of the tensors' counts and names */
     union {
         uint64_t momentum; /* the momentum's fingerprint, or 0 if mu is 0 */
         uint64_t digest;   /* of the root's weights */

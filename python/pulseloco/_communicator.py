@@ -10,7 +10,7 @@ from typing import Any, Literal
 from typing_extensions import Unpack
 
 from pulseloco import _buffers, _connection, _native, _signals
-from pulseloco._errors import AbortedError, ArgumentError, MismatchError, PulseError, StateError
+from pulseloco._errors import AbortedError, ArgumentError, PulseError, StateError
 from pulseloco._native import core
 from pulseloco._settings import (
     ALGORITHMS,
@@ -61,13 +61,12 @@ class Round:
     Leaving a `with` block aborts it, and so does dropping the last reference to it.
     """
 
-    def __init__(self, comm: "Communicator", handle: ctypes.c_void_p, names: Sequence[str]) -> None:
+    def __init__(self, comm: "Communicator", handle: ctypes.c_void_p) -> None:
         _native.require_handle(handle, "a Round comes from a call that begins one")
         # This reference keeps the communicator from being collected, which would close it.
         self._comm: Communicator | None = comm
         self._connection = comm._connection
         self._handle = handle
-        self._names = names
         self._after: list[Callable[[Stats], None]] = []
         self._was_interrupted = False
         # Abort on collection, since an exception can come between the call that begins a round and
@@ -97,8 +96,6 @@ class Round:
             raise StateError("the round has ended")
         try:
             yield self._comm
-        except PulseError as error:
-            raise _with_names(error, self._names) from None
         finally:
             if not self.is_open:
                 self._release()
@@ -156,20 +153,6 @@ class Round:
         with self:
             self._wait_or_abort()
             return self._write()
-
-
-def _with_names(error: PulseError, names: Sequence[str]) -> PulseError:
-    """Reword an error from the C library to give tensors' names in place of their indices."""
-    if names and isinstance(error, MismatchError) and "tensor boundaries" in str(error):
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        return MismatchError(
-            f"ranks differ in their tensors' names or sizes, and this one has {listed} ({error})"
-        )
-    before, found, rest = str(error).partition("tensors[")
-    index, _, after = rest.partition("]")
-    if found and index.isdigit() and int(index) < len(names):
-        return type(error)(f"{before}{names[int(index)]}{after}")
-    return error
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -243,9 +226,8 @@ class Communicator(Adjustable):
 
         handle = ctypes.c_void_p()
         _signals.call_interruptibly(
-            _native.mpi().pulse_python_from_mpi,
-            (MPI.COMM_WORLD if comm is None else comm).py2f(),
-            MPI.Get_library_version().encode().rstrip(b"\0"),
+            _native.mpi(MPI.Get_library_version()).pulse_comm_from_mpi,
+            MPI._handleof(MPI.COMM_WORLD if comm is None else comm),
             ctypes.byref(make_config(settings)),
             ctypes.byref(handle),
         )
@@ -316,15 +298,6 @@ class Communicator(Adjustable):
                 self._connection.call(core.pulse_python_refuse, self._handle, message)
             raise
 
-    @contextlib.contextmanager
-    def _comparing_names(self, names_hash: int) -> Iterator[None]:
-        """Make a round that is begun in the block fail unless all ranks give the same hash."""
-        self._connection.set_names_hash(names_hash)
-        try:
-            yield
-        finally:
-            self._connection.set_names_hash(0)
-
     def _begin(
         self, call: str, scalars: tuple[Any, ...], columns: dict[str, Any], names: Sequence[str]
     ) -> Round:
@@ -332,6 +305,7 @@ class Communicator(Adjustable):
         optional = {"allreduce_begin": ("theta", "residual"), "outer_step_overlap": ("local",)}
         with self._failing_together():
             self._apply_settings()
+            self._connection.set_names(names)
             rows = _tabulate(columns, written, optional.get(call, ()), names)
             buffers = [buffer for row in rows for buffer in row if buffer]
             is_step = call != "allreduce_begin"
@@ -352,7 +326,7 @@ class Communicator(Adjustable):
             begin = getattr(_native.cuda(), f"pulse_cuda_{call}")
             arguments += (_buffers.current_stream(gpu),)
         self._connection.begin_round(begin, arguments, handle, buffers)
-        return Round(self, handle, names)
+        return Round(self, handle)
 
     @_signals.deferred
     def begin_allreduce(
@@ -367,7 +341,7 @@ class Communicator(Adjustable):
     ) -> Round:
         """Collective. Begin `allreduce`. No buffer may be written until the round ends.
 
-        Error messages use `names` for the tensors of a list.
+        Error messages use `names` for the tensors of a list. All ranks must give the same.
         """
         columns = {
             "grad": grad,

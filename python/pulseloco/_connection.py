@@ -12,7 +12,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pulseloco import _signals
@@ -91,14 +91,18 @@ class Connection:
             if self.closed and self.round is None:
                 self._free()
 
-    def _notify(self, function: Any, *arguments: Any) -> None:
-        """Make a C call that only sets a field, unless the communicator has been freed."""
+    def _notify(self, function: Any) -> None:
+        """Make a C call that only sets a flag, unless the communicator has been freed."""
         with self._lock:
             if self._handle is not None:
-                function(self._handle, *arguments)
+                function(self._handle)
 
-    def set_names_hash(self, names_hash: int) -> None:
-        self._notify(core.pulse_python_set_names_hash, names_hash)
+    def set_names(self, names: Sequence[str]) -> None:
+        """Name the tensors of the next rounds, for ranks to compare and for errors to quote."""
+        encoded = [str(name).encode(errors="backslashreplace") for name in names]
+        array = (ctypes.c_char_p * len(encoded))(*encoded)
+        with self._using():
+            core.pulse_comm_set_names(self._handle, array, len(array))
 
     def call(self, function: Any, *arguments: Any) -> None:
         """Make a C call that waits for the other ranks."""
@@ -177,7 +181,7 @@ class Connection:
             if not peers_notified and may_go_on:
                 return False
             if not peers_notified:
-                self._notify(core.pulse_python_interrupt)
+                self._notify(core.pulse_comm_interrupt)
             self._call_on_round(core.pulse_round_abort, ends=True)
         except TransportError:
             raise
@@ -208,7 +212,7 @@ class Connection:
             return
         self.disown_round(self.round)
         if self._in_use and self.round is None:  # in a broadcast, which cannot be aborted
-            self._notify(core.pulse_python_interrupt)
+            self._notify(core.pulse_comm_interrupt)
         self._free_if_finished()
 
     def close(self) -> None:
@@ -250,7 +254,7 @@ def close_together(connections: list[Connection], *, for_good: bool = False) -> 
         with contextlib.suppress(TransportError):
             each._end_disowned_round(start + seconds, may_go_on=may_go_on)
         if not may_go_on:  # in case another thread was waiting for it
-            each._notify(core.pulse_python_interrupt)
+            each._notify(core.pulse_comm_interrupt)
 
 
 @_signals.deferred

@@ -12,6 +12,7 @@ from ctypes import (
     CFUNCTYPE,
     POINTER,
     Structure,
+    byref,
     c_bool,
     c_char_p,
     c_double,
@@ -21,15 +22,18 @@ from ctypes import (
     c_size_t,
     c_uint64,
     c_void_p,
+    create_string_buffer,
 )
 from pathlib import Path
 from typing import Any
 
-from pulseloco._errors import BY_STATUS, DeviceError, PulseError
+from pulseloco._errors import BY_STATUS, DeviceError, MismatchError, PulseError
 
 ANY_STEP = 2**64 - 1
 ANY_THREAD = 1
 PENDING = -1
+PIPES_BYTES = 8192
+PIPES_MOST_RANKS = 32
 TRANSPORT_FAILED = 7
 
 
@@ -131,6 +135,8 @@ class Allocator(Structure):
 START = CFUNCTYPE(c_int, c_void_p, POINTER(Exchange))
 INTERRUPT_CHECK = CFUNCTYPE(c_bool, c_void_p)
 LAST_ERROR = CFUNCTYPE(c_void_p, c_void_p)
+SEND_MESSAGE = CFUNCTYPE(c_bool, c_int, c_size_t, c_size_t)
+RECEIVE_MESSAGE = CFUNCTYPE(c_void_p, c_int)
 CHANGES = CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t)
 TENSOR = CFUNCTYPE(c_int, c_void_p, POINTER(NamedTensor), c_char_p)
 FETCH_STRIPE = CFUNCTYPE(c_void_p, c_int, c_size_t, c_size_t, POINTER(c_size_t))
@@ -155,6 +161,8 @@ CORE_FUNCTIONS = {
     "comm_size": "p:i",
     "comm_get_config": "pp",
     "comm_set_config": "pp",
+    "comm_set_names": "ppz",
+    "comm_interrupt": "p:",
     "comm_get_stats": "pp",
     "allreduce_begin": "pzipp",
     "outer_step_begin": "pzffpp",
@@ -163,17 +171,12 @@ CORE_FUNCTIONS = {
     "round_commit": "p",
     "round_abort": "p",
     "python_refuse": "ps",
-    "python_set_names_hash": "pu:",
     "python_replay_as": "pi:",
     "python_set_interrupt_check": "p:",
     "python_wait_briefly": "pp",
     "python_request_abort": "p:",
-    "python_interrupt": "p:",
-    "python_pipes_size": "i:z",
-    "python_open_pipes": "pipz:",
-    "python_next_message": "pi:z",
-    "python_hand_over": "pipz:i",
-    "python_break_pipe": "pii:",
+    "python_open_pipes": "ppzz:",
+    "python_serve_pipe": "ppp:",
     "python_close_pipes": "p:i",
     "sync_create": "ip",
     "sync_destroy": "p:",
@@ -205,14 +208,13 @@ CORE_FUNCTIONS = {
     "python_publish_stripes": "pspzipupp",
 }
 COMMAND_FUNCTIONS = {"python_main": "ip:i", "store_register": "sp"}
-MPI_FUNCTIONS = {"python_from_mpi": "ispp"}
+MPI_FUNCTIONS = {"comm_from_mpi": "ppp"}
 CUDA_FUNCTIONS = {
     "cuda_set_allocator": "pp",
     "cuda_allreduce_begin": "pzippp",
     "cuda_outer_step_begin": "pzffppp",
     "cuda_outer_step_overlap": "pzffppp",
     "cuda_sync_create": "ippp",
-    "python_nccl_id": "ip",
     "python_from_nccl_id": "siiipp",
 }
 
@@ -256,19 +258,28 @@ def command() -> CDLL:
 
 
 @functools.cache
-def mpi() -> CDLL:
+def mpi(version: str) -> CDLL:
+    """`version` is that of mpi4py's MPI, whose handles mean nothing to another."""
     if not _path("pulseloco_mpi").exists():
         raise PulseError(
             "pulseloco was built without MPI, as its portable wheel always is; install MPI and its "
             "headers, and then pulseloco from its source"
         )
     try:
-        return _load("pulseloco_mpi", MPI_FUNCTIONS)
+        library = _load("pulseloco_mpi", MPI_FUNCTIONS)
     except OSError as cause:
         raise PulseError(
             "pulseloco's MPI library cannot be loaded; install MPI, and then pulseloco again "
             f"({cause})"
         ) from cause
+    ours = create_string_buffer(8192)  # the largest MPI_MAX_LIBRARY_VERSION_STRING, MPICH's
+    library.MPI_Get_library_version(ours, byref(c_int()))
+    if not ours.value.startswith(version.encode().rstrip(b"\0")):
+        raise MismatchError(
+            "mpi4py does not use the MPI that pulseloco was built with, "
+            + ours.value[:60].decode(errors="replace")
+        )
+    return library
 
 
 def _preload_nvidia_libraries() -> None:

@@ -22,6 +22,7 @@ PROGRAM = """
 #include "glue_sync.h"
 #include "pipes.h"
 #include "pulseloco_cuda.h"
+#include "pulseloco_mpi.h"
 
 template <class T> std::string kind() {
     if constexpr (std::is_void_v<T>) return "void";
@@ -39,8 +40,9 @@ template <class Result, class... Arguments> struct function<Result (*)(Arguments
 int main() { std::cout << std::boolalpha; %s }
 """
 
-# Stand-ins for the toolkit's headers, so that the test needs no CUDA.
-TOOLKIT = {
+# Stand-ins for others' headers, so that the test needs no CUDA or MPI.
+STAND_INS = {
+    "mpi.h": "typedef struct communicator *MPI_Comm;",
     "cuda_runtime_api.h": "typedef struct CUstream_st *cudaStream_t;",
     "nccl.h": "typedef struct ncclComm *ncclComm_t;",
 }
@@ -67,6 +69,8 @@ CALLBACKS = {
     "START": "decltype(pulse_transport::start)",
     "LAST_ERROR": "decltype(pulse_transport::last_error)",
     "INTERRUPT_CHECK": "pulse_python_interrupt_check",
+    "SEND_MESSAGE": "pl_send_message",
+    "RECEIVE_MESSAGE": "pl_receive_message",
     "CHANGES": "pulse_changes_fn",
     "TENSOR": "pulse_tensor_fn",
     "FETCH_STRIPE": "pulse_python_fetch_stripe",
@@ -85,7 +89,7 @@ def expect_in_c(tmp_path):
     """Takes C++ expressions, each with the value that it must have."""
 
     def expect(expected):
-        for name, text in TOOLKIT.items():
+        for name, text in STAND_INS.items():
             (tmp_path / name).write_text(text)
         source, program = tmp_path / "describe.cpp", tmp_path / "describe"
         source.write_text(PROGRAM % "".join(f"std::cout << ({e}) << '\\n';\n" for e in expected))
@@ -176,6 +180,8 @@ def test_constants(expect_in_c):
         "PULSE_ANY_STEP": _native.ANY_STEP,
         "PULSE_TRANSPORT_ANY_THREAD": _native.ANY_THREAD,
         "PULSE_ERROR_TRANSPORT": _native.TRANSPORT_FAILED,
+        "PL_PIPES_BYTES": _native.PIPES_BYTES,
+        "PL_PIPES_MOST_RANKS": _native.PIPES_MOST_RANKS,
         "PULSE_F32_AS_BF16": _dtypes.F32_AS_BF16,
     }
     for prefix, names in (

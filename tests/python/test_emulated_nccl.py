@@ -13,6 +13,7 @@ from pathlib import Path
 import pulseloco
 import pytest
 import torch.distributed as dist
+from pulseloco import _native
 from pulseloco.torch import connect
 from pulseloco.torch._transport import group as _group
 from pulseloco.torch._transport import nccl
@@ -24,6 +25,8 @@ EMULATOR = Path(__file__).parents[2] / "build-test/tests/cuda/emulator/libcuda.s
 
 def nccl_group(folder, name, rank, size):
     nccl.store_of = lambda group: group.get_group_store()
+    # The preloaded emulator takes the place of NCCL only for callers in C.
+    _native.cuda().ncclGetUniqueId = ctypes.CDLL(None).ncclGetUniqueId
     _group._gpu_for = lambda *_: 1
     return dist.ProcessGroup(dist.FileStore(f"{folder}/{name}", size), rank, size)
 

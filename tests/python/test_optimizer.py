@@ -229,7 +229,7 @@ class Mortal:
 
 def survive(rank, folder, reaches, dither=0):
     send = gloo.Streams._send
-    gloo.Streams._send = lambda self, group, peer: send(self, Mortal(group), peer)
+    gloo.Streams._send = lambda self, group, *rest: send(self, Mortal(group), *rest)
     trainer = Trainer(rank, algorithm="allgather", timeout=10, dither=dither)
     trainer.run(0, range(3))
     if rank == 2:

@@ -132,7 +132,7 @@ def other_names(rank, _):
     reducer, theta = Reducer(), {name: torch.zeros(4) for name in ("a.bias", "b.bias")}
     name = sorted(theta)[rank]
     grads = {name: torch.ones(4)}
-    with pytest.raises(pulseloco.MismatchError, match=f"names or sizes, and this one has {name}"):
+    with pytest.raises(pulseloco.MismatchError, match=r"names or sizes.*0 lists a|1 lists b"):
         reducer.all_reduce(grads, theta)
     frozen = {each: torch.nn.Parameter(torch.zeros(4), each == name) for each in theta}
     with pytest.raises(pulseloco.MismatchError, match="names or sizes"):

@@ -48,11 +48,10 @@ dist.destroy_process_group()
 """
 
 LOAD_CUDA = """
-import ctypes, pulseloco
-try:
-    pulseloco._native.cuda().pulse_python_nccl_id(0, ctypes.create_string_buffer(128))
-except pulseloco.DeviceError as error:
-    print(error)
+import pulseloco
+library = pulseloco._native.cuda()
+library.pulse_cuda_check()
+print(pulseloco._native.core.pulse_last_error())
 """
 
 
@@ -183,7 +182,7 @@ class Wheel(unittest.TestCase):
                     self.assertIn(nvidia, path.parents)
 
     def test_mpi_is_left_out_and_the_error_says_so(self):
-        code = "import pulseloco\ntry: pulseloco._native.mpi()\n"
+        code = "import pulseloco\ntry: pulseloco._native.mpi('')\n"
         code += "except pulseloco.PulseError as error: print(error)"
         self.assertIn("without MPI, as its portable wheel", self.python(code))
 

@@ -132,10 +132,8 @@ class Reducer(Adjustable):
                 for name, grad in targets.items()
             ]
             residuals = [self._residual_for(name, grads[name]) for name in targets]
-        with comm._comparing_names(_state.hash_names(common_names.values())):
-            pending = comm.begin_allreduce(
-                inputs, weights, residuals, op=self._op, names=list(targets)
-            )
+        names = list(common_names.values())
+        pending = comm.begin_allreduce(inputs, weights, residuals, op=self._op, names=names)
 
         def finish(stats: Stats) -> None:
             self.stats = stats

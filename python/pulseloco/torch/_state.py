@@ -1,7 +1,6 @@
 """Helpers for named tensors: local shards, validation, and residuals in a state_dict."""
 
 import collections
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
@@ -121,12 +120,6 @@ def renamed(
         matches = {name: own.get(plain, name) for name, plain in theirs.items()}
     result = {matches[name]: value for name, value in saved.items()}
     return result if len(result) == len(saved) else dict(saved)
-
-
-def hash_names(names: Iterable[object]) -> int:
-    """Hash names for ranks to compare, so that they never sum different tensors of one size."""
-    digest = hashlib.blake2b(ascii(list(names)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
 
 
 def require_float32(name: str, tensor: torch.Tensor) -> None:

@@ -157,19 +157,16 @@ class Stepper:
         theta, weights, momentum = columns
         residual = [self._parameters.shards[name].residual for name in names]
         comm._settings = rule_of(rates)
-        with comm._comparing_names(
-            _state.hash_names(map(self._parameters.common_names.get, names))
-        ):
-            return comm.begin_outer_step(
-                theta,
-                weights,
-                momentum,
-                residual,
-                lr=rates.lr,
-                mu=rates.momentum,
-                names=names,
-                overlap=attempt.is_overlapped,
-            )
+        return comm.begin_outer_step(
+            theta,
+            weights,
+            momentum,
+            residual,
+            lr=rates.lr,
+            mu=rates.momentum,
+            names=[self._parameters.common_names[name] for name in names],
+            overlap=attempt.is_overlapped,
+        )
 
     def _begin_buffers(self, attempt: Attempt) -> Round:
         comm, buffers = (
@@ -181,8 +178,7 @@ class Stepper:
             for each in buffers.values()
         ]
         means = [each * attempt.scale for each in own]
-        with comm._comparing_names(_state.hash_names(buffers)):
-            pending = comm.begin_allreduce(means, names=list(buffers))
+        pending = comm.begin_allreduce(means, names=list(buffers))
 
         def write(_: object) -> None:
             # A constant, such as a mask, keeps its infinities, and is not worn down by rounding.

@@ -8,6 +8,7 @@ any message. python/pipes.h describes the C side.
 import collections
 import contextlib
 import ctypes
+import functools
 import mmap
 import threading
 import weakref
@@ -17,12 +18,13 @@ from typing import Any
 
 import torch
 
+from pulseloco import _native
 from pulseloco._native import core
 
 # When one of gloo's waits times out, it closes all of the group's sockets. A wait that was
 # abandoned may last for as long as the program runs, so only the library's own timeout applies.
 FOR_EVER = timedelta(days=365)
-MOST_RANKS = 32  # each costs two threads, so a larger group uses exchanges
+MOST_RANKS = _native.PIPES_MOST_RANKS  # a larger group uses exchanges
 POSTED_RECEIVES = 80  # for each peer: more than the messages of a round that has 32 windows
 LARGEST_MESSAGE = 1 << 20  # divided among the peers
 SMALLEST_LIMIT = 1 << 16
@@ -45,69 +47,77 @@ def _allocate(rows: int, size: int) -> tuple[mmap.mmap, torch.Tensor]:
 
 
 class Streams:
-    """The threads that send and receive, and the memory that they share with the C callbacks."""
+    """Gives a transport its streams, and has their threads and memory."""
 
     def __init__(
-        self, group: Any, tag: int, timeout_ms: int, on_error: Callable[[Exception], None]
+        self,
+        transport: _native.Transport,
+        pipes: Any,
+        group: Any,
+        tag: int,
+        timeout_ms: int,
+        on_error: Callable[[Exception], None],
     ) -> None:
-        ranks = int(group.size())
-        self.context = ctypes.create_string_buffer(core.pulse_python_pipes_size(ranks))
+        ranks = transport.ranks
+        self._pipes = pipes  # the memory of the transport's context
         self._tag = tag
         self._on_error = on_error
         capacity = max(LARGEST_MESSAGE // (ranks - 1), SMALLEST_LIMIT)
         # Only a whole message counts as progress. pulseloco.h allows 64 bytes a millisecond.
         size = min(capacity, max(64 * timeout_ms // ranks, 4096)) if timeout_ms else capacity
         _, outboxes = _allocate(2 * ranks, size)
-        self._outboxes = outboxes
-        core.pulse_python_open_pipes(self.context, ranks, outboxes.data_ptr(), size)
+        self._outboxes = outboxes.view(-1)
+        core.pulse_python_open_pipes(ctypes.byref(transport), outboxes.data_ptr(), size, capacity)
         self._memory, inboxes = _allocate(POSTED_RECEIVES * ranks, capacity)
         backend, unfinished = backend_of(group), _abandoned.setdefault(group, [])
         self._gloo: tuple[Any, list[Any]] | None = backend, unfinished  # until `close`
-        self.threads: list[threading.Thread] = []
-        self._peers = set(range(ranks)) - {group.rank()}
+        self._peers = set(range(ranks)) - {transport.rank}
+        self._in_use: dict[int, torch.Tensor] = {}  # the inbox that C is reading, by peer
+        posted: dict[int, Any] = {peer: collections.deque() for peer in self._peers}
+        unfinished.append(posted)
         for peer in self._peers:
-            posted: collections.deque[tuple[Any, torch.Tensor]] = collections.deque()
-            unfinished.append(posted)
             for inbox in inboxes.view(ranks, POSTED_RECEIVES, capacity)[peer]:
-                self._post(backend, peer, inbox, posted)
-            self._start(self._send, backend, peer)
-            self._start(self._receive, backend, peer, posted)
-
-    def _start(self, serve: Callable[..., None], *arguments: Any) -> None:
-        # A daemon, or Python would wait for it before it ran the exit handler that ends it.
-        thread = threading.Thread(target=serve, args=arguments, name="pulseloco", daemon=True)
-        self.threads.append(thread)
-        thread.start()
+                self._post(backend, peer, inbox, posted[peer])
+        arguments = (
+            self._pipes,
+            _native.SEND_MESSAGE(functools.partial(self._send, backend)),
+            _native.RECEIVE_MESSAGE(functools.partial(self._receive, backend, posted)),
+        )
+        # Daemons, or Python would wait for them before it ran the exit handler that ends them.
+        self.threads = [
+            threading.Thread(
+                None, core.pulse_python_serve_pipe, "pulseloco", arguments, daemon=True
+            )
+            for _ in range(2 * len(self._peers))
+        ]
+        for thread in self.threads:
+            thread.start()
 
     def _post(self, backend: Any, peer: int, inbox: torch.Tensor, posted: Any) -> None:
         # A peer may have left after its last message, which is then still to be read.
         with contextlib.suppress(RuntimeError):
             posted.append((backend.recv([inbox], peer, self._tag), inbox))
 
-    def _send(self, backend: Any, peer: int) -> None:
-        outbox, other = self._outboxes[2 * peer : 2 * peer + 2]
+    def _send(self, backend: Any, peer: int, offset: int, size: int) -> bool:
         try:
-            while size := core.pulse_python_next_message(self.context, peer):
-                backend.send([outbox[:size]], peer, self._tag).wait(FOR_EVER)
-                outbox, other = other, outbox
+            backend.send([self._outboxes[offset : offset + size]], peer, self._tag).wait(FOR_EVER)
         except Exception as error:
             self._on_error(error)
-            core.pulse_python_break_pipe(self.context, peer, True)
+            return False
+        return True
 
-    def _receive(self, backend: Any, peer: int, posted: Any) -> None:
-        inbox, address, capacity = None, None, 0
+    def _receive(self, backend: Any, posted: dict[int, Any], peer: int) -> int | None:
         try:
-            while core.pulse_python_hand_over(self.context, peer, address, capacity):
-                if inbox is not None:
-                    self._post(backend, peer, inbox, posted)
-                if not posted:
-                    raise ConnectionError(f"the connection to rank {peer} is closed")
-                work, inbox = posted.popleft()
-                work.wait(FOR_EVER)
-                address, capacity = inbox.data_ptr(), len(inbox)
+            if peer in self._in_use:
+                self._post(backend, peer, self._in_use[peer], posted[peer])
+            if not posted[peer]:
+                raise ConnectionError(f"the connection to rank {peer} is closed")
+            work, self._in_use[peer] = posted[peer].popleft()
+            work.wait(FOR_EVER)
         except Exception as error:
             self._on_error(error)
-            core.pulse_python_break_pipe(self.context, peer, False)
+            return None
+        return self._in_use[peer].data_ptr()
 
     def _wake_peers(self, backend: Any, unfinished: list[Any]) -> None:
         """After a failed round, a peer's thread may still be waiting for a message from here."""
@@ -118,7 +128,7 @@ class Streams:
 
     def close(self) -> bool:
         """End the threads, and return False if some will end only once gloo lets them."""
-        is_busy = core.pulse_python_close_pipes(self.context)
+        is_busy = core.pulse_python_close_pipes(self._pipes)
         gloo, self._gloo = self._gloo, None
         if gloo is not None:
             self._wake_peers(*gloo)

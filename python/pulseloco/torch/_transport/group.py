@@ -93,18 +93,34 @@ class _Link:
     def __init__(self, group: Any, gpu: int | None, timeout_ms: int) -> None:
         self.group = group  # kept alive while a communicator uses it
         self.rank, self.ranks = int(group.rank()), int(group.size())
-        self.flags = _native.ANY_THREAD | (JOINS_SITES if group in joined_timeouts else 0)
         _links_made[group] = _links_made.get(group, 0) + 1
         self.tag = FIRST_TAG + _links_made[group] if has_tags(group) else None
         self.backend = group if self.tag is None else gloo.backend_of(group)
         self.stream = None if gpu is None else torch.cuda.Stream(gpu)
         self.error = error = ctypes.create_string_buffer(256)
-        self.status = ctypes.c_int(0)
+        pipes = ctypes.create_string_buffer(_native.PIPES_BYTES)
+        self.status = ctypes.c_int.from_buffer(pipes)
+        self.callbacks = (
+            _native.START(self.start),
+            _native.LAST_ERROR(lambda _: ctypes.addressof(error)),
+        )
+        start, last_error = (ctypes.cast(each, ctypes.c_void_p) for each in self.callbacks)
+        # There is no `cancel`, since the group may write to the buffers even after a failure.
+        self.transport = _native.Transport(
+            size=ctypes.sizeof(_native.Transport),
+            context=ctypes.addressof(pipes),
+            rank=self.rank,
+            ranks=self.ranks,
+            start=start,
+            last_error=last_error,
+            flags=_native.ANY_THREAD | (JOINS_SITES if group in joined_timeouts else 0),
+        )
         self.streams: gloo.Streams | None = None
         if self.tag is not None and 1 < self.ranks <= gloo.MOST_RANKS:
             tag, on_error = self.tag + SAME_INTERFACE, functools.partial(_describe, error)
-            self.streams = gloo.Streams(group, tag, timeout_ms, on_error)
-            self.status = ctypes.c_int.from_buffer(self.streams.context)
+            self.streams = gloo.Streams(self.transport, pipes, group, tag, timeout_ms, on_error)
+        else:
+            _native.core.pulse_python_open_pipes(ctypes.byref(self.transport), None, 0, 0)
         self.closer: threading.Thread | None = None  # a finalizer can make it one of this link's
         self.is_stuck = False  # a thread is still waiting in the group, after `close`
         self.lock = threading.Lock()  # guards `status`, `latest` and `started`
@@ -115,31 +131,11 @@ class _Link:
         self.exchanges: queue.SimpleQueue[tuple[_native.Exchange, bool] | None] = (
             queue.SimpleQueue()
         )
-        self.callbacks = (
-            _native.START(self.start),
-            _native.core.pulse_python_test,
-            ctypes.c_void_p(),  # no cancel: the group may write to the buffers even after a failure
-            _native.LAST_ERROR(lambda _: ctypes.addressof(self.error)),
-        )
         # A daemon, or Python would wait for it before it ran the exit handler that ends it.
         self.thread = threading.Thread(target=self.serve, name="pulseloco", daemon=True)
         self.finalizer = _connection.finalize(group, self.stop)
         _running.add(self)
         self.thread.start()
-
-    def transport(self) -> _native.Transport:
-        addresses = (ctypes.cast(callback, ctypes.c_void_p) for callback in self.callbacks)
-        head = (
-            ctypes.sizeof(_native.Transport),
-            ctypes.addressof(self.status),
-            self.rank,
-            self.ranks,
-        )
-        transport = _native.Transport(*head, *addresses, None, self.flags)
-        for name in ("send", "receive", "progress") if self.streams else ():
-            callback = getattr(_native.core, f"pulse_python_{name}")
-            setattr(transport, name, ctypes.cast(callback, ctypes.c_void_p))
-        return transport
 
     def start(self, _context: int, exchange: Any) -> int:
         with self.lock:
@@ -383,7 +379,7 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
     try:
         _signals.call_interruptibly(
             _native.core.pulse_comm_from_transport,
-            *map(ctypes.byref, (link.transport(), config, handle)),
+            *map(ctypes.byref, (link.transport, config, handle)),
         )
     except BaseException:
         if link.started == 1 and (_signals.interrupted() or _signals.cancelled()):

@@ -83,6 +83,17 @@ def _readiness() -> bytes:
     return READY
 
 
+def _make_id() -> bytes:
+    """Ask the NCCL that our CUDA library is linked to. This makes no context on any GPU."""
+    made = ctypes.create_string_buffer(ID_BYTES)
+    nccl = _native.cuda()
+    if code := nccl.ncclGetUniqueId(made):
+        nccl.ncclGetLastError.restype = ctypes.c_char_p
+        reason = nccl.ncclGetLastError(None).decode(errors="replace")
+        raise TransportError(f"rank 0: ncclGetUniqueId failed with NCCL's error {code}: {reason}")
+    return made.raw
+
+
 def connect(group: Any, store: Any, gpu: int, config: _native.Config) -> Communicator:
     """Collective. If a rank lacks pulseloco's CUDA library, all ranks raise its reason."""
     rank, ranks = int(group.rank()), int(group.size())
@@ -96,9 +107,7 @@ def connect(group: Any, store: Any, gpu: int, config: _native.Config) -> Communi
                 f"{peer}, {answer.decode(errors='replace')}"
             )
     if rank == 0:
-        made = ctypes.create_string_buffer(ID_BYTES)
-        _native.cuda().pulse_python_nccl_id(gpu, made)
-        rendezvous.post("id 0", made.raw)
+        rendezvous.post("id 0", _make_id())
     (nccl_id,) = rendezvous.collect("id", [0])
     # Up to here, an interrupted call may be repeated, and finds the same keys.
     _meetings_held[group] = _meetings_held.get(group, 0) + 1
