@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import json
+import pickle
 import signal
 import subprocess
 import threading
@@ -11,14 +12,17 @@ from pathlib import Path
 import numpy as np
 import pulseloco
 import pytest
+import s3_server
 from buckets import (
     COMMAND,
     command,
     ends_with,
     entry,
+    finish,
     model,
     publish,
     pulls,
+    python,
     same,
     save,
 )
@@ -48,6 +52,16 @@ def test_publish_and_pull(bucket):
     }
     for each in writes:
         assert (each.headers.get("cache-control") == "no-cache") == each.path.endswith(".recent")
+
+
+def test_a_pickled_publisher_goes_on_in_another_process(bucket, tmp_path):
+    publisher = sync.Publisher(bucket.url)
+    publisher.publish(model(0))
+    (tmp_path / "pickle").write_bytes(data := pickle.dumps(publisher))
+    assert s3_server.SECRET.encode() not in data and s3_server.KEY_ID.encode() not in data
+    code = "import pickle; print(pickle.loads(Path(url).read_bytes()).publish(model(1)).patches)"
+    assert finish(python(code, tmp_path / "pickle")) == (0, "1\n", "")
+    assert pulls(bucket.url, model(1))
 
 
 def test_a_restarted_publisher_goes_on_with_patches(bucket):

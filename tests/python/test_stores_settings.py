@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import pickle
 import re
 import shutil
 import ssl
@@ -292,7 +293,8 @@ def test_a_login_and_a_token_are_sent_and_not_shown(web):
     url = f"http://me:p%40%2F{HIDDEN}@{web.host}/chain?t=%2B{HIDDEN}"
     follower = sync.Follower(url, model(0))
     assert "HTTP 401" in failure(pulseloco.FileError, sync.latest, url + "x")
-    assert follower.prepare().step == 2 and HIDDEN not in repr(vars(follower))
+    for each in (follower, pickle.loads(pickle.dumps(follower))):
+        assert each.prepare().step == 2 and HIDDEN not in repr(vars(each))
     assert "no step 9" in failure(pulseloco.NotFoundError, sync.pull, url, model(0), 9)
     assert command("verify", url) == f"{web.url}/chain is whole, from step 0 to step 2\n"
     assert HIDDEN not in command("verify", url + "x", status=6)

@@ -65,10 +65,15 @@ def locate(chain: Path, *, absolute: bool = False) -> bytes:
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
 
 
+class _Url(str):
+    def __repr__(self) -> str:
+        return "<URL>"  # it may hold a password, and error reporters print variables
+
+
 def lasting(chain: Path) -> str:
     """Return a chain's name in a form that another process, or another directory, can use too."""
     text = os.fsdecode(chain)
-    return text if _storage.is_url(text) else os.fsdecode(locate(chain, absolute=True))
+    return _Url(text) if _storage.is_url(text) else os.fsdecode(locate(chain, absolute=True))
 
 
 def _read_tensors(location: bytes, step: int | None) -> dict[str, Published]:
