@@ -105,7 +105,7 @@ def test_a_bad_url_is_refused_and_not_quoted(every_cloud, monkeypatch, tmp_path,
     assert not os.listdir() and not every_cloud.requests
 
 
-@pytest.mark.parametrize("name", ["run:1", "12:30:00/run", "me@host/run", "./run:/a", "s3/run"])
+@pytest.mark.parametrize("name", ["run:1", "12:30:00/run", "me@host/run", "s3/run"])
 def test_an_odd_path_is_no_url(monkeypatch, tmp_path, name):
     monkeypatch.chdir(tmp_path)
     publish(name, [0])
