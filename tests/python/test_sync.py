@@ -213,6 +213,13 @@ def freed():
     return view
 
 
+def partitioned():
+    """ZeRO-3 leaves an empty parameter, and notes its real size."""
+    parameter = torch.nn.Parameter(torch.zeros(0))
+    parameter.ds_numel = 4
+    return parameter
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -222,6 +229,7 @@ def freed():
         lambda: torch.ones(4).to_sparse(),
         torch.nn.UninitializedParameter,
         freed,
+        partitioned,
     ],
 )
 def test_a_tensor_without_memory_is_refused_by_name(tmp_path, make):

@@ -6,12 +6,12 @@ would go on updating memory that nothing reads. So the owners are found by their
 """
 
 import bisect
-import collections
+import dataclasses
 import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pulseloco import _buffers
@@ -43,22 +43,37 @@ def _candidates() -> list[Any]:
     return [each for each in found if id(each) not in children]
 
 
-def _tensors_of(owner: Any) -> Iterator[Any]:
+def _tensors_of(owner: Any) -> list[Any]:
     if _buffers.is_tensor(owner):
-        yield owner
-        return
-    for module in owner.modules() if "_modules" in vars(owner) else ():
-        yield from _members(module, "_parameters") + _members(module, "_buffers")
+        return [getattr(owner, "_local_tensor", owner)]
+    modules = owner.modules() if "_modules" in vars(owner) else ()
+    members = (_members(each, kind) for each in modules for kind in ("_parameters", "_buffers"))
+    return [getattr(each, "_local_tensor", each) for some in members for each in some]
+
+
+def _starts(owner: Any) -> object:
+    """Return what changes when an owner's tensors move. It is cheap enough for a commit's pause."""
+    try:
+        return [each.data_ptr() for each in _tensors_of(owner)]
+    except RuntimeError:  # a tensor without an address; the result equals no other
+        return object()
 
 
 def _held(owner: Any, addresses: list[int]) -> set[int]:
     """Return those of some sorted addresses that lie in a tensor, or in a module's tensors."""
     held: set[int] = set()
     for tensor in _tensors_of(owner):
-        span = _slices.span_of(getattr(tensor, "_local_tensor", tensor))
+        span = _slices.span_of(tensor)
         first, end = (bisect.bisect_left(addresses, each) for each in (span.start, span.stop))
         held.update(addresses[first:end])
     return held
+
+
+@dataclasses.dataclass
+class _Owner:
+    reference: weakref.ref[Any]
+    addresses: set[int]  # of the blocks that it held
+    starts: object  # when it was last seen to hold them
 
 
 class Owners:
@@ -66,31 +81,33 @@ class Owners:
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
-        self._owners: dict[int, list[weakref.ref[Any]]] = {}
+        self._owners: list[_Owner] = []
 
     def watch(self, blocks: Iterable[tuple[str, Block]]) -> None:
+        known = self._names.keys()
         self._names = {
             _buffers.address_of(block.tensor): name
             for name, block in blocks
             if 0 not in block.tensor.shape
         }
-        new = sorted(self._names.keys() - self._owners.keys())
-        self._owners = {address: self._owners.get(address, []) for address in self._names}
-        for owner in _candidates() if new and "torch" in sys.modules else ():
-            for address in _held(owner, new):
-                self._owners[address].append(weakref.ref(owner))
+        if self._names.keys() == known or "torch" not in sys.modules:
+            return
+        for owner in self._owners:
+            owner.addresses = {each for each in owner.addresses if each in self._names}
+        self._owners = [owner for owner in self._owners if owner.addresses]
+        new = sorted(self._names.keys() - known)
+        for each in _candidates() if new else ():
+            if held := _held(each, new):
+                self._owners.append(_Owner(weakref.ref(each), held, _starts(each)))
 
     def check(self) -> None:
         """Raise if an owner lives on without its block. No module may be running."""
-        owners, addresses = {}, collections.defaultdict(list)
-        for address in sorted(self._owners):
-            for owner in (each() for each in self._owners[address]):
-                if owner is not None:
-                    owners[id(owner)] = owner
-                    addresses[id(owner)].append(address)
-        for key, owner in owners.items():
-            if left := set(addresses[key]) - _held(owner, addresses[key]):
+        for owner in self._owners:
+            if (alive := owner.reference()) is None or (starts := _starts(alive)) == owner.starts:
+                continue
+            if left := owner.addresses - _held(alive, sorted(owner.addresses)):
                 raise WrongBaseError(
                     f"the follower has memory for {self._names[min(left)]} that the model no "
                     "longer uses, since a tensor was moved or replaced; give it the new tensors"
                 )
+            owner.starts = starts

@@ -72,6 +72,8 @@ def check_memory(name: str, value: Any) -> None:
     """Check that C can find the elements of an array or a tensor by its address and strides."""
     if _buffers.is_tensor(value) and sys.modules["torch"].nn.parameter.is_lazy(value):
         raise ArgumentError(f"{name} is not initialised yet; run its module once")
+    if hasattr(value, "ds_numel") and value.ds_numel != value.numel():
+        raise ArgumentError(f"{name} is partitioned by DeepSpeed's ZeRO-3; gather it first")
     _buffers.gpu_of(value, name)
     if _buffers.is_tensor(value) and value.numel() > 0 and not span_of(value):
         raise ArgumentError(
