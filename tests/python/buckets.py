@@ -105,12 +105,13 @@ def publish(url, steps, count=4000, **options):
 
 
 def publish_from(url, snapshot, weights, step=None, anchor_every=50, keep=0):
-    """Call pulse_chain_publish itself. A Publisher would first bring its snapshot up to date."""
+    """Publish as a new C program would. A Publisher would first bring its snapshot up to date."""
     old, new = _weights.Weights(snapshot or {}, written=True), _weights.Weights(weights)
     config = _native.ChainConfig(ctypes.sizeof(_native.ChainConfig), anchor_every, keep)
+    context = _weights.Context(None)
     return _chains.reported(
         _native.core.pulse_chain_publish,
-        _weights.context(new),
+        context.handle,
         _chains.locate(url),
         old.table if snapshot else None,
         new.table,

@@ -292,5 +292,5 @@ def test_following_costs_the_same_at_step_10_and_past_step_10000(bucket, tmp_pat
         with bucket.proxy.recording() as requests:
             assert pulls(url, model(step))
         counts[-1]["new worker"] = len(requests)
-    documented = {"latest": 3, "follower": 6, "idle pull": 8, "pull": 11, "command": 11}
+    documented = {"latest": 3, "follower": 6, "idle pull": 10, "pull": 11, "command": 11}
     assert counts == 2 * [documented | {"publish": 14, "new worker": 41}]

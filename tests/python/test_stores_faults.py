@@ -4,8 +4,10 @@ import concurrent.futures
 import dataclasses
 import importlib.util
 import itertools
+import pickle
 import signal
 import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -276,8 +278,9 @@ def test_racing_publishers_each_get_steps_of_their_own(bucket):
     publish(bucket.url, [0])
 
     def run(number):
-        publisher = sync.Publisher(bucket.url)
-        return {publisher.publish(model(k)).step: k for k in range(number, number + 5)}
+        # A publisher that stayed would get a conflict once the other had added a step.
+        numbers = range(number, number + 5)
+        return {sync.Publisher(bucket.url).publish(model(k)).step: k for k in numbers}
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, [10, 20])
@@ -317,7 +320,7 @@ def test_other_files_and_tensors_can_follow_a_dead_claim(bucket, tmp_path):
     for folder, weights in ((old, model(0)), (new, {"b": model(1, 10)["b"], "c": model(1)["a"]})):
         folder.mkdir()
         save(folder / "model.safetensors", weights)
-        (folder / f"{folder.name}.txt").write_text(folder.name)
+        (folder / ("vocab.txt" if folder == old else "merges.txt")).write_text(folder.name)
     command("publish", bucket.url, old)
     command("pull", bucket.url, worker)
     bucket.client.put(entry(1, "claim"), b"patch")
@@ -339,6 +342,31 @@ def test_a_publisher_that_was_overtaken_and_pruned_withdraws(bucket):
     with pytest.raises(pulseloco.ConflictError, match="older than the latest"):
         publish_from(bucket.url, model(0), model(7), 1)
     assert bucket.names() == [".recent", entry(4, "anchor"), entry(4, "patch")]
+
+
+@pytest.mark.parametrize(
+    ("refused", "says"), [("DELETE ", "pruning failed"), (r"PUT .*\.recent", "read .recent")]
+)
+def test_a_failure_after_the_step_is_raised(bucket, refused, says):
+    publisher = sync.Publisher(bucket.url, anchor_every=1, keep=1)
+    publisher.publish(model(0))
+    bucket.proxy.inject(refused, refusal(403, "AccessDenied"), ALWAYS)
+    with pytest.raises(pulseloco.FileError, match=f"step 1 is published, but .*{says}.*403"):
+        publisher.publish(model(1))
+    bucket.proxy.faults.clear()
+    assert pulls(bucket.url, model(1), 1)
+    assert publisher.publish(model(2)).patches == 1
+    assert bucket.names() == [".recent", entry(2, "anchor"), entry(2, "patch")]
+
+
+def test_a_pickled_publisher_goes_on_in_another_process(bucket):
+    publisher = sync.Publisher(bucket.url)
+    publisher.publish(model(0))
+    code = "import pickle, sys; p, w = pickle.load(sys.stdin.buffer); assert p.publish(w).patches"
+    subprocess.run(
+        [sys.executable, "-c", code], input=pickle.dumps((publisher, model(1))), check=True
+    )
+    assert pulls(bucket.url, model(1), 1)
 
 
 @pytest.mark.parametrize("direction", ["upload", "download"])

@@ -76,10 +76,14 @@ static void publish(rng *random) {
         pulse_status status = pulse_chain_publish(own_sync, "chain", TENSORS(&snapshot),
                                                   TENSORS(&next), 2, step, &config, NULL);
         shared->failed_writes += status == PULSE_ERROR_IO;
-        /* The other publisher may have gone on, and may even have pruned this step. */
+        if (status == PULSE_ERROR_CONFLICT && strstr(pulse_last_error(), "since this one")) {
+            pulse_sync_destroy(own_sync); /* a new one may take the chain back */
+            EXPECT_OK(pulse_sync_create(1, &own_sync));
+            continue;
+        }
+        /* The other publisher may have gone on, and pruned this step. */
         if (status != PULSE_ERROR_IO && status != PULSE_ERROR_NOT_FOUND &&
-            (status != PULSE_ERROR_CONFLICT || !(strstr(pulse_last_error(), "older than") ||
-                                                 strstr(pulse_last_error(), "since this one"))))
+            (status != PULSE_ERROR_CONFLICT || !strstr(pulse_last_error(), "older than")))
             EXPECT(EXPECT_OK(status) && memcmp(&snapshot, &next, sizeof next) == 0);
     }
 }
