@@ -218,6 +218,8 @@ def falls_silent(address, site, folder):
         for call in (outer.step, functools.partial(connect, sites, timeout=1)):
             with pytest.raises(pulseloco.PeerTimeoutError, match="waiting for site 1, which"):
                 call()
+        with pytest.raises(pulseloco.TransportError, match="waiting for site 1"):
+            all_gather_json(site, sites)
     meet(folder, "failed", site, range(3))
     outer.regroup(join_sites(address, site, 3))
     outer.step()
@@ -239,8 +241,9 @@ def kept_alive(address, rank, folder):
         bystander.connect(server.getsockname())
         bystander.setblocking(False)
         assert idle_limits() == []
-        OuterOptimizer(torch.nn.Linear(8, 8), group=dist.group.WORLD)
+        OuterOptimizer(torch.nn.Linear(8, 8))
         assert len(idle_limits()) == 1
+        dist.barrier()
         dist.destroy_process_group()
         sites = join_sites(address, rank, 2)
     connections = sum(not is_listening(each) for each in tcp_sockets())
@@ -408,7 +411,6 @@ def unpickling_in(source):
 
 # These talk only to the ranks of their own site's job, which one launcher started.
 WITHIN_A_SITE = {
-    "python/pulseloco/torch/_peers.py",
     "python/pulseloco/torch/_site.py",
     "python/pulseloco/vllm/_engine.py",
 }

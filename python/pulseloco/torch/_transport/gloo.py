@@ -24,6 +24,7 @@ from pulseloco._native import core
 # When one of gloo's waits times out, it closes all of the group's sockets. A wait that was
 # abandoned may last for as long as the program runs, so only the library's own timeout applies.
 FOR_EVER = timedelta(days=365)
+FIRST_TAG = 0x504C0000  # for small values; each communicator takes one of those that follow
 MOST_RANKS = _native.PIPES_MOST_RANKS  # a larger group uses exchanges
 POSTED_RECEIVES = 80  # for each peer: more than the messages of a round that has 32 windows
 LARGEST_MESSAGE = 1 << 20  # divided among the peers

@@ -25,9 +25,8 @@ from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
 from pulseloco.torch import _site
 from pulseloco.torch._transport import gloo, keepalive, nccl
-from pulseloco.torch._transport.gloo import FOR_EVER
+from pulseloco.torch._transport.gloo import FIRST_TAG, FOR_EVER
 
-FIRST_TAG = 0x504C0000
 # Gloo picks a network interface by the tag, modulo the number of interfaces. Every number up to 16
 # divides this, so tags that differ by it use the same interface.
 SAME_INTERFACE = 720720
@@ -46,9 +45,10 @@ _inherited: list[Any] = []  # the groups of the process that forked this one
 
 def track(group: Any) -> Any:
     """Note a group for later: keep its connections alive, and let a forked child recognise it."""
-    if dist.is_available() and isinstance(group, dist.ProcessGroup):
-        _links_made.setdefault(group, 0)
-        if has_tags(group):
+    known = resolve(group) if group is None else group
+    if dist.is_available() and isinstance(known, dist.ProcessGroup):
+        _links_made.setdefault(known, 0)
+        if has_tags(known):
             keepalive.keep_gloo_alive()
     return group
 
