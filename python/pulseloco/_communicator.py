@@ -302,11 +302,11 @@ class Communicator(Adjustable):
         self, call: str, scalars: tuple[Any, ...], columns: dict[str, Any], names: Sequence[str]
     ) -> Round:
         written = ("out", "residual") if call == "allreduce_begin" else columns
-        optional = {"allreduce_begin": ("theta", "residual"), "outer_step_overlap": ("local",)}
+        optional = ("theta", "residual") if call == "allreduce_begin" else ()
         with self._failing_together():
             self._apply_settings()
             self._connection.set_names(names)
-            rows = _tabulate(columns, written, optional.get(call, ()), names)
+            rows = _tabulate(columns, written, optional, names)
             buffers = [buffer for row in rows for buffer in row if buffer]
             is_step = call != "allreduce_begin"
             gpu = _buffers.common_gpu(_buffers.unless_offloaded(buffers) if is_step else buffers)
@@ -364,15 +364,34 @@ class Communicator(Adjustable):
         lr: float = 0.7,
         mu: float = 0.9,
         names: Sequence[str] = (),
-        overlap: bool = False,
     ) -> Round:
-        """Collective. Begin `outer_step`. No buffer may be written until the round ends.
-
-        With `overlap` this is pulse_outer_step_overlap, and training may go on in `local`.
-        """
+        """Collective. Begin `outer_step`. No buffer may be written until the round ends."""
         columns = {"theta": theta, "local": local, "momentum": momentum, "residual": residual}
-        call = "outer_step_overlap" if overlap else "outer_step_begin"
-        return self._begin(call, (float(lr), float(mu)), columns, names)
+        return self._begin("outer_step_begin", (float(lr), float(mu)), columns, names)
+
+    def _begin_allgather(self, data: bytes, results: list[bytes]) -> Round:
+        """Begin `allgather`. The round's commit fills `results`."""
+        with self._failing_together():
+            data = data if isinstance(data, bytes) else memoryview(data).tobytes()
+        handle, size = ctypes.c_void_p(), ctypes.c_size_t()
+        arguments = (data, len(data), self._handle, ctypes.byref(handle))
+        self._connection.begin_round(core.pulse_allgather_begin, arguments, handle, [data])
+
+        def collect(_: Stats) -> None:
+            for rank in range(self.size):
+                address = core.pulse_comm_gathered(self._handle, rank, ctypes.byref(size))
+                results.append(_native.bytes_at(address, size.value))
+
+        pending = Round(self, handle)
+        pending._after.append(collect)
+        return pending
+
+    @_signals.deferred
+    def allgather(self, data: bytes) -> list[bytes]:
+        """Collective. Return every rank's bytes, which may differ in length."""
+        results: list[bytes] = []
+        self._begin_allgather(data, results)._complete()
+        return results
 
     @_signals.deferred
     def allreduce(

@@ -14,12 +14,14 @@ from ctypes import (
     Structure,
     byref,
     c_bool,
+    c_char,
     c_char_p,
     c_double,
     c_float,
     c_int,
     c_int64,
     c_size_t,
+    c_uint32,
     c_uint64,
     c_void_p,
     create_string_buffer,
@@ -94,6 +96,49 @@ class RoundTensor(Structure):
     _fields_ = _fields((c_void_p * 4, "buffers"), (c_size_t, "count"))
 
 
+class Shard(Structure):
+    _fields_ = _fields(
+        (c_char_p, "name"),
+        (c_void_p, "theta local momentum residual"),
+        (c_int, "ndim"),
+        (POINTER(c_size_t), "shape offsets whole_shape"),
+    )
+
+
+class Update(Structure):
+    _fields_ = _fields((c_void_p, "data"), (c_size_t, "size"))
+
+
+class Rule(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_int, "mantissa_bits"),
+        (c_float, "gate_scale dither"),
+        (c_uint32, "site"),
+        (c_int, "dry_run"),
+    )
+
+
+class Selection(Structure):
+    _fields_ = _fields(
+        (Update, "update"),
+        (c_uint64, "entries"),
+        (c_double, "residual_norm"),
+        (c_uint64, "fingerprint"),
+    )
+
+
+class Step(Structure):
+    _fields_ = _fields(
+        (POINTER(Update), "updates"),
+        (c_size_t, "count"),
+        (POINTER(c_float), "scales"),
+        (c_size_t, "sites"),
+        (c_float, "lr mu"),
+        (c_size_t, "own_first own_count"),
+    )
+
+
 class NamedTensor(Structure):
     _fields_ = _fields(
         (c_char_p, "name"),
@@ -166,12 +211,18 @@ CORE_FUNCTIONS = {
     "comm_get_stats": "pp",
     "allreduce_begin": "pzipp",
     "outer_step_begin": "pzffpp",
-    "outer_step_overlap": "pzffpp",
+    "allgather_begin": "pzpp",
+    "comm_gathered": "pip:p",
+    "updater_create": "ip",
+    "updater_destroy": "p:",
+    "select": "ppzpp",
+    "apply": "ppzpz",
+    "rebase": "ppzpfpz",
+    "add_residual": "pppz",
     "round_test": "pp",
     "round_commit": "p",
     "round_abort": "p",
     "python_refuse": "ps",
-    "python_replay_as": "pi:",
     "python_set_interrupt_check": "p:",
     "python_wait_briefly": "pp",
     "python_request_abort": "p:",
@@ -213,7 +264,7 @@ CUDA_FUNCTIONS = {
     "cuda_set_allocator": "pp",
     "cuda_allreduce_begin": "pzippp",
     "cuda_outer_step_begin": "pzffppp",
-    "cuda_outer_step_overlap": "pzffppp",
+    "cuda_updater_create": "ippp",
     "cuda_sync_create": "ippp",
     "python_from_nccl_id": "siiipp",
 }
@@ -315,6 +366,11 @@ def cuda() -> CDLL:
             f"CUDA that pulseloco was built with, or build pulseloco with PyTorch's, {on_host} "
             f"({cause})"
         ) from cause
+
+
+def bytes_at(address: int | None, size: int) -> bytes:
+    """Copy C's memory. Unlike ctypes.string_at, this takes 2 GiB and more."""
+    return bytes((c_char * size).from_address(address or 0)) if size else b""
 
 
 def require_handle(handle: object, advice: str) -> None:

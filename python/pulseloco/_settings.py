@@ -71,6 +71,7 @@ def make_config(settings: Settings) -> _native.Config:
 
 
 RULE = ("mantissa_bits", "gate_scale", "dither")  # the settings that may change between rounds
+FIXED = tuple(name for name in Settings.__annotations__ if name not in RULE)
 
 
 def rule_in(config: _native.Config) -> Settings:
@@ -91,6 +92,7 @@ class Adjustable:
     """Has an attribute for each setting that may change between rounds."""
 
     _settings: Settings = Settings()  # replaced, never changed in place
+    _fixed: tuple[str, ...] = ()  # the constructor's arguments that cannot change, beside Settings
     _misnomers: Mapping[str, str] = {}  # what users may set in vain, and what to set in its place
 
     mantissa_bits: int = _attribute("mantissa_bits")
@@ -107,7 +109,7 @@ class Adjustable:
 
     def __setattr__(self, name: str, value: object) -> None:
         is_ours = type(self).__module__.startswith("pulseloco.")  # a subclass may use any name
-        is_fixed = name in Settings.__annotations__ and name not in RULE
+        is_fixed = name in FIXED or name in self._fixed
         if is_ours and (is_fixed or name in self._misnomers):
             remedy = "pass it as a keyword argument" if is_fixed else f"set {self._misnomers[name]}"
             raise AttributeError(f"{name} cannot be set on a {type(self).__name__}; {remedy}")

@@ -2,25 +2,22 @@
 
 import concurrent.futures
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from pulseloco import _signals, sync
+from pulseloco import _signals
 from pulseloco._errors import (
     AbortedError,
     ArgumentError,
     MismatchError,
     PulseError,
     RangeError,
+    StateError,
 )
-from pulseloco._settings import RULE, Adjustable
-from pulseloco.torch import _checkpoint, _state
-from pulseloco.torch._optimizer import OuterOptimizer
-from pulseloco.torch._parameters import NamedParameters
+from pulseloco._settings import Adjustable
+from pulseloco.torch import OuterOptimizer
 
 __all__ = ["ManagedOuterOptimizer"]
 
@@ -32,15 +29,6 @@ def _innermost_wrapper(group: Any) -> Any:
     return group
 
 
-@dataclasses.dataclass(frozen=True)
-class _Progress:
-    """What a replica has trained since its last step, and from where."""
-
-    steps: int
-    theta_digest: int
-    parameters: _state.Tensors
-
-
 class ManagedOuterOptimizer(Adjustable):
     """Takes the place of torchft's DiLoCo. `group` is the process group that the manager was given.
 
@@ -49,11 +37,10 @@ class ManagedOuterOptimizer(Adjustable):
     `use_async_quorum=False`, as for torchft's own DiLoCo.
     """
 
+    _fixed = "group", "every", "overlap", "masters", "average_buffers", "offload"
     _misnomers = {"lr": "optimizer.lr", "momentum": "optimizer.momentum"}
 
-    def __init__(
-        self, manager: Any, group: Any, named_parameters: NamedParameters, **options: Any
-    ) -> None:
+    def __init__(self, manager: Any, group: Any, named_parameters: Any, **options: Any) -> None:
         if manager._use_async_quorum:
             raise ArgumentError("the Manager must have use_async_quorum=False")
         group = _innermost_wrapper(group)
@@ -69,14 +56,13 @@ class ManagedOuterOptimizer(Adjustable):
         self.optimizer = OuterOptimizer(named_parameters, **options)
         self._manager = manager
         self._group = group
-        self._received: dict[str, Any] = {}  # the state that this replica is to be healed with
-        self._has_committed = False
-        self._quorum_was_interrupted = False
-        manager.register_state_dict_fn("pulseloco", self._received.update, self._healing_state)
+        self._joined: Any = None  # PyTorch's group of the quorum that the optimizer is in
+        self._last_step_counted = self._was_healed = self._quorum_was_interrupted = False
+        # The manager sends nothing of ours, since `regroup` does. This only tells of a healing.
+        manager.register_state_dict_fn("pulseloco", self._note_healed, lambda: 0)
 
-    def _healing_state(self) -> dict[str, Any]:
-        rule = {name: getattr(self, name) for name in RULE}
-        return self.optimizer._shared_state(_checkpoint.Maker(0, 0)) | {"rule": rule}
+    def _note_healed(self, _: object) -> None:
+        self._was_healed = True
 
     def _get_setting(self, name: str) -> object:
         return getattr(self.optimizer, name)
@@ -90,39 +76,45 @@ class ManagedOuterOptimizer(Adjustable):
 
         If not, this replica keeps its progress, which its next step sends.
         """
-        manager = self._manager
+        manager, failure = self._manager, None
         self._join_quorum()
-        failure = None
+        self._last_step_counted, is_new_quorum = False, self._joined is not self._group._pg
         with contextlib.ExitStack() as stack:
             try:
                 if not manager.errored():
                     self._follow_quorum()
                     pending = stack.enter_context(self.optimizer.begin())
-                    pending._wait_or_abort()
+                    pending.wait()
             except Exception as error:
                 manager.report_error(failure := error)
                 if _signals.interrupted():  # skip the vote, which no signal can interrupt
                     raise
             with self._state_dict_reads(allowed=False):
                 if manager.should_commit():
-                    pending._write()
-                    self._has_committed = True
+                    pending.commit()
+                    self._last_step_counted = True
                     return True
-        # A new quorum fixes only failures of a peer or the network, so raise the others.
-        is_lasting = isinstance(failure, ArgumentError | MismatchError | RangeError)
+        # The next quorum mends a failed peer or network, and replicas that are out of step.
+        is_lasting = isinstance(failure, ArgumentError | RangeError | StateError) or (
+            isinstance(failure, MismatchError) and is_new_quorum
+        )
         if failure is not None and (is_lasting or not isinstance(failure, PulseError)):
             raise failure
         return False
 
     def state_dict(self) -> dict[str, Any]:
         """This replica's state. Save it on every replica, beside the model's and the manager's."""
-        return self.optimizer._state_as(self._lasting_rank(), 0)
+        state = self.optimizer.state_dict()
+        state["sites"] = 0  # since any number may resume
+        for kind in ("residual", "local", "buffers", "rounds"):
+            state[kind] = {f"rank {self._lasting_rank()}": each for each in state[kind].values()}
+        return state
 
     def _lasting_rank(self) -> int:
         """Return a number for this replica that, unlike its rank, is the same in every quorum."""
-        for shard in self.optimizer._parameters.shards.values():
-            if hasattr(shard.parameter, "device_mesh"):
-                return int(shard.parameter.device_mesh.mesh.min())
+        for each in (each for group in self.optimizer.param_groups for each in group["params"]):
+            if hasattr(each, "device_mesh"):
+                return int(each.device_mesh.mesh.min())
         return dist.get_rank() if dist.is_initialized() else 0
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -153,10 +145,9 @@ class ManagedOuterOptimizer(Adjustable):
 
     def _join_quorum(self) -> None:
         manager = self._manager
-        # With init_sync, a quorum at step 0 heals all replicas but one, though none is behind. The
-        # program's own load_state_dict then overwrites the parameters with that one's.
-        is_first = manager.current_step() == 0 or not self._has_committed
-        progress = self._copy_progress() if is_first else None
+        # Healing runs the program's load_state_dict, which replaces this replica's progress with
+        # another's. That may happen with nobody behind at step 0, and after a step that failed.
+        own = None if self._last_step_counted else self.state_dict()
         with self._state_dict_reads(allowed=True):
             if self._quorum_was_interrupted:
                 self._resume_quorum()
@@ -166,13 +157,9 @@ class ManagedOuterOptimizer(Adjustable):
                     manager.start_quorum()
                 finally:
                     del manager.wait_quorum
-        # Heal only now, since the program's load functions may have been registered after ours.
-        if self._received:
-            with self._state_dict_reads(allowed=False):
-                try:
-                    self._heal(self._received, progress)
-                finally:
-                    self._received.clear()
+        was_healed, self._was_healed = self._was_healed, False
+        if was_healed and own is not None:
+            self.load_state_dict(own)
 
     def _wait_for_quorum(self) -> None:
         """Replaces Manager.wait_quorum with a wait in which signal handlers can run."""
@@ -194,44 +181,14 @@ class ManagedOuterOptimizer(Adjustable):
             self._manager._apply_pending_state_dict()
             self._manager._healing = False
 
-    def _copy_progress(self) -> _Progress:
-        own, host = self.optimizer, torch.device("cpu")
-        own._refresh()
-        own._parameters.is_fresh = False  # so that healing's load is not taken for a new start
-        parameters = {
-            name: _state.dense(shard.weights, host, copy=True)
-            for name, shard in own._parameters.shards.items()
-        }
-        return _Progress(own.steps, sync.digest(own.theta), parameters)
-
-    def _heal(self, state: Mapping[str, Any], progress: _Progress | None) -> None:
-        """Load another replica's state. Local progress is kept only if it began at the same θ."""
-        own = self.optimizer
-        state = dict(state) | {
-            key: _state.renamed(state.get(key, {}), own._parameters.ties, any_prefix=True)
-            for key in ("theta", "momentum", "shards")
-        }
-        if own.steps < state["steps"]:
-            own._settings = own._settings | state["rule"]
-        if (
-            progress is None
-            or progress.steps != state["steps"]
-            or progress.theta_digest != sync.digest(state["theta"])
-        ):
-            own.load_state_dict(state, residual="zero")
-            return
-        self.load_state_dict({**state, "residual": own.state_dict()["residual"]})
-        for name, shard in own._parameters.shards.items():
-            shard.weights.copy_(progress.parameters[name])
-        own._parameters.update_model(progress.parameters)
-
     def _follow_quorum(self) -> None:
-        own, group = self.optimizer, self._group.parent
+        group = self._group.parent
         if self._manager.num_participants() != group.size():
             raise ArgumentError(
                 "there are spare replicas, and world_size_mode=FIXED_WITH_SPARES is not supported "
                 "with them; use WorldSizeMode.DYNAMIC"
             )
-        if own._stepper.group is not group:
-            own.close()
-            own._stepper.group = group
+        if self._joined is not group:
+            with self._state_dict_reads(allowed=False):
+                self.optimizer.regroup(group)
+            self._joined = group

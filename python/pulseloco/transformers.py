@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import math
 import secrets
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from pulseloco import sync
-from pulseloco._communicator import Stats
-from pulseloco._errors import ArgumentError, MismatchError, NotFoundError
-from pulseloco.sync import _slices, _weights
-from pulseloco.torch import OuterOptimizer, _site
-from pulseloco.torch._transport.values import all_gather_json
+from pulseloco import ArgumentError, MismatchError, NotFoundError, Stats, sync
+from pulseloco.torch import OuterOptimizer, connect
 
 __all__ = ["DiLoCoMixin"]
 
@@ -59,6 +56,21 @@ def _share_of(dataset: Any, site: int, sites: int) -> Any:
     return torch.utils.data.Subset(dataset, indices)
 
 
+def _gather_in_site(value: Any) -> list[Any]:
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _is_within_site(group: Any) -> bool:
+    """Whether it is made of this torchrun's ranks."""
+    try:
+        return bool(dist.get_process_group_ranks(group))
+    except (KeyError, ValueError):
+        return False
+
+
 class _Rounds(transformers.TrainerCallback):
     """Takes a Trainer's outer steps, and keeps their state in its checkpoints."""
 
@@ -67,17 +79,19 @@ class _Rounds(transformers.TrainerCallback):
         self.resume_from: Path | None = None
         self.unlogged: list[Stats] = []  # those of all the site's ranks
         self._sites, self._options, self._publisher = sites, options, publisher
-        self._site = _site.site_of(sites)
+        self._rank = dist.get_rank() if dist.is_initialized() else 0  # within the site
+        self._has_finished = False
         # A random name for this run, by which sites tell their checkpoints from an earlier run's.
         self._run = ""
 
     def _gather(self, value: Any) -> list[Any]:
         """Collective. Return the values of all ranks of all sites, as JSON gives them back."""
-        by_site = all_gather_json(self._site.gather(value), self._sites)
-        return [each for values in by_site for each in values]
+        with connect(self._sites) as comm:
+            by_site = comm.allgather(json.dumps(_gather_in_site(value)).encode())
+        return [each for values in by_site for each in json.loads(values)]
 
     def _state_files(self, folder: Path, pattern: str = "") -> list[Path]:
-        return list(folder.glob(f"{pattern}pulseloco-{self._site.rank}-*.pt"))
+        return list(folder.glob(f"{pattern}pulseloco-{self._rank}-*.pt"))
 
     def last_common_checkpoint(self, folder: Path) -> str | None:
         """Collective. Return the last checkpoint that all sites finished, or None to start anew."""
@@ -104,7 +118,7 @@ class _Rounds(transformers.TrainerCallback):
                 f"the sites would train over different steps, {sorted(spans)}; give all the same "
                 "max_steps, and resume all from the same step"
             )
-        self._run = plans[0][2]
+        self._run, self._has_finished = plans[0][2], False
         self._keep_enough_checkpoints(args, state)
         inner = getattr(objects["optimizer"], "optimizer", objects["optimizer"])
         options = {"masters": inner, **self._options}
@@ -114,13 +128,13 @@ class _Rounds(transformers.TrainerCallback):
             return
         self.outer.regroup(self._sites)  # new layers may have had other random numbers
         if site := self._sites.rank():
-            transformers.set_seed(args.seed + site * len(self._site.ranks) + self._site.rank)
+            transformers.set_seed(args.seed + site * args.world_size + self._rank)
 
     def _read_state(self, folder: Path) -> Any:
-        with self._site.failing_together():
-            if not (files := self._state_files(folder)):
-                raise NotFoundError(f"{folder} has no pulseloco state for rank {self._site.rank}")
-            return torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
+        files = self._state_files(folder)
+        if not all(found := _gather_in_site(bool(files))):
+            raise NotFoundError(f"{folder} has no pulseloco state for rank {found.index(False)}")
+        return torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
 
     def _keep_enough_checkpoints(self, args: Any, state: Any) -> None:
         """A site may be a whole round ahead, and must keep one that the others have finished."""
@@ -138,36 +152,34 @@ class _Rounds(transformers.TrainerCallback):
             self.outer.load_state_dict(self._read_state(self.resume_from))
             control.should_save = False
             return
-        steps = self.outer.steps
+        steps, self._has_finished = self.outer.steps, False
         self._record(self.outer.after_inner_step())
         if control.should_training_stop:  # now, so that the last checkpoint has the shared model
-            self._take_last_step(self.outer)
+            self._finish(self.outer)
         self._publish_if_past(steps, objects["model"])
 
-    def _take_last_step(self, outer: OuterOptimizer) -> None:
-        if outer._clock or outer._attempt:
-            if outer._in_background is not None:
-                self._record(outer._end_fragment())
-            self._record(outer.step())
+    def _finish(self, outer: OuterOptimizer) -> None:
+        if not self._has_finished:
+            self._record(outer.finish())
+        self._has_finished = True
 
     def _record(self, stats: Stats | None) -> None:
         if stats is not None:
-            self.unlogged += self._site.gather(stats)
+            self.unlogged += _gather_in_site(stats)
 
     def _publish_if_past(self, steps: int, model: torch.nn.Module) -> None:
         assert self.outer is not None
         if self._publisher is None or self.outer.steps <= steps or self._sites.rank() != 0:
             return
-        is_sharded = any(map(_slices.is_part, _weights.named(model).values()))
-        if is_sharded or self._site.rank == 0:
+        is_sharded = any(hasattr(each, "to_local") for each in model.state_dict().values())
+        if is_sharded or self._rank == 0:
             self._publisher.publish(model)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         assert self.outer is not None
         steps = self.outer.steps
-        self._take_last_step(self.outer)  # if training stopped early
+        self._finish(self.outer)  # if training stopped early
         self._publish_if_past(steps, objects["model"])
-        self.outer.close()
 
     def forget(self, folder: Path) -> None:
         for file in self._state_files(folder):
@@ -177,7 +189,7 @@ class _Rounds(transformers.TrainerCallback):
         """The file appears whole and after the Trainer's, so it marks a finished checkpoint."""
         assert self.outer is not None
         folder.mkdir(parents=True, exist_ok=True)
-        file = folder / f"pulseloco-{self._site.rank}-{self._run}.pt"
+        file = folder / f"pulseloco-{self._rank}-{self._run}.pt"
         torch.save(self.outer.state_dict(), file.with_suffix(".part"))
         file.with_suffix(".part").replace(file)
 
@@ -208,7 +220,7 @@ class DiLoCoMixin:
         publisher: sync.Publisher | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(sites, dist.ProcessGroup) or sites not in _site.joined:
+        if not isinstance(sites, dist.ProcessGroup) or _is_within_site(sites):
             raise ArgumentError(
                 "Trainer runs DDP over its whole torchrun, so each site needs a torchrun of its "
                 "own. Pass sites=pulseloco.torch.join_sites(address, site, site_count)"

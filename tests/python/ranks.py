@@ -123,13 +123,14 @@ class Definition:
         self.residuals = {}
         self.dither = 0
 
+    def select(self, s, rank):
+        return dithered(s, self.theta, self.dither, rank) if self.dither else gate(s, self.theta)
+
     def reduce(self, grads):
         total = torch.zeros_like(self.theta)
         for rank, (trainer, grad) in enumerate(grads.items()):
             s = grad + self.residuals.get(trainer, 0)
-            sent = (
-                dithered(s, self.theta, self.dither, rank) if self.dither else gate(s, self.theta)
-            )
+            sent = self.select(s, rank)
             self.residuals[trainer] = s - sent
             total += sent
         return total / len(grads)

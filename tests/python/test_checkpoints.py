@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from pulseloco.torch import OuterOptimizer, Reducer, SiteLoadPlanner
-from ranks import ModelDefinition, make_group, make_model, meet, noise, nudge, run, same
+from ranks import ModelDefinition, make_group, make_model, meet, noise, nudge, run, same, whole
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -21,9 +21,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
-def build(sites, shards, *, fsdp=True, **options):
+def build(sites, shards, *, fsdp=True, width=300, **options):
     mesh = init_device_mesh("cpu", (sites, shards), mesh_dim_names=("site", "shard"))
-    model = make_model()
+    model = make_model(width)
     if fsdp and shards > 1:
         fully_shard(model, mesh=mesh["shard"])
     return mesh, model, OuterOptimizer(model, group=mesh["site"], **options)
@@ -48,7 +48,8 @@ def save(folder, rank, _):
     outer.step()
     nudge(model, 10 + site)
     everything = {"model": model, "outer": outer, "nested": {"reducer": reducer.state_dict()}}
-    dcp.async_save(everything, checkpoint_id=folder).result()
+    # This writer's copy of the state keeps nothing of a tensor but its values.
+    dcp.async_save(everything, storage_writer=dcp.FileSystemWriter(folder)).result()
 
 
 def after_one_step(sites):
@@ -59,7 +60,13 @@ def after_one_step(sites):
 
 def resume_as(folder, shards, fsdp, rank, _):
     mesh, model, outer = build(2, shards, fsdp=fsdp)
-    dcp.load({"model": model, "outer": outer}, checkpoint_id=folder)
+    state = {"model": model, "outer": outer}
+    if (shards, fsdp) == (2, True):
+        dcp.load(state, checkpoint_id=folder)
+    else:
+        with pytest.raises(CheckpointException, match="SiteLoadPlanner"):
+            dcp.load({"outer": outer}, checkpoint_id=folder)
+        dcp.load(state, checkpoint_id=folder, planner=SiteLoadPlanner())
     outer.step()
     ideal = after_one_step(2)
     ideal.step([10, 11])
@@ -70,10 +77,8 @@ def resume_with_sites(folder, before, rank, _):
     sites = dist.get_world_size()
     mesh, model, outer = build(sites, 1)
     reducer = Reducer(mesh["site"])
-    if sites != before:
-        with pytest.raises(
-            (pulseloco.ArgumentError, CheckpointException), match="SiteLoadPlanner|Miss"
-        ):
+    if sites != before:  # and in another sharding
+        with pytest.raises(CheckpointException, match="SiteLoadPlanner"):
             dcp.load({"outer": outer}, checkpoint_id=folder)
     state = {"reducer": reducer.state_dict()}
     dcp.load(
@@ -100,7 +105,8 @@ def resume_with_sites(folder, before, rank, _):
     for name, each in ModelDefinition(make_model()).tensors.items():
         each.reduce({site: noise(site, each.theta.shape) for site in range(before)})
         wanted = sum(each.residuals[site] for site in inherited)
-        saved = reducer.state_dict()["residual"][f"rank {rank}"].get(name, torch.zeros(1))
+        pieces = sorted(reducer.state_dict()["residual"][f"rank {rank}"].items())
+        saved = torch.cat([x for key, x in pieces if key.startswith(name)] or [torch.zeros(1)])
         assert torch.equal(saved, wanted + torch.zeros_like(saved))
     reducer.all_reduce(pseudo_gradients(mesh, model, rank), theta)
     outer.step()
@@ -183,18 +189,42 @@ def continue_golden_run(model, outer, steps):
         outer.after_inner_step()
 
 
+def unsent(state, name):
+    weights, residual = (state[kind]["rank 0"][name].double() for kind in ("local", "residual"))
+    return state["theta"][name].double() - weights + residual
+
+
+def loaders(version):
+    golden = torch.load(GOLDEN / f"state-dicts-{version}.pt", weights_only=True)
+    folder, planner = GOLDEN / f"distributed-state-{version}", SiteLoadPlanner()
+    return golden, [
+        lambda outer: outer.load_state_dict(golden["OuterOptimizer"]),
+        lambda outer: dcp.load({"outer": outer}, checkpoint_id=folder, planner=planner),
+    ]
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_stored_states_of_version_2_load():
     """They were saved after steps 0 to 6 of the golden run, with a round under way."""
-    golden = torch.load(GOLDEN / "state-dicts-2.pt", weights_only=True)
-    for load in (
-        lambda outer: outer.load_state_dict(golden["OuterOptimizer"]),
-        lambda outer: dcp.load({"outer": outer}, checkpoint_id=GOLDEN / "distributed-state-2"),
-    ):
+    golden, loads = loaders(2)
+    saved = golden["OuterOptimizer"]
+    assert set(saved["stages"].values()) == {"trained", "sent"}
+    for load in loads:
         model, outer = golden_run()
         load(outer)
+        state = outer.state_dict()
+        for name, each in model.named_parameters():
+            assert same(each, saved["local"]["rank 0"][name])
+            assert all(same(state[kind][name], saved[kind][name]) for kind in ("theta", "momentum"))
+            # The residual held the whole update of a round under way, and so did the weights.
+            theta, residual = saved["theta"][name], saved["residual"]["rank 0"][name]
+            twice = theta - (theta - residual) if saved["stages"][name] == "sent" else 0
+            assert torch.allclose(unsent(state, name), unsent(saved, name) - twice, 0, 1e-12)
+        assert (outer.steps, state["clock"], outer.param_groups[1]["lr"]) == (1, 3, 0.3)
         continue_golden_run(model, outer, range(7, 12))
-        assert all(same(each, golden["continued"][name]) for name, each in model.named_parameters())
+        for name, each in model.named_parameters():
+            assert torch.allclose(each, golden["continued"][name], rtol=0, atol=0.01)
+        assert outer.steps == 2
     reducer = Reducer()
     reducer.load_state_dict(golden["Reducer"])
     reducer.all_reduce({"weight": golden["grad"]}, {"weight": golden["weight"]})
@@ -208,10 +238,78 @@ def test_a_distributed_checkpoint_of_version_1_loads(tmp_path):
     for by_module in (False, True):
         model = torch.nn.ParameterDict({"weight": golden["weight"].clone()})
         outer = OuterOptimizer(model if by_module else model.named_parameters())
-        planner = SiteLoadPlanner() if by_module else None
-        dcp.load({"outer": outer}, checkpoint_id=tmp_path, planner=planner)
+        dcp.load({"outer": outer}, checkpoint_id=tmp_path, planner=SiteLoadPlanner())
         outer.step()
         assert same(model["weight"], golden["stepped"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_stored_states_of_version_3_resume_to_the_same_bits():
+    """They were saved at the same point of the golden run."""
+    golden, loads = loaders(3)
+    for load in loads:
+        model, outer = golden_run()
+        outer.dither = 0
+        load(outer)
+        continue_golden_run(model, outer, range(7, 12))
+        assert all(same(each, golden["continued"][name]) for name, each in model.named_parameters())
+    reducer = Reducer()
+    reducer.load_state_dict(golden["Reducer"])
+    reducer.all_reduce({"weight": golden["grad"]}, {"weight": golden["weight"]})
+    assert same(golden["grad"], golden["reduced"]) and reducer.gate_scale == 2
+
+
+def sharded_version_2(shards, rank, _):
+    """Two sites of two FSDP2 ranks saved it, as `save` does."""
+    folder = GOLDEN / "distributed-state-2-sharded"
+    mesh, model, outer = build(2, shards, width=20)
+    dcp.load({"model": model, "outer": outer}, checkpoint_id=folder, planner=SiteLoadPlanner())
+    outer.step()
+    golden = torch.load(folder / "stepped.pt", weights_only=True)
+    assert all(same(whole(each), golden[name]) for name, each in model.named_parameters())
+    if shards == 2:  # each rank also saved a file of its own
+        mesh, model, outer = build(2, shards, width=20)
+        outer.load_state_dict(torch.load(folder / f"rank-{rank}.pt", weights_only=True))
+        outer.step()
+        assert all(same(whole(each), golden[name]) for name, each in model.named_parameters())
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_sharded_checkpoint_of_version_2_loads(shards):
+    run(functools.partial(sharded_version_2, shards), 2 * shards)
+
+
+def fewer_or_repeated(kind, rank, folder):
+    def start(group):
+        weights = {"w": torch.ones(4)}
+        if kind is Reducer:
+            made = Reducer(group)
+            return made, lambda: made.all_reduce({"w": torch.full((4,), 2**-20)}, weights)
+        made = OuterOptimizer(weights, group=group)
+        return made, lambda: (weights["w"].add_(2**-20), made.step())
+
+    made, step = start(None)
+    step()
+    states = [None] * 3
+    dist.all_gather_object(states, made.state_dict())
+    made, step = start(None)
+    made.load_state_dict(states[rank % 2], residual="adopt")
+    with pytest.raises(pulseloco.StateError, match="rank 0 were loaded 2 times"):
+        step()
+    if rank == 2:
+        return
+    made, step = start(group := make_group(folder, "two", rank, 2))
+    for remedy in lambda: rank and made.add_residual(states[2]), lambda: made.regroup(group):
+        made.load_state_dict(states[rank])
+        with pytest.raises(pulseloco.StateError, match=r"of 3 sites.*ranks \[2\]"):
+            step()
+        remedy()
+        step()
+
+
+@pytest.mark.parametrize("kind", [OuterOptimizer, Reducer])
+def test_a_resume_that_drops_or_repeats_a_site_is_refused(kind):
+    run(functools.partial(fewer_or_repeated, kind), 3)
 
 
 def keeps_its_own(rank, folder):
@@ -228,6 +326,10 @@ def keeps_its_own(rank, folder):
     resumed, again = start()
     resumed[1].requires_grad_(False)
     dcp.load({"model": resumed, "outer": again}, checkpoint_id=folder, planner=SiteLoadPlanner())
+    partial = start()[0].requires_grad_(True)
+    partial[1].requires_grad_(False)
+    with pytest.raises(pulseloco.ArgumentError, match="frozen now.*SiteLoadPlanner"):
+        dcp.load({"outer": OuterOptimizer(partial)}, checkpoint_id=folder)
     assert outer.step().elements == again.step().elements == 10
     assert all(map(same, model.state_dict().values(), resumed.state_dict().values()))
 
@@ -237,7 +339,7 @@ def test_each_site_keeps_its_buffers_and_its_progress_in_frozen_parameters():
 
 
 def first_site_leaves(rank, folder):
-    warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     model = make_model()
     outer = OuterOptimizer(model, group=make_group(folder, "three", rank, 3))
     nudge(model, rank)

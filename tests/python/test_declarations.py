@@ -23,6 +23,7 @@ PROGRAM = """
 #include "pipes.h"
 #include "pulseloco_cuda.h"
 #include "pulseloco_mpi.h"
+#include "pulseloco_update.h"
 
 template <class T> std::string kind() {
     if constexpr (std::is_void_v<T>) return "void";
@@ -52,6 +53,11 @@ STRUCTS = {
     _native.Statistics: "pulse_stats",
     _native.Exchange: "pulse_exchange",
     _native.Transport: "pulse_transport",
+    _native.Shard: "pulse_shard",
+    _native.Update: "pulse_update",
+    _native.Rule: "pulse_rule",
+    _native.Selection: "pulse_selection",
+    _native.Step: "pulse_step",
     _native.NamedTensor: "pulse_tensor",
     _native.PatchInfo: "pulse_patch_info",
     _native.SyncReport: "pulse_sync_report",

@@ -411,7 +411,8 @@ def unpickling_in(source):
 
 # These talk only to the ranks of their own site's job, which one launcher started.
 WITHIN_A_SITE = {
-    "python/pulseloco/torch/_site.py",
+    "python/pulseloco/torch/_transport/site.py",
+    "python/pulseloco/transformers.py",
     "python/pulseloco/vllm/_engine.py",
 }
 

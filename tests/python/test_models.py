@@ -1,7 +1,6 @@
 """What training code does to a model and expects of an optimizer, and its usual mistakes."""
 
 import copy
-import pickle
 import warnings
 
 import pulseloco
@@ -117,6 +116,17 @@ def test_groups_have_their_own_settings_and_follow_a_scheduler(body):
     run(body, 2)
 
 
+def test_a_group_keeps_a_parameter_that_is_renamed():
+    model = make_model()
+    outer = OuterOptimizer(model)
+    outer.add_param_group({"params": ["2.bias"], "lr": 0})
+    inner_step(model)
+    start = outer.theta["2.bias"].clone()
+    model[2] = torch.nn.Sequential(model[2])
+    outer.step()
+    assert same(model[2][0].bias, start) and outer.param_groups[1]["param_names"] == ["2.0.bias"]
+
+
 def test_a_bad_group_is_refused():
     outer = OuterOptimizer(make_model())
     outer.add_param_group({"params": ["0.bias"]})
@@ -158,60 +168,11 @@ def test_sites_are_weighted_and_buffers_averaged():
     run(weighted, 2)
 
 
-def test_buffers_among_the_parameters_get_a_warning():
-    state = torch.nn.BatchNorm1d(4).state_dict()
-    with pytest.warns(UserWarning, match="average_buffers=True"):
-        OuterOptimizer({name: each for name, each in state.items() if each.is_floating_point()})
-
-
-@pytest.mark.parametrize("how", ["load", "assign", "part", "copy", "meta"])
-def test_a_module_is_followed_until_training_begins(how):
-    with torch.device("meta" if how == "meta" else "cpu"):
-        model = make_model()
-    outer, loaded = OuterOptimizer(model), make_model(seed=1)
-    if how == "copy":
-        for each, source in zip(model.parameters(), loaded.parameters(), strict=True):
-            each.data.copy_(source)
-        inner_step(model)
-    elif how == "part":
-        for index in (0, 2):
-            model[index].load_state_dict(loaded[index].state_dict())
-    else:
-        model.load_state_dict(copy.deepcopy(loaded.state_dict()), assign=how != "load")
-    fresh = OuterOptimizer(loaded)
-    if how == "copy":
-        inner_step(loaded)
-    for each in (outer, fresh):
-        each.step()
-    assert all(map(same, model.parameters(), loaded.parameters()))
-    assert same(pickle.loads(pickle.dumps(model))[0].weight, model[0].weight)
-
-
-@pytest.mark.parametrize("by_module", [False, True])
-def test_weights_that_replace_trained_ones_get_a_warning(by_module):
-    model = make_model()
-    outer = OuterOptimizer(model if by_module else model.named_parameters())
-    inner_step(model)
-    outer.step()
-    weights, state = copy.deepcopy((model.state_dict(), outer.state_dict()))
-    inner_step(model)
-    outer.step()
-    model.load_state_dict(weights)
-    with pytest.warns(UserWarning, match="load its state_dict too"):
-        inner_step(model)
-    outer.load_state_dict(state)
-    model.load_state_dict(weights)
-    inner_step(model)
-    outer.step()
-
-
-@pytest.mark.parametrize("trains", [False, True])
-def test_weights_loaded_behind_named_parameters_get_a_warning(trains):
-    model = make_model()
-    outer = OuterOptimizer(model.named_parameters())
-    model.load_state_dict(make_model(seed=1).state_dict())
-    with pytest.warns(UserWarning, match="weights were replaced"):
-        inner_step(model) if trains else outer.step()
+def test_buffers_among_the_parameters_are_refused():
+    model = torch.nn.Linear(4, 4)
+    model.register_buffer("router_bias", torch.zeros(4))
+    with pytest.raises(pulseloco.ArgumentError, match="router_bias is a buffer"):
+        OuterOptimizer(model.state_dict())
 
 
 def test_parameters_may_be_frozen_unfrozen_and_replaced():
@@ -262,39 +223,33 @@ def test_a_launcher_without_a_process_group_is_refused(monkeypatch):
             call()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("has_others", [False, True])
+def test_equal_masters_are_paired_rightly_or_refused(order, has_others):
+    layers = [torch.nn.RMSNorm(3), torch.nn.RMSNorm(3), *[torch.nn.Linear(3, 3)] * has_others]
+    model = torch.nn.Sequential(*layers).bfloat16()
+    masters = [each.detach().float() for each in model.parameters()]
+
+    def train():
+        outer = OuterOptimizer(model, 1, 0, masters=masters[::order])
+        for index, (each, master) in enumerate(zip(model.parameters(), masters, strict=True)):
+            each.data.copy_(master.add_(index + 1))
+        outer.step()
+
+    if order == 1:
+        train()
+        assert [each.weight[0].item() for each in model[:2]] == [2, 3]
+    else:
+        with pytest.raises(pulseloco.ArgumentError, match="a dict from the parameters' names"):
+            train()
+
+
 def test_equal_masters_in_several_groups_are_not_guessed():
     model = torch.nn.Sequential(torch.nn.LayerNorm(3), torch.nn.LayerNorm(3)).bfloat16()
     masters = copy.deepcopy(model).float()
     inner = torch.optim.SGD([{"params": masters[index].parameters()} for index in (1, 0)])
     with pytest.raises(pulseloco.ArgumentError, match="a dict from the parameters' names"):
         OuterOptimizer(model, masters=inner)
-
-
-def test_a_step_at_rate_zero_is_not_the_start_of_training():
-    model, loaded = make_model(), make_model(seed=1)
-    outer = OuterOptimizer(model)
-    inner_step(model, torch.optim.AdamW(model.parameters(), 0))
-    model.load_state_dict(loaded.state_dict())
-    outer.step()
-    assert all(map(same, model.parameters(), loaded.parameters()))
-
-
-def test_only_a_load_that_stays_gets_a_warning():
-    model = make_model()
-    outer = OuterOptimizer(model)
-    inner_step(model)
-    outer.load_state_dict(outer.state_dict())
-    inner_step(model)
-    trained, other = copy.deepcopy(model.state_dict()), make_model(seed=1).state_dict()
-    for weights in (other, trained):
-        model.load_state_dict(weights)
-    outer.step()
-    for each in model.parameters():
-        each.data.mul_(0.999)
-    inner_step(model)
-    model.load_state_dict(other)
-    with pytest.warns(UserWarning, match="weights were replaced"):
-        outer.step()
 
 
 def rewrites_and_masks(rank, _):

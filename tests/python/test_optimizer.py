@@ -112,9 +112,13 @@ def change_the_rule(rank, _):
     for value in 3, 1e-50, 1 + 1e-9, "1":
         with pytest.raises(pulseloco.ArgumentError, match="power of two"):
             outer.dither = value
-    for name in "timeout", "mu":
+    for name in "timeout", "mu", "every", "overlap", "offload", "average_buffers", "group":
         with pytest.raises(AttributeError, match=f"{name} cannot be set"):
             setattr(outer, name, 1)
+    outer.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(pulseloco.ArgumentError, match="weight_decay has no effect"):
+        outer.step()
+    del outer.param_groups[0]["weight_decay"]
     if rank:
         outer = OuterOptimizer(make_parameters())
     outer.regroup(None)
@@ -260,7 +264,7 @@ def killed_in_the_vote(rank, folder):
 
 
 def killed_in_a_dithered_vote(rank, folder):
-    """Rank 1 replays the round alone, and must use its own phases for that."""
+    """Rank 1 selects its update again alone, and must use its own phases for that."""
     survive(rank, folder, (0,), dither=0.25)
 
 
@@ -441,7 +445,7 @@ def shards(rank, _):
     states = [None] * 4
     dist.all_gather_object(states, outer.state_dict())
     outer.load_state_dict(states[rank ^ 2], residual="adopt")
-    with pytest.raises(pulseloco.ArgumentError, match=rf"this rank has shard \[{rank % 2}\]"):
+    with pytest.raises(pulseloco.ArgumentError, match="in the same place"):
         outer.load_state_dict(states[rank ^ 1])
 
 
@@ -537,15 +541,16 @@ def count_collectives(rank, _):
 
         setattr(owner, name, recorded)
 
-    record(pulseloco.Communicator, "begin_allreduce")
+    record(pulseloco.Communicator, "allgather")
     record(pulseloco.Communicator, "begin_outer_step")
     record(pulseloco.sync, "broadcast")
     outer.regroup(None)
-    assert calls == ["begin_allreduce", "broadcast"]
+    assert calls == ["allgather", "broadcast"]
     assert (outer.steps, outer.lr, outer.momentum) == (2**53 + 1, 0.1, 1 / 3)
-    outer.step()
-    assert calls[2:] == ["begin_outer_step"]
+    for _ in range(2):
+        outer.step()
+    assert calls[2:] == ["allgather", "begin_outer_step", "begin_outer_step"]
 
 
-def test_regroup_takes_one_round_and_one_broadcast():
+def test_sites_confer_only_on_a_new_connection():
     run(count_collectives, 2)

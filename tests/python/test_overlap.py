@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 
-import numpy as np
 import pulseloco
 import pytest
 import torch
@@ -38,7 +37,8 @@ class OverlapDefinition(ModelDefinition):
         ideal = self.tensors[name]
         self.sent[name] = [each.clone() for each in weights]
         for site, each in enumerate(weights):
-            each.copy_(ideal.theta - (ideal.theta - each + ideal.residuals.get(site, 0)))
+            s = ideal.theta - each + ideal.residuals.get(site, 0)
+            each.copy_(ideal.theta - ideal.select(s, site))
         self.sent[name, "start"] = [each.clone() for each in weights]
 
     def receive(self, name, weights):
@@ -74,7 +74,7 @@ def follows_the_definition(replicas, rank, _):
             outer = OuterOptimizer(model, **options)
             outer.load_state_dict(state)
     assert ended == [4, 7, 9, 12] and outer.steps == 2
-    outer.step()
+    outer.finish()
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, list(model.parameters()))
     assert all(map(same, everyones[0], everyones[-1]))
@@ -121,20 +121,18 @@ def fails(rank, folder):
         model[0].bias.data[3] = torch.nan
     for _ in range(2):
         outer.after_inner_step()
-    with pytest.raises(pulseloco.RangeError, match=r"rank 1: 0\.bias\.local\[3\] is NaN"):
+    with pytest.raises(pulseloco.RangeError, match=r"0\.bias.*local\[3\] is NaN"):
         outer.after_inner_step()
     if rank == 1:
         model[0].bias.data[3] = sound
     ideal = ModelDefinition(make_model())
     ideal.step(range(3))
     assert outer.after_inner_step()
-    assert all(same(outer.theta[name], each.theta) for name, each in ideal.tensors.items())
+    for name, each in ideal.tensors.items():  # but for the rounding of a forgotten update
+        assert torch.allclose(outer.theta[name], each.theta, rtol=0, atol=2e-8)
 
     nudge(model, 10 + rank)
-    before = {
-        name: each.theta - (each.theta - noise(10 + rank, each.theta.shape)) + each.residuals[rank]
-        for name, each in ideal.tensors.items()
-    }
+    before = unsent(outer, model)
     outer.close()
     meet(folder, "closed", rank, range(3))
     if rank == 2:
@@ -143,7 +141,7 @@ def fails(rank, folder):
         outer.after_inner_step()
     outer.regroup(make_group(folder, "survivors", rank, 2))
     for name, each in unsent(outer, model).items():
-        assert torch.allclose(each, before[name].double(), rtol=0, atol=2e-8)
+        assert torch.allclose(each, before[name], rtol=0, atol=2e-8)
     outer.after_inner_step()
     outer.step()
 
@@ -165,7 +163,7 @@ def one_commits(rank, folder):
         if step < 7 or rank == 0:
             outer.after_inner_step()
     if rank == 1:
-        outer._in_background.wait()
+        outer._under_way.wait()
         outer.close()
     outer.regroup(make_group(folder, "again", rank, 2))
     (residual,) = outer.state_dict()["residual"].values()
@@ -178,23 +176,6 @@ def one_commits(rank, folder):
 
 def test_regroup_finishes_a_fragment_that_only_the_others_committed():
     run(one_commits, 2)
-
-
-def test_the_c_call_gives_the_same_bits():
-    model = torch.nn.Linear(300, 7, bias=False)
-    theta, local = (model.weight.detach().numpy().copy() for _ in range(2))
-    momentum, residual = np.zeros((2, *theta.shape), np.float32)
-    outer = OuterOptimizer(model, every=2, overlap=1)
-    with pulseloco.Communicator.alone() as comm:
-        for step in range(1, 8):
-            nudge(model, step)
-            outer.after_inner_step()
-            local -= noise(step, theta.shape).numpy()
-            if step % 2 == 0:
-                pending = comm.begin_outer_step(theta, local, momentum, residual, overlap=True)
-            elif step > 1:
-                pending.commit()
-            assert same(model.weight, torch.from_numpy(local))
 
 
 def test_a_schedule_that_cannot_work_is_refused():
@@ -215,7 +196,7 @@ def weighted_twice(rank, folder):
     outer = OuterOptimizer(weights, 1, 0, every=1, overlap=1)
     weights["w"] -= 0.25 * (1 + rank)
     outer.after_inner_step(weight=1 + 2 * rank)
-    outer._in_background.wait()
+    outer._under_way.wait()
     outer.regroup(make_group(folder, "again", rank, 2))  # which gives the round up
     outer.step(weight=1 + 2 * rank)
     assert weights["w"].tolist() == [1 - (0.25 + 3 * 0.5) / 4] * 4

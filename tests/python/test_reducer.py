@@ -135,7 +135,7 @@ def other_names(rank, _):
     with pytest.raises(pulseloco.MismatchError, match=r"names or sizes.*0 lists a|1 lists b"):
         reducer.all_reduce(grads, theta)
     frozen = {each: torch.nn.Parameter(torch.zeros(4), each == name) for each in theta}
-    with pytest.raises(pulseloco.MismatchError, match="names or sizes"):
+    with pytest.raises(pulseloco.MismatchError, match="names or sizes: .\\.bias is"):
         OuterOptimizer(frozen).step()
 
     name = ("a.bias", "module.a._orig_mod.bias")[rank]

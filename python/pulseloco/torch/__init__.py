@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pulseloco.torch._optimizer import OuterOptimizer
-from pulseloco.torch._reducer import Reducer
 from pulseloco.torch._transport.group import connect
 from pulseloco.torch._transport.join import join_sites
+from pulseloco.torch.optimizer import OuterOptimizer
+from pulseloco.torch.reducer import Reducer
 
 if TYPE_CHECKING:
-    from pulseloco.torch._planner import SiteLoadPlanner
+    from pulseloco.torch._checkpoint.planner import SiteLoadPlanner
 
 __all__ = ["SiteLoadPlanner", "OuterOptimizer", "Reducer", "connect", "join_sites"]
 
@@ -16,6 +16,6 @@ __all__ = ["SiteLoadPlanner", "OuterOptimizer", "Reducer", "connect", "join_site
 def __getattr__(name: str) -> Any:
     if name != "SiteLoadPlanner":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pulseloco.torch._planner import SiteLoadPlanner
+    from pulseloco.torch._checkpoint.planner import SiteLoadPlanner
 
     return SiteLoadPlanner

@@ -23,7 +23,6 @@ from pulseloco import _connection, _native, _signals
 from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
-from pulseloco.torch import _site
 from pulseloco.torch._transport import gloo, keepalive, nccl
 from pulseloco.torch._transport.gloo import FIRST_TAG, FOR_EVER
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from pulseloco._errors import ArgumentError, PulseError, TransportError
 from pulseloco._settings import milliseconds
-from pulseloco.torch import _site
 from pulseloco.torch._transport import addresses, gloo, rendezvous
+from pulseloco.torch._transport import site as _site
 from pulseloco.torch._transport.group import joined_timeouts, track
 from pulseloco.torch._transport.rendezvous import Member
 from pulseloco.torch._transport.values import all_gather_json

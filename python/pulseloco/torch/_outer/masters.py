@@ -1,13 +1,13 @@
 """Finds the FP32 master weights of a model whose own parameters are BF16 or FP16."""
 
+import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from pulseloco._errors import ArgumentError
-from pulseloco.torch import _state
-from pulseloco.torch._state import Tensors, local
+from pulseloco.torch._tensors import Tensors, local, renamed, require_float32
 
 Source = torch.optim.Optimizer | Mapping[str, torch.Tensor] | Iterable[torch.Tensor] | None
 
@@ -33,21 +33,11 @@ def _rounds_to(master: torch.Tensor, parameter: torch.Tensor) -> bool:
     return all(torch.equal(master[part].to(parameter), parameter[part]) for part in (corner, ...))
 
 
-def _take_match(
-    name: str, parameter: torch.Tensor, free: list[dict[int, torch.Tensor]]
-) -> torch.Tensor | None:
-    """Take the first tensor that rounds to the parameter from one of the optimizer's groups."""
-    firsts = [
-        (group, next((key for key, each in group.items() if _rounds_to(each, parameter)), None))
-        for group in free
-    ]
-    matches = [group.pop(key) for group, key in firsts if key is not None]
-    if len(matches) > 1:
-        raise ArgumentError(
-            f"several of the optimizer's groups have a tensor with the values of {name}, so its "
-            "master cannot be told. Pass masters= a dict from the parameters' names to the masters"
-        )
-    return matches[0] if matches else None
+def _ambiguous(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"several float32 tensors had the values of {name}, and which is its master cannot be "
+        "told. Pass masters= a dict from the parameters' names to the masters"
+    )
 
 
 class Masters:
@@ -59,6 +49,7 @@ class Masters:
         )
         self._source: Any = list(source) if is_list else source  # type: ignore[arg-type]
         self._matched: Tensors = {}  # by value, which works only while they round to the model's
+        self._by_order: set[str] = set()  # the names whose masters had equal values
 
     def _groups(self) -> list[list[torch.Tensor]]:
         if isinstance(self._source, list):
@@ -83,33 +74,52 @@ class Masters:
         """Return the masters that exist. Copies with equal values are paired in order."""
         wanted = {name: each for name, each in parameters.items() if needs_master(each)}
         if isinstance(self._source, Mapping):
-            given = _state.renamed(self._source, {name: name for name in parameters})
+            given = renamed(self._source, {name: name for name in parameters})
             found = {name: given[name] for name in wanted if name in given}
         elif self._source is not None and wanted:
             found = self._search(wanted, parameters)
         else:
             found = {}
         for name, master in found.items():
-            _state.require_float32(f"the master of {name}", master)
+            require_float32(f"the master of {name}", master)
             if local(master).shape != local(wanted[name]).shape:
                 raise ArgumentError(f"{name} and its master differ in shape")
         return found
 
+    def verify(self, name: str, parameter: torch.Tensor, master: torch.Tensor) -> None:
+        """A master that was paired by its order must be the one that training copies from."""
+        if name in self._by_order and not _rounds_to(master, parameter):
+            raise _ambiguous(name)
+
     def _search(self, wanted: Tensors, parameters: Tensors) -> Tensors:
+        found = {
+            name: self._matched.get(name, self._kept_for(each)) for name, each in wanted.items()
+        }
         taken = {id(each) for each in (*parameters.values(), *self._matched.values())}
-        free = [
-            {
-                id(each): each
-                for each in group
-                if each.dtype == torch.float32 and id(each) not in taken
-            }
-            for group in self._groups()
-        ]
-        found = {}
+        free = {
+            (group, place): each
+            for group, members in enumerate(self._groups())
+            for place, each in enumerate(members)
+            if each.dtype == torch.float32 and id(each) not in taken
+        }
+        places, by_order = {}, set()
+        twins: set[tuple[int, int]] = set()  # the places of tensors whose values are not unique
+        by_shape = collections.defaultdict(list)
+        for key, each in free.items() if any(each is None for each in found.values()) else ():
+            by_shape[local(each).shape].append(key)
         for name, parameter in wanted.items():
-            master = self._matched.get(name, self._kept_for(parameter))
-            if master is None and (master := _take_match(name, parameter, free)) is not None:
-                self._matched[name] = master
-            if master is not None:
-                found[name] = master
-        return found
+            candidates = by_shape[local(parameter).shape] if found[name] is None else []
+            if keys := [key for key in candidates if _rounds_to(free[key], parameter)]:
+                if keys[0][0] != keys[-1][0]:
+                    raise _ambiguous(name)
+                if len(keys) > 1 or keys[0] in twins:
+                    twins.update(keys)
+                    by_order.add(name)
+                candidates.remove(keys[0])
+                places[name], found[name] = keys[0], free[keys[0]]
+        # That is sound only if each group is in the model's order.
+        if by_order and sorted(places.values(), key=lambda key: key[0]) != sorted(places.values()):
+            raise _ambiguous(min(by_order))
+        self._by_order |= by_order
+        self._matched |= {name: free[key] for name, key in places.items()}
+        return {name: each for name, each in found.items() if each is not None}

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from pulseloco import _signals
-from pulseloco._errors import ArgumentError, PulseError, StateError
+from pulseloco._errors import ArgumentError, MismatchError, PulseError, StateError
+from pulseloco.torch._tensors import is_dtensor
 
 Value = TypeVar("Value")
 
@@ -54,7 +55,7 @@ class Site:
         """Return the site's ranks that hold the same elements of a parameter as this one."""
         if not self.is_known:
             return [self.rank]
-        if not hasattr(tensor, "to_local"):
+        if not is_dtensor(tensor):
             return list(self.ranks)
         mesh = tensor.device_mesh
         if not set(mesh.mesh.flatten().tolist()) <= set(self.ranks):
@@ -89,17 +90,20 @@ class Site:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Collective over the site. If the block raises on any of its ranks, raise on all."""
+        """Collective over the site. If the block raises on any of its ranks, raise on all.
+
+        A mismatch on one is a mismatch on all, so that they look for its cause together.
+        """
+        own = told = None
         try:
             yield
         except Exception as error:
-            if not _signals.interrupted():
-                kind = type(error) if isinstance(error, PulseError) else PulseError
-                self.gather(kind(f"{error} (told by rank {self.rank} of this site's job)"))
-            raise
-        failures: list[PulseError | None] = self.gather(None)
-        for failure in filter(None, failures):
-            raise failure
+            if len(self.ranks) == 1 or _signals.interrupted():
+                raise
+            kind = type(error) if isinstance(error, PulseError) else PulseError
+            own, told = error, kind(f"{error} (told by rank {self.rank} of this site's job)")
+        if failures := [each for each in (own, *self.gather(told)) if each is not None]:
+            raise max(failures, key=lambda each: isinstance(each, MismatchError))
 
     def exchange(
         self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]

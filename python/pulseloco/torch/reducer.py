@@ -1,5 +1,6 @@
 """The gated all-reduce, for loops that keep their own outer optimizer."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,31 +11,41 @@ from pulseloco import _connection, _signals
 from pulseloco._communicator import Communicator, Op, Round, Stats
 from pulseloco._errors import ArgumentError, StateError
 from pulseloco._names import unwrapped
-from pulseloco._settings import Adjustable, Settings, make_config
-from pulseloco.torch import _boxes, _checkpoint, _site, _state
-from pulseloco.torch._boxes import Box
-from pulseloco.torch._state import Tensors, local
+from pulseloco._settings import RULE, Adjustable, Settings, make_config
+from pulseloco.torch import _tensors
+from pulseloco.torch._checkpoint import format, older
+from pulseloco.torch._checkpoint.claims import Claims
+from pulseloco.torch._tensors import local
 from pulseloco.torch._transport import group as _group
+from pulseloco.torch._transport import site as _site
 
 NamedTensors = Mapping[str, torch.Tensor]
+Residuals = dict[str, format.Pieces]
 
 
-def _cut(name: str, residual: torch.Tensor, box: Box) -> torch.Tensor:
-    """Return this rank's shard of a residual, of which a SiteLoadPlanner may have loaded all."""
-    held = _boxes.box_of(residual)
-    if held != box and held.covers(box):
-        return _boxes.crop(residual, held, box).clone(memory_format=torch.contiguous_format)
-    if held != box and _boxes.is_labelled(residual):
+def _read(state: Mapping[str, Any], site: str) -> Residuals:
+    saved = state["residual"][site]
+    if format.PLANNED not in state and state["tensors"] > len(format.by_name(saved)):
         raise ArgumentError(
-            f"the residual of {name} is of another shard. Load the state_dict that a rank with the "
-            "same shard saved, or reshard with torch.distributed.checkpoint"
+            "the checkpoint has residuals that this Reducer has not made yet, so it was loaded "
+            "only in part. Load it again with planner=pulseloco.torch.SiteLoadPlanner()"
         )
-    return residual
+    for key, each in saved.items():
+        _tensors.require_float32(f"the state_dict's residual of {key}", each)
+    return format.by_name({key: _tensors.dense(x, x.device, copy=True) for key, x in saved.items()})
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    box = _boxes.box_of(tensor) if _boxes.is_labelled(tensor) else None
-    return _boxes.label(_state.dense(tensor, tensor.device, copy=True), box)
+def _sum(own: Residuals, other: Residuals) -> Residuals:
+    """Add to `own` in its places. Both are left as they were."""
+    result = dict(own)
+    for name, pieces in _tensors.renamed(other, {name: name for name in own}).items():
+        result[name] = dict(own.get(name, pieces))
+        for place, each in own.get(name, {}).items():
+            box = format.box_at("" if place in pieces else place, each.shape)
+            theirs = {"": pieces[place]} if place in pieces else pieces
+            unsent = format.assemble(f"residual of {name}", theirs, each, box)
+            result[name][place] = each + unsent.to(each.device)
+    return result
 
 
 class Reducer(Adjustable):
@@ -42,6 +53,8 @@ class Reducer(Adjustable):
 
     The other keyword arguments are those of `Settings`. Checkpoint its state on every rank.
     """
+
+    _fixed = "group", "op"
 
     def __init__(self, group: Any = None, *, op: Op = "mean", **settings: Unpack[Settings]) -> None:
         make_config(settings)
@@ -51,10 +64,11 @@ class Reducer(Adjustable):
         self._op: Op = op
         self._membership = _group.Membership(group)
         self._settings = settings
-        self._residual: Tensors = {}
-        self._shards: _state.Shards = {}
+        # By name. One that was loaded may be in pieces of other shards, until its first round.
+        self._residual: Residuals = {}
         # The names of residuals from a state_dict that no round has used, by unwrapped name.
         self._loaded: dict[str, str] = {}
+        self._claims, self._has_compared_claims = Claims(), False
         self._comms: list[Communicator] = []
         self._open: dict[int, set[str]] = {}  # the names in each communicator's round
 
@@ -76,6 +90,10 @@ class Reducer(Adjustable):
             self._comms.append(
                 self._membership.connect(grads.values(), self._group, self._settings)
             )
+        if not self._has_compared_claims or self._claims.are_in_doubt(self._comms[index].size):
+            found = self._comms[index].allgather(json.dumps(vars(self._claims)).encode())
+            Claims.require_all([Claims(**json.loads(each)) for each in found])
+            self._claims, self._has_compared_claims = Claims(), True
         return index
 
     def _claim_loaded(self, ties: Mapping[str, str], theta: NamedTensors) -> None:
@@ -88,47 +106,39 @@ class Reducer(Adjustable):
                 continue
             if saved not in theta or ties.get(saved) == first:
                 self._residual[first] = self._residual.pop(saved)
-                if saved in self._shards:
-                    self._shards[first] = self._shards.pop(saved)
 
     def _residual_for(self, name: str, given: torch.Tensor) -> torch.Tensor:
         if any(name in names for names in self._open.values()):
             raise StateError(f"{name} is in a round that is still open")
-        grad, box = local(given), _boxes.box_of(given) if hasattr(given, "to_local") else None
-        residual = self._residual.get(name)
-        if residual is None:
+        grad, box = local(given), _tensors.box_of(given)
+        if name in self._residual:
+            residual = format.assemble(f"residual of {name}", self._residual[name], given, box)
+        else:
             residual = grad.new_zeros(grad.shape)
-        elif box is not None:
-            residual = _cut(name, residual, box)
-        if residual.shape != grad.shape:
-            raise ArgumentError(
-                f"{name} has shape {tuple(grad.shape)}, and its residual {tuple(residual.shape)}"
-            )
-        self._residual[name] = _boxes.label(residual.to(grad.device), box)
-        return self._residual[name]
+        self._residual[name] = {format.place_of(box): (residual := residual.to(grad.device))}
+        return residual
 
     def _begin(self, grads: NamedTensors, theta: NamedTensors, *, copy: bool) -> Round:
         index = self._free_communicator(grads)
         comm = self._comms[index]
         comm._settings = self._settings
         with comm._failing_together():
-            ties = _state.ties_of(grads)
-            common_names = _state.common_names(ties, among=[*theta, *grads])
+            ties = _tensors.ties_of(grads)
+            common_names = _tensors.common_names(ties, among=[*theta, *grads])
             targets = {name: local(grads[name]) for name in common_names}
             for name, grad in targets.items():
                 if name not in theta:
                     raise ArgumentError(f"theta has no {name}")
-                _state.require_float32(name, theta[name])
-                _state.require_float32(f"the pseudo-gradient of {name}", grad)
+                _tensors.require_float32(name, theta[name])
+                _tensors.require_memory(name, grad)
+                _tensors.require_memory(name, local(theta[name]))
+                _tensors.require_float32(f"the pseudo-gradient of {name}", grad)
                 if local(theta[name]).shape != grad.shape:
                     raise ArgumentError(f"theta and the pseudo-gradient of {name} differ in shape")
             self._claim_loaded(ties, theta)
-            shards = _state.shards_of(grads)
-            _state.check_shards(self._shards, shards)
-            self._shards |= shards
-            inputs = [_state.dense(grad, grad.device, copy=copy) for grad in targets.values()]
+            inputs = [_tensors.dense(grad, grad.device, copy=copy) for grad in targets.values()]
             weights = [
-                _state.dense(local(theta[name]), grad.device, copy=copy)
+                _tensors.dense(local(theta[name]), grad.device, copy=copy)
                 for name, grad in targets.items()
             ]
             residuals = [self._residual_for(name, grads[name]) for name in targets]
@@ -137,7 +147,7 @@ class Reducer(Adjustable):
 
         def finish(stats: Stats) -> None:
             self.stats = stats
-            _state.write_back(targets.values(), inputs)
+            _tensors.write_back(targets.values(), inputs)
 
         pending._after.append(finish)
         self._open[index] = set(targets)
@@ -164,68 +174,57 @@ class Reducer(Adjustable):
     def regroup(self, group: Any) -> None:
         """Continue in another group, with the same residuals. Open rounds are aborted."""
         self.close()
-        self._group = _group.track(_site.process_group(group))
+        self._group, self._claims = _group.track(_site.process_group(group)), Claims()
 
     @_signals.deferred
     def close(self) -> None:
         """Abort open rounds, and free the workspace. Call it before destroying the group."""
         self._membership.close()
-        comms, self._comms, self._open = self._comms, [], {}
+        comms, self._comms, self._open, self._has_compared_claims = self._comms, [], {}, False
         _connection.close_together([comm._connection for comm in comms])
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, by reference. An open round has not changed them yet."""
-        rank, ranks = self._membership.place_in(self._group)
-        maker = _checkpoint.Maker(rank, ranks, len(self._residual))
-        return _checkpoint.make_head("Reducer", maker) | {
-            "shards": dict(self._shards),
-            "residual": _state.pack_residual(rank, self._residual),
+        rank, sites = self._membership.place_in(self._group)
+        residuals = self._residual.items()
+        pieces = {name + place: x for name, each in residuals for place, x in each.items()}
+        return {
+            "kind": "Reducer",
+            "version": format.VERSION,
+            "sites": sites,
+            "tensors": len(self._residual),
+            "rule": {name: getattr(self, name) for name in RULE},
+            "residual": {format.site_key(rank): pieces},
         }
 
-    def _check_state(self, state: Mapping[str, Any]) -> None:
+    def _upgrade(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._busy():
             raise StateError("a round is open; commit or abort it first")
-        _state.check_version(state, "Reducer")
-        saved: Tensors = next(iter(state.get("residual", {}).values()), {})
-        boxes = {name: _boxes.box_of(each) for name, each in self._residual.items()}
-        ties = {name: name for name in self._shards}
-        _checkpoint.check_shards(state, saved, ties, self._shards, boxes)
+        return older.upgrade(state, "Reducer")
 
     @_signals.deferred
     def add_residual(self, state: Mapping[str, Any]) -> None:
         """Local. Take over a departed rank's residual. See `OuterOptimizer.add_residual`."""
-        self._check_state(state)
-        self._add(_state.only_residual(state), dict(state.get("shards", ())))
-
-    def _add(self, saved: Tensors, shards: _state.Shards) -> None:
-        own = {name: name for name in self._residual}
-        unsent = _state.renamed(saved, own)
-        for name in unsent.keys() & own.keys():
-            if _boxes.is_labelled(self._residual[name]):
-                unsent[name] = _cut(name, unsent[name], _boxes.box_of(self._residual[name]))
-        _state.check_fit(
-            "residual", unsent, {n: self._residual.get(n, each) for n, each in unsent.items()}
-        )
-        for name, each in unsent.items():
-            if name in own:
-                self._residual[name] += each.to(self._residual[name].device)
-            else:
-                self._residual[name] = _copy(each)
-        self._shards = _state.renamed(shards, own) | self._shards
-        self._loaded |= {unwrapped(name): name for name in unsent if name not in own}
+        state = self._upgrade(state)
+        site = format.only_site(state)
+        self._keep(_sum(self._residual, _read(state, site)))
+        self._claims.add(format.site_number(site))
 
     @_signals.deferred
     def load_state_dict(
-        self, state: Mapping[str, Any], *, residual: _state.Residual = "own"
+        self, state: Mapping[str, Any], *, residual: format.Residual = "own"
     ) -> None:
         """Local. Load the residuals. See `OuterOptimizer.load_state_dict` for `residual`."""
-        self._check_state(state)
-        rank, ranks = self._membership.place_in(self._group)
-        choice, departed = _checkpoint.residuals_to_load(state, rank, ranks, residual)
-        saved = _state.unpack_residual(state, rank, choice) or {}
-        _state.check_fit("residual", saved, saved)
-        self._residual = {name: _copy(each) for name, each in saved.items()}
-        self._shards = dict(state.get("shards", ())) | self._shards
-        self._loaded = {unwrapped(name): name for name in saved}
-        for owner in departed:
-            self._add(state["residual"][owner], {})
+        state = self._upgrade(state)
+        sites = format.sites_to_load(state, self._membership.place_in(self._group)[0], residual)
+        residuals: Residuals = {}
+        for each in sites:
+            residuals = _sum(residuals, _read(state, each))
+        self._residual, self._loaded = {}, {}
+        self._keep(residuals)
+        self._claims.reset(state["sites"] if residuals else 0, map(format.site_number, sites))
+        self._settings = self._settings | state["rule"]
+
+    def _keep(self, residuals: Residuals) -> None:
+        self._loaded |= {unwrapped(name): name for name in residuals if name not in self._residual}
+        self._residual = residuals

@@ -1,0 +1,213 @@
+"""One try at a round: C's fused outer step if it blocks, or else select, all-gather and apply."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+
+from pulseloco._communicator import Round, Stats
+from pulseloco._errors import ArgumentError, MismatchError, PulseError, RangeError
+from pulseloco._update import Part, Updater
+from pulseloco.torch import _tensors
+from pulseloco.torch._exchange import Committed, messages
+from pulseloco.torch._exchange.joint import JointRound, Outcome, total
+from pulseloco.torch._exchange.ledger import Ledger
+from pulseloco.torch._exchange.sites import Sites, terms_of
+from pulseloco.torch._outer import offer as _offer
+from pulseloco.torch._outer.groups import Rates
+from pulseloco.torch._outer.offer import Offer
+from pulseloco.torch._outer.parameters import Parameters
+from pulseloco.torch._outer.plan import Plan
+from pulseloco.torch._outer.shard import parts_of, store_weights
+from pulseloco.torch._transport import group as _group
+
+
+class Attempt(Outcome):
+    """What both kinds share."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        ledger: Ledger,
+        parameters: Parameters,
+        updater: Updater,
+        committed: Committed,
+        plan: Plan | None,
+    ) -> None:
+        self._sites, self._ledger, self._parameters = sites, ledger, parameters
+        self._updater, self._committed, self._plan = updater, committed, plan
+        self._error: Exception | None = None  # this site's own, which it reports to the others
+        self._name, self._rank = sites.name_round(), sites.comms[0].rank
+        self._parts: dict[int, list[Part]] = {}  # of each group that is in a fused round
+        self._has_begun = self._has_ended = False
+        self._gathered: list[bytes] = []
+        self._offers: list[Offer] = []
+        self._stats: list[Stats] = []
+        self._scales: list[float] | None = None
+        self._offer = Offer([], [])
+        if plan is not None:
+            self._offer = Offer(sorted(plan.names), plan.rates, plan.weight, self._rank)
+        self._groups = parameters.by_group(set(self._offer.names), len(self._offer.rates))
+        self._terms = 0 if plan is None else _tensors.hash_of(terms_of(plan, parameters))
+
+    def _join(self, starters: list[Callable[[], Round]]) -> Round:
+        group = _group.resolve(self._sites.group)
+        at_once = group is None or _group.has_tags(group)
+        return JointRound(starters, self._parameters.site, self, at_once)
+
+    def _begin_gather(self, index: int) -> Round:
+        offer, own = self._offer, {"kind": "offer", "terms": self._terms}
+        own |= {key: vars(offer)[key] for key in ("rates", "weight", "fingerprints", "buffers")}
+        own |= {"entries": offer.entries} if self._error is None else messages.report(self._error)
+        data = messages.encode(own, offer.updates)
+        pending = self._sites.communicator(index)._begin_allgather(data, self._gathered)
+        self._has_begun = True
+        return pending
+
+    def _collect(self, gather: Round) -> None:
+        self._stats.append(gather._write())
+        found = messages.read("offer", self._gathered, self._error)
+        settings = [
+            {"the terms' hash": each["terms"], "θ or the momentum": each["fingerprints"]}
+            | {
+                f"{name} of group {index}": value
+                for index, rates in enumerate(each["rates"])
+                for name, value in zip(Rates._fields, rates, strict=True)
+            }
+            for each in found
+        ]
+        messages.require_equal(settings, "{key} differs: {values}")
+        keys = "weight", "updates", "buffers", "entries"
+        self._offers = [dataclasses.replace(self._offer, **{k: x[k] for k in keys}) for x in found]
+
+    def _conclude(self, stats: Stats) -> Stats:
+        """Finish a commit, whose shards have been written."""
+        assert self._plan is not None
+        self._ledger.settle(self._name)
+        # Training may have assigned other tensors to the buffers since.
+        now = self._parameters.float_buffers() if self._plan.buffers else {}
+        buffers = {
+            name: now[name] if name in now and now[name].shape == each.shape else each
+            for name, each in self._plan.buffers.items()
+        }
+        _offer.apply_buffers(self._updater, buffers, self._offers, self._scales, self._rank)
+        self._has_ended, self._offers, self._gathered = True, [], []
+        self._committed(self._plan, [each for group in self._groups for each in group], stats)
+        return stats
+
+    def note_doubt(self) -> None:
+        """Make sure that the ledger has the offer, which the other sites may have taken."""
+
+    def fail(self, error: Exception | None) -> None:
+        if self._has_ended:
+            return
+        if error is not None:
+            self._ledger.under_way = ""
+        if self._has_begun and not isinstance(error, MismatchError | RangeError | ArgumentError):
+            self.note_doubt()
+        elif error is not None:  # it has failed at all sites
+            self._ledger.in_doubt.pop(self._name, None)
+        self._has_ended, self._parts = True, {}
+        if isinstance(error, MismatchError):
+            self._sites.explain(error, self._plan, self._error)
+
+
+class Blocking(Attempt):
+    """A fused round for each group of parameters, and an all-gather for the buffers."""
+
+    def begin(self, scales: list[float] | None) -> Round:
+        assert self._plan is not None
+        self._scales = scales
+        self._scale = 1 if scales is None else scales[self._rank]
+        starters = [functools.partial(self._begin_group, x) for x in range(len(self._groups))]
+        return self._join([*starters, *([self._begin_buffers] if self._plan.buffers else [])])
+
+    def _begin_group(self, index: int) -> Round:
+        comm, rates = self._sites.communicator(index), self._offer.rates[index]
+        with comm._failing_together():
+            parts = self._parts[index] = parts_of(self._groups[index], copy=self._scale != 1)
+            if self._scale != 1:
+                self._updater.rebase(parts, scale=self._scale)
+        # C compares the tensors' names, so an empty tensor carries the hash of the terms.
+        listed = [
+            *parts,
+            Part(f"({self._terms:x})", (0,), (0,), *[torch.empty(0, device="cpu")] * 4),
+        ]
+        names, _, _, *columns = map(list, zip(*listed, strict=True))
+        comm._settings = rates.rule
+        pending = comm.begin_outer_step(*columns, lr=rates.lr, mu=rates.momentum, names=names)
+        self._has_begun = True
+        return pending
+
+    def _begin_buffers(self) -> Round:
+        assert self._plan is not None
+        with self._sites.communicator(len(self._groups))._failing_together():
+            self._offer.select_buffers(self._updater, self._plan.buffers)
+        return self._begin_gather(len(self._groups))
+
+    def check(self, rounds: list[Round]) -> None:
+        if len(rounds) > len(self._groups):
+            self._collect(rounds.pop())
+
+    def commit(self, rounds: list[Round]) -> Stats:
+        stats = total([*(each._write() for each in rounds), *self._stats])
+        for index, shards in enumerate(self._groups):
+            store_weights(shards, self._parts.pop(index))
+        return self._conclude(stats)
+
+    def note_doubt(self) -> None:
+        """A fused round keeps no update, so a dry run makes it again before training goes on."""
+        if self._has_ended or self._name in self._ledger.in_doubt:
+            return
+        with contextlib.suppress(KeyError, PulseError):  # then the round has failed everywhere
+            updates = [
+                self._updater.select(self._parts[index], rates[2:], self._rank, dry_run=True).update
+                for index, rates in enumerate(self._offer.rates)
+            ]
+            offer = dataclasses.replace(self._offer, updates=updates, dry_run_scale=self._scale)
+            self._ledger.in_doubt[self._name] = offer
+
+
+class Overlapped(Attempt):
+    """Training goes on between `begin` and the commit."""
+
+    def begin(self, error: Exception | None) -> Round:
+        """An error is raised when the round ends, so that no site waits for another here."""
+        self._error, ledger, plan = error, self._ledger, self._plan
+        earlier = ledger.in_doubt.get(ledger.under_way)
+        if plan is not None and earlier is not None and earlier.suits(self._offer, plan.buffers):
+            self._offer = earlier
+        elif plan is not None:
+            try:
+                self._offer.select(self._updater, self._groups)
+                self._offer.select_buffers(self._updater, plan.buffers)
+            except Exception as failure:
+                self._error = failure
+            self._parameters.update_model(each for group in self._groups for each in group)
+        ledger.under_way = "" if self._error else self._name
+        if self._error is None:
+            ledger.in_doubt[self._name] = self._offer
+        return self._join([functools.partial(self._begin_gather, 0)])
+
+    def check(self, rounds: list[Round]) -> None:
+        self._collect(rounds.pop())
+        self._scales = messages.scales_of([each.weight for each in self._offers])
+
+    def commit(self, rounds: list[Round]) -> Stats:
+        start, offer, sites = time.perf_counter(), self._offer, len(self._offers)
+        _offer.apply(self._updater, self._groups, self._offers, self._scales, self._rank)
+        elements = sum(each.theta.numel() for group in self._groups for each in group)
+        stats = dataclasses.replace(
+            self._stats[0],
+            elements=elements,
+            entries_sent=offer.entries,
+            entries_union=min(sum(each.entries for each in self._offers), elements),
+            dense_ring_bytes=8 * (sites - 1) * elements // sites,
+            residual_norm=offer.residual_norm,
+            select_seconds=offer.select_seconds,
+            commit_seconds=time.perf_counter() - start,
+        )
+        return self._conclude(stats)

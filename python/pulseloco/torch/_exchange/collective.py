@@ -1,0 +1,101 @@
+"""The exchange over a process group, in which every site takes part in every round.
+
+Each round carries a hash of all that the sites must agree on. They confer, which costs a round
+trip, only on a new connection and after hashes have differed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pulseloco import _signals
+from pulseloco._communicator import Round
+from pulseloco._errors import MismatchError, StateError
+from pulseloco._settings import Settings
+from pulseloco._update import Updater
+from pulseloco.torch._checkpoint.claims import Claims
+from pulseloco.torch._exchange import Committed, messages
+from pulseloco.torch._exchange.attempts import Attempt, Blocking, Overlapped
+from pulseloco.torch._exchange.ledger import Ledger
+from pulseloco.torch._exchange.sites import Sites
+from pulseloco.torch._outer.parameters import Parameters
+from pulseloco.torch._outer.plan import Call, Plan
+
+
+class Collective:
+    """An Exchange. `recovery` moves it to another group."""
+
+    def __init__(
+        self, parameters: Parameters, updater: Updater, group: Any, settings: Settings
+    ) -> None:
+        self.ledger, self.claims = Ledger(), Claims()
+        self.sites = Sites(parameters, self.claims, group, settings)
+        self._parameters, self._updater = parameters, updater
+        self._attempt: Attempt | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return any(each._connection.has_round for each in self.sites.comms)
+
+    @property
+    def has_offer(self) -> bool:
+        return bool(self.ledger.under_way)
+
+    def place(self) -> tuple[int, int]:
+        return self.sites.membership.place_in(self.sites.group)
+
+    def begin(self, call: Call, prepare: Callable[[], Plan], committed: Committed) -> Round | None:
+        if self.is_busy:
+            raise StateError("a round is open; commit or abort it first")
+        self.abandon()
+        plan = error = None
+        try:
+            plan = prepare()
+        except Exception as failure:
+            if _signals.interrupted():
+                raise
+            error = failure
+        is_overlapped = call == "overlapped step"
+        if plan is not None and is_overlapped and self.has_offer:
+            plan.names = set(self.ledger.in_doubt[self.ledger.under_way].names)
+        rounds = 1 if is_overlapped or plan is None else len(plan.rates) + bool(plan.buffers)
+        weights: list[float | None] = [None]
+        try:
+            if call == "finish" or self.sites.must_confer(rounds):
+                weights = [each["weight"] for each in self.sites.confer(plan, error)]
+            elif not is_overlapped and (plan is None or plan.weight is not None):
+                with self._parameters.site.failing_together():
+                    found = self.sites.gather("weight", {"weight": plan and plan.weight}, error)
+                weights = [each["weight"] for each in found]
+        except MismatchError as mismatch:
+            self.sites.explain(mismatch, plan, error)
+        if plan is not None and call == "finish" and not plan.has_work:
+            return None
+        parts = self.sites, self.ledger, self._parameters, self._updater, committed, plan
+        if is_overlapped:
+            self._attempt = Overlapped(*parts)
+            return self._attempt.begin(error)
+        scales = messages.scales_of(weights)
+        self._attempt = Blocking(*parts)
+        return self._attempt.begin(scales)
+
+    def abandon(self) -> None:
+        for each in self.sites.comms:
+            if each._connection.has_round:
+                each._connection.abandon_round(hurried=True)
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            attempt.fail(None)  # in case its Round was dropped
+
+    def state(self) -> dict[str, Any]:
+        if self._attempt is not None:
+            self._attempt.note_doubt()
+        return self.ledger.state() | {"claims": vars(self.claims)}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.abandon()
+        self.ledger = Ledger.from_state(state)
+        self.claims.reset(**state.get("claims", {}))
+
+    def close(self) -> None:
+        self.sites.membership.close()
+        self.sites.replace([])

@@ -1,0 +1,120 @@
+"""A site's communicators with the other sites, and the rounds in which they confer."""
+
+import secrets
+from typing import Any, NoReturn
+
+import torch
+
+from pulseloco import _connection
+from pulseloco._communicator import Communicator
+from pulseloco._errors import MismatchError
+from pulseloco._settings import Settings, without_rule
+from pulseloco.torch import _tensors
+from pulseloco.torch._checkpoint.claims import Claims
+from pulseloco.torch._exchange import RetryableMismatchError, messages
+from pulseloco.torch._exchange.messages import Message
+from pulseloco.torch._outer.parameters import Parameters
+from pulseloco.torch._outer.plan import Plan
+from pulseloco.torch._transport import group as _group
+
+SAMPLED_TENSORS = 16
+
+
+def terms_of(plan: Plan, parameters: Parameters) -> Message:
+    """Return all that sites must agree on in a round, but for its rates."""
+    return {
+        "call": plan.call,
+        "position": list(plan.start),
+        "next position": list(plan.result),
+        "number of param_groups": len(plan.rates),
+        "tensors": messages.describe_tensors(parameters),
+        "buffers": {name: str(tuple(each.shape)) for name, each in plan.buffers.items()},
+        "names": sorted(plan.names),
+        "idle": sorted(each for each in plan.idle.items() if each[0] not in plan.names),
+    }
+
+
+def _digest_of_progress(parameters: Parameters) -> int:
+    """A hash of some local weights, or 0 if they have not left θ."""
+    shards = sorted(parameters.shards.values(), key=lambda each: -each.theta.numel())
+    weights, theta = (
+        torch.cat([_tensors.sample(getattr(x, kind)).cpu() for x in shards[:SAMPLED_TENSORS]])
+        for kind in ("weights", "theta")
+    )
+    return 0 if torch.equal(weights, theta) else _tensors.digest("", weights)
+
+
+class Sites:
+    """Has a communicator for each round that may run at once."""
+
+    def __init__(
+        self, parameters: Parameters, claims: Claims, group: Any, settings: Settings
+    ) -> None:
+        self.group = _group.track(group)
+        self.membership = _group.Membership(group)
+        self.comms: list[Communicator] = []
+        self._parameters, self._claims = parameters, claims
+        self._settings = without_rule(settings)
+        # Rounds are named by a random mark, on which the sites agree when they confer, and a count.
+        self._mark, self._count = "", 0
+        self._names_differed = False
+
+    def connect(self, group: Any) -> Communicator:
+        tensors = (each.parameter for each in self._parameters.shards.values())
+        return self.membership.connect(tensors, group, self._settings)
+
+    def communicator(self, index: int) -> Communicator:
+        while len(self.comms) <= index:
+            self.comms.append(self.connect(self.group))
+        return self.comms[index]
+
+    def replace(self, comms: list[Communicator]) -> None:
+        """Close all other communicators. The next round begins by conferring."""
+        previous, self.comms, self._mark = self.comms, comms, ""
+        _connection.close_together([each._connection for each in previous if each not in comms])
+
+    def name_round(self) -> str:
+        self.comms[0]._connection.finish_abort()  # which may be interrupted, and must not count
+        self._count += 1
+        return f"{self._mark}-{self._count}"
+
+    def must_confer(self, rounds: int) -> bool:
+        is_new = not self._mark or len(self.comms) < rounds
+        return is_new or self._names_differed or self._claims.are_in_doubt(self.comms[0].size)
+
+    def gather(self, kind: str, own: Message, error: Exception | None = None) -> list[Message]:
+        """Collective. If any site has an error, it is raised at all."""
+        own = (own if error is None else messages.report(error)) | {"kind": kind}
+        return messages.read(kind, self.communicator(0).allgather(messages.encode(own)), error)
+
+    def confer(self, plan: Plan | None, error: Exception | None) -> list[Message]:
+        """Collective. Name whatever the sites disagree on, or else complete the plan.
+
+        A parameter that has moved at any site takes part at all.
+        """
+        own: Message = {"mark": secrets.token_hex(8), "claims": vars(self._claims)}
+        if plan is not None:
+            own |= terms_of(plan, self._parameters)
+            own |= {"weight": plan.weight, "has work": plan.has_work}
+            own["progress"] = 0 if self._count else _digest_of_progress(self._parameters)
+        with self._parameters.site.failing_together():
+            found = self.gather("terms", own, error)
+            assert plan is not None
+            names = set().union(*(each["names"] for each in found))
+            messages.require_same_terms(found, names)
+            Claims.require_all([Claims(**each["claims"]) for each in found])
+            messages.warn_if_identical([each["progress"] for each in found])
+        self._mark, self._count = found[0]["mark"], 1
+        self._claims.reset()
+        self._names_differed = any(len(each["names"]) < len(names) for each in found)
+        plan.names, plan.has_work = names, any(each["has work"] for each in found)
+        return found
+
+    def explain(
+        self, mismatch: MismatchError, plan: Plan | None, error: Exception | None
+    ) -> NoReturn:
+        """Collective, after a mismatch. Raise its cause."""
+        self.replace(self.comms[:1])  # the others may have rounds that not all sites began
+        self.confer(plan, error)
+        self._mark = ""  # so that the next try has the names that all sites have found
+        raise RetryableMismatchError(mismatch) from None

@@ -1,0 +1,1 @@
+"""An OuterOptimizer's own side of a step: its parameters, their state, and its schedule."""
