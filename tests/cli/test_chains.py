@@ -63,6 +63,19 @@ class Chains(Case):
         self.run_command("publish", "a/chain", "step3", "--step=4", status=8, says="other contents")
         self.pull(4, "step 4")
 
+    def test_a_failure_to_tidy_up_is_reported_and_the_step_is_written_once(self):
+        for obstacle, says in {".recent": ".recent", "000000000000.patch": "pruning"}.items():
+            self.remove("a")
+            self.publish(0)
+            self.remove(f"a/chain/{obstacle}")
+            self.write(f"a/chain/{obstacle}/full", b"")
+            self.write("next", folder(1))
+            for step, options in enumerate([[], ["--base=next"]], start=1):
+                words = "publish", "a/chain", "next", "--keep=1", "--anchor-every=1", *options
+                self.run_command(*words, status=6, says=f"step {step} is published, but ")
+            self.run_command(*words, "--step=2", status=6, says=says)
+            self.pull(1, "step 2")
+
     def test_a_step_that_changes_only_a_side_file(self):
         self.publish(0)
         self.pull(0, "step 0")
