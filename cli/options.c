@@ -118,13 +118,14 @@ static bool starts_with_login(const char *text) {
 }
 
 /* True for a URL, and for one that has become a path: by a space or a folder in front, or by losing
- * a slash or its scheme. */
+ * a slash, its colon or its scheme. */
 static bool resembles_url(const char *word) {
     int end = 0;
     (void)sscanf(word, " %*[a-zA-Z0-9+-]:/%n", &end);
     const char *rest = strstr(word, ":/");
+    const char *slashes = strstr(word, "//");
     return end > 0 || strstr(word, "://") || starts_with_login(word) ||
-           (rest && strpbrk(rest, "@?"));
+           (slashes && starts_with_login(slashes + 2)) || (rest && strpbrk(rest, "@?"));
 }
 
 /* A misplaced URL is not quoted, since it may hold credentials. */

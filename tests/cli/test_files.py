@@ -171,7 +171,8 @@ class Files(Case):
 
     def test_the_password_of_a_url_is_never_printed(self):
         self.write("m", safetensors(model(0)))
-        for start in (" none://", "\tnone://", "none:/", "'none://", "none://", "a/none:/", ""):
+        starts = " none://", "\tnone://", "none:/", "'none://", "none://", "a/none:/", "none//", ""
+        for start in starts:
             url = f"{start}user:SECRET@place/run"
             for words in [
                 [url],
