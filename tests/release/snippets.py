@@ -24,6 +24,7 @@ extern float *theta, *local, *momentum, *residual, *grad;
 extern size_t count;
 extern uint64_t step;
 extern pulse_comm *comm;
+extern pulse_updater *updater;
 extern MPI_Comm world;
 extern ncclComm_t nccl;
 extern cudaStream_t stream;
