@@ -66,6 +66,15 @@ typedef struct pl_rule {
     uint32_t first_counter; /* this rank's, for the dithered rule's phases */
 } pl_rule;
 
+/* Where the withdraw kernel writes. */
+typedef struct pl_withdrawal {
+    float *local;    /* gets theta - sent, and may be the input */
+    float *residual; /* gets s - sent, likewise */
+    uint64_t *mask;
+    float *values;  /* is advanced past the entries */
+    double squares; /* those of the new residual are added */
+} pl_withdrawal;
+
 /* How a packet's values are predicted from the weights. See docs/packet-format.md. */
 typedef struct pl_value_model {
     int32_t base;  /* the usual exponent */
@@ -153,14 +162,17 @@ typedef struct pl_kernels {
     size_t (*unpack_values)(pl_packing packing, pl_span symbols, pl_span loose, size_t count,
                             float *values);
 
-    /* The next three are for select and apply. */
+    /* The next four are for select and apply. */
 
     /* Whether every magnitude is below 2^100. */
     bool (*all_in_range)(const float *values, size_t count);
-    /* Takes a site's entries out of at most 16 words: writes theta - sent to `local` and s - sent
-     * to `residual`, which may be those of `arrays`. Returns the sum of the residual's squares. */
-    double (*withdraw)(pl_arrays arrays, size_t words, const uint64_t *mask, const float *values,
-                       float *local, float *residual);
+    /* Selects as `gate` or `dither` does, and takes the entries out of the site's buffers. Returns
+     * false, without writing it, at the first word that is out of range. */
+    bool (*withdraw)(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     pl_withdrawal *out);
+    /* Lists the positions of the `count` set bits of at most 1024 words. Up to PL_SLACK more items
+     * may be written. */
+    void (*list_places)(const uint64_t *mask, size_t words, size_t count, uint16_t *places);
     /* Takes Nesterov's step on `count` elements, given dense `sums`, which it clears. If there are
      * local weights, it moves their progress beyond `own` onto the new theta, and clears `own`. */
     void (*take_step)(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums, float *own);

@@ -119,17 +119,38 @@ static bool all_in_range(const float *values, size_t count) {
     return !outside;
 }
 
-static double withdraw(pl_arrays arrays, size_t words, const uint64_t *mask, const float *values,
-                       float *local, float *residual) {
-    double squares = 0;
-    for (size_t i = 0; i < words * PL_WORD; i++) {
-        float sent = is_set(mask, i) ? *values++ : 0;
-        float left = pl_form_s(PL_FORM_STEP, arrays, i) - sent;
-        store(residual, i, left);
-        store(local, i, pl_element(arrays.theta, i) - sent);
-        squares += (double)left * left;
+static bool withdraw(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     pl_withdrawal *out) {
+    for (size_t first = 0; first < words * PL_WORD; first += PL_WORD) {
+        const pl_arrays word = {.input = arrays.input + first,
+                                .theta = arrays.theta + first,
+                                .residual = arrays.residual + first};
+        uint64_t *mask = out->mask + first / PL_WORD;
+        uint8_t quantum;
+        bool in_range = true;
+        if (rule->dither)
+            dither(rule, word, 1, counter + (uint32_t)first, &quantum, mask, out->values,
+                   &in_range);
+        else
+            gate(rule, word, 1, mask, out->values, &in_range);
+        if (!in_range)
+            return false;
+        for (size_t i = 0; i < PL_WORD; i++) {
+            float sent = is_set(mask, i) ? *out->values++ : 0;
+            float left = pl_form_s(PL_FORM_STEP, word, i) - sent;
+            store(out->residual, first + i, left);
+            store(out->local, first + i, pl_element(word.theta, i) - sent);
+            out->squares += (double)left * left;
+        }
     }
-    return squares;
+    return true;
+}
+
+static void list_places(const uint64_t *mask, size_t words, size_t count, uint16_t *places) {
+    (void)count;
+    for (size_t word = 0; word < words; word++)
+        for (uint64_t bits = mask[word]; bits; bits &= bits - 1)
+            *places++ = (uint16_t)(word * PL_WORD + (size_t)__builtin_ctzll(bits));
 }
 
 static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums,
@@ -247,6 +268,7 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->commit = commit;
     kernels->all_in_range = all_in_range;
     kernels->withdraw = withdraw;
+    kernels->list_places = list_places;
     kernels->take_step = take_step;
     kernels->accumulate = accumulate;
     kernels->gather = gather;

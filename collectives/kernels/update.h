@@ -4,6 +4,7 @@
 
 #include "kernels/commit.h"
 #include "kernels/select.h"
+#include "kernels/set_bits.h"
 #include "kernels/step.h"
 
 static bool all_in_range(const float *values, size_t count) {
@@ -23,26 +24,89 @@ static bool all_in_range(const float *values, size_t count) {
     return in_range;
 }
 
-static double withdraw(pl_arrays arrays, size_t words, const uint64_t *mask, const float *values,
-                       float *local, float *residual) {
+typedef enum rule_kind {
+    GATED,
+    GATED_AND_SHORTENED,
+    DITHERED
+} rule_kind;
+
+/* Returns what is sent of s under the gate. */
+INLINE floats visible_part(rule_kind kind, const pl_rule *rule, floats theta, floats s) {
+    lanes visible = differ(bf16(theta - splat(rule->gate_scale) * s), bf16(theta));
+    return keep(kind == GATED ? s : shorten(s, 1U << (23 - rule->mantissa_bits)), visible);
+}
+
+/* Selecting and writing share one loop, so that the writes cost no time while memory is read. */
+INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t words,
+                        uint32_t counter, pl_withdrawal *out) {
+    uints counters;
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        counters[lane] = counter + lane;
+    const uint32_t exponent_change = pl_quantum_exponent(127, rule.dither) - 127;
+    const pl_withdrawal to = *out;
+    float *next = to.values;
+    recent_words recent;
     floats sum_of_squares = {0};
     for (size_t word = 0; word < words; word++) {
+        uints largest = {0};
+        uints quantum = {0};
+        if (kind == DITHERED) {
+            largest = largest_of_quarters(arrays.theta + word * PL_WORD);
+            quantum = (size_exponent(largest >> 24) + exponent_change) << 23;
+        }
         floats locals[PL_WORD / LANES];
         floats residuals[PL_WORD / LANES];
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
-            lanes chosen = get_lanes(mask + word, lane);
-            floats sent = expand(load(values), chosen);
-            values += count_lanes(chosen);
-            floats left = form_s(PL_FORM_STEP, arrays, i) - sent;
-            sum_of_squares = fused(left, left, sum_of_squares);
-            residuals[lane / LANES] = left;
-            locals[lane / LANES] = load(arrays.theta + i) - sent;
+            fetch_inputs(PL_FORM_STEP, arrays, i);
+            floats theta = load(arrays.theta + i);
+            floats s = form_s(PL_FORM_STEP, arrays, i);
+            largest = maximum(largest, (uints)s + (uints)s);
+            if (kind != DITHERED)
+                largest = maximum(largest, (uints)theta + (uints)theta);
+            floats sent = kind == DITHERED ? whole_quanta(s, quantum, counters)
+                                           : visible_part(kind, &rule, theta, s);
+            counters += LANES;
+            lanes chosen = differ(sent, splat(0));
+            if (kind == GATED_AND_SHORTENED)
+                sent = keep(sent, chosen); /* it may have been rounded to -0 */
+            store(recent.words[word % 4] + lane, sent);
+            set_lanes(to.mask + word, lane, chosen);
+            sum_of_squares = fused(s - sent, s - sent, sum_of_squares);
+            residuals[lane / LANES] = s - sent;
+            locals[lane / LANES] = theta - sent;
         }
-        store_word(residual + word * PL_WORD, residuals);
-        store_word(local + word * PL_WORD, locals);
+        bool in_range = true;
+        check_range(largest, &in_range);
+        if (!in_range)
+            return false;
+        store_word(to.residual + word * PL_WORD, residuals);
+        store_word(to.local + word * PL_WORD, locals);
+        next = pack_behind(&recent, word, to.mask, next);
+        if (word % NORM_WORDS == NORM_WORDS - 1 || word == words - 1) {
+            size_t first = word - word % NORM_WORDS;
+            out->squares += total_squares(sum_of_squares, to.residual + first * PL_WORD,
+                                          (word + 1 - first) * PL_WORD);
+            sum_of_squares = splat(0);
+        }
     }
-    return total_squares(sum_of_squares, residual, words * PL_WORD);
+    out->values = pack_rest(&recent, words, to.mask, next);
+    return true;
+}
+
+static bool withdraw(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
+                     pl_withdrawal *out) {
+#define WITHDRAW(kind) withdraw_as(kind, *rule, arrays, words, counter, out)
+    if (rule->dither)
+        return WITHDRAW(DITHERED);
+    return rule->mantissa_bits == 23 ? WITHDRAW(GATED) : WITHDRAW(GATED_AND_SHORTENED);
+#undef WITHDRAW
+}
+
+static void list_places(const uint64_t *mask, size_t words, size_t count, uint16_t *places) {
+    const bool sparse = is_sparse(count, words);
+    for (size_t word = 0; word < words; word += VECTOR_WORDS)
+        places = list_vector(mask, word, words, sparse, places);
 }
 
 /* Loads and stores are grouped as in commit, for the same reasons. */

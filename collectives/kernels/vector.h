@@ -154,6 +154,7 @@ static void install_vector(pl_kernels *kernels) {
     kernels->commit = commit;
     kernels->all_in_range = all_in_range;
     kernels->withdraw = withdraw;
+    kernels->list_places = list_places;
     kernels->take_step = take_step;
     kernels->accumulate = accumulate;
     kernels->gather = gather;

@@ -4,10 +4,6 @@
 #include "allreduce/tensor_iter.h"
 #include "kernels/sampling.h"
 
-enum {
-    RUN_WORDS = 16 /* selected, and then written while they are still in the L1 cache */
-};
-
 typedef struct chunk_totals {
     uint64_t entries;
     uint64_t fingerprint;
@@ -52,32 +48,24 @@ static bool blame_run(const pl_shards *shards, const pl_tensor_iter *iter, pl_ar
                    shards->places[iter->tensor].name);
 }
 
-/* Appends the entries of the iterator's run, and takes them out of its buffers. */
-static bool select_run(const selection *self, const pl_tensor_iter *iter, pl_sparse *entries,
-                       double *squares, pl_error *error) {
-    static const float zeros[RUN_WORDS * PL_WORD];
-    const pl_kernels *kernels = self->updater->kernels;
-    const pl_rule *rule = self->rule;
+/* Takes the entries of the iterator's run out of its buffers, and appends them to the worker's. */
+static bool select_run(const selection *self, const pl_tensor_iter *iter, pl_update_worker *worker,
+                       chunk_totals *totals) {
+    static float zeros[PL_BLOCK_WORDS * PL_WORD];
+    _Alignas(64) float unused[2][PL_BLOCK_WORDS * PL_WORD];
     pl_arrays arrays = iter->arrays;
     bool writes = self->shards->written && arrays.residual;
     if (!arrays.residual)
-        arrays.residual = (float *)zeros;
-    uint64_t *mask = entries->mask + iter->word;
-    float *values = entries->values + entries->count;
-    uint8_t quanta[RUN_WORDS];
-    bool in_range = true;
-    entries->count += rule->dither
-                          ? kernels->dither(rule, arrays, iter->words,
-                                            rule->first_counter + (uint32_t)iter->offset, quanta,
-                                            mask, values, &in_range)
-                          : kernels->gate(rule, arrays, iter->words, mask, values, &in_range);
-    if (!in_range)
-        return blame_run(self->shards, iter, arrays, error);
-
-    _Alignas(64) float unused[2][RUN_WORDS * PL_WORD];
-    *squares +=
-        kernels->withdraw(arrays, iter->words, mask, values, writes ? arrays.input : unused[0],
-                          writes ? arrays.residual : unused[1]);
+        arrays.residual = zeros;
+    pl_withdrawal out = {.local = writes ? arrays.input : unused[0],
+                         .residual = writes ? arrays.residual : unused[1],
+                         .mask = worker->mask + iter->word,
+                         .values = worker->values + totals->entries};
+    if (!self->updater->kernels->withdraw(self->rule, arrays, iter->words,
+                                          self->rule->first_counter + (uint32_t)iter->offset, &out))
+        return blame_run(self->shards, iter, arrays, &worker->error);
+    totals->entries = (size_t)(out.values - worker->values);
+    totals->squares += out.squares;
     if (writes && iter->staged) {
         const pl_tensor *tensor = &self->shards->tensors.items[iter->tensor];
         size_t size = (tensor->count - iter->offset) * sizeof(float);
@@ -123,21 +111,20 @@ static bool select_chunk(void *context, pl_update_worker *worker, size_t chunk) 
     const selection *self = context;
     size_t first = chunk * PL_CHUNK_WORDS;
     size_t words = PL_MIN(pl_shards_words(self->shards) - first, PL_CHUNK_WORDS);
-    pl_sparse entries = {worker->mask, worker->values};
     chunk_totals totals = {0};
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &self->shards->tensors, (pl_range){first, words},
                          ~(unsigned)PL_USES_MOMENTUM);
-    while (pl_tensor_iter_next(&iter, RUN_WORDS - (iter.word + iter.words) % RUN_WORDS)) {
-        if (!select_run(self, &iter, &entries, &totals.squares, &worker->error))
+    while (pl_tensor_iter_next(&iter, PL_BLOCK_WORDS - (iter.word + iter.words) % PL_BLOCK_WORDS)) {
+        if (!select_run(self, &iter, worker, &totals))
             return false;
         size_t end = iter.word + iter.words;
         size_t block = iter.word - iter.word % PL_BLOCK_WORDS;
         if (end % PL_BLOCK_WORDS == 0 || end == words)
             totals.fingerprint += hash_block(self, (pl_range){first + block, end - block});
     }
-    totals.entries = entries.count;
     self->totals[chunk] = totals;
+    const pl_sparse entries = {worker->mask, worker->values, totals.entries};
     return encode_chunk(self, worker, words, entries, &self->packets[chunk]);
 }
 

@@ -160,7 +160,7 @@ static const record *record_at(const layout *index, size_t element) {
 
 /* Counts the rising places that are below `end`, given that the first is. A stretch may be a short
  * row or a whole chunk, so the search doubles its reach before it halves it. */
-static size_t count_below(const uint32_t *places, size_t count, size_t end) {
+static size_t count_below(const uint16_t *places, size_t count, size_t end) {
     size_t reach = 1;
     while (reach < count && places[reach] < end)
         reach *= 2;
@@ -181,9 +181,8 @@ static bool keep_entries(const router *self, source *from, const pl_update_worke
     if (!list)
         return false;
     float *values = memcpy(list + 1, worker->values + entries.first, count * sizeof(float));
-    uint16_t *places = (uint16_t *)(values + count);
-    for (size_t i = 0; i < count; i++)
-        places[i] = (uint16_t)worker->places[entries.first + i];
+    uint16_t *places =
+        memcpy(values + count, worker->places + entries.first, count * sizeof *places);
     const pulse_step *step = &self->routed->steps[from->step];
     *list = (pl_entry_list){
         .next = from->lists,
@@ -202,7 +201,7 @@ static bool keep_entries(const router *self, source *from, const pl_update_worke
  * the entries that the reader holds keep their order, and are closed up in place. */
 static bool route_entries(const router *self, source *from, pl_update_worker *worker, size_t count,
                           pl_error *error) {
-    uint32_t *places = worker->places;
+    uint16_t *places = worker->places;
     pl_range kept = {0}; /* those of `piece` that are in no list yet */
     size_t piece = SIZE_MAX;
     for (size_t i = 0, taken; i < count; i += taken) {
@@ -230,7 +229,7 @@ static bool route_entries(const router *self, source *from, pl_update_worker *wo
             memmove(places + end, places + i, taken * sizeof *places);
             memmove(worker->values + end, worker->values + i, taken * sizeof(float));
         }
-        const uint32_t shift = (uint32_t)place - places[end];
+        const uint16_t shift = (uint16_t)(place - places[end]);
         for (size_t k = end; k < end + taken; k++)
             places[k] += shift;
         kept.count += taken;
@@ -246,7 +245,7 @@ static bool route_source(void *context, pl_update_worker *worker, size_t job) {
     pl_error fault = {0};
     pl_error cause = {0};
     if (pl_read_entries(&worker->codec, words, from->packet, &entries, &fault)) {
-        self->updater->kernels->list_bits(entries.mask, words, worker->places);
+        self->updater->kernels->list_places(entries.mask, words, entries.count, worker->places);
         if (route_entries(self, from, worker, entries.count, &cause))
             return true;
     } else {

@@ -56,7 +56,7 @@ typedef struct pl_update_backend {
 typedef struct pl_update_worker {
     _Alignas(64) uint64_t mask[PL_CHUNK_WORDS];
     float values[PL_CHUNK_ELEMENTS + PL_SLACK];
-    uint32_t places[PL_CHUNK_ELEMENTS + PL_SLACK];
+    uint16_t places[PL_CHUNK_ELEMENTS + PL_SLACK];
     pl_codec codec;
     pl_buffer packet;
     pl_error error;
