@@ -4,6 +4,7 @@ workload = files('workload.c', '../tests/support/data.c', '../tests/support/defi
 
 bench_sources = workload + files(
   'allreduce/contenders.c',
+  'allreduce/halves.c',
   'allreduce/main.c',
   'allreduce/on_host.c',
   'allreduce/options.c',

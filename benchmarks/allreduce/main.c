@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "contenders.h"
+#include "halves.h"
 #include "table.h"
 #include "world.h"
 
@@ -50,17 +51,13 @@ static void add_figures(const arena *field, timing ours, timing dense, row *resu
 
 static row measure(arena *field, size_t size) {
     const options *settings = field->settings;
-    bool large = size > 1 << 20;
-    int warmup = settings->warmup >= 0 ? settings->warmup : large ? 2 : 10;
     row result = {.size = size / sizeof(float) * sizeof(float),
-                  .iterations = settings->iterations > 0 ? settings->iterations
-                                : large                  ? 10
-                                                         : 100};
+                  .iterations = iterations_at(settings, size)};
     size_t iterations = (size_t)result.iterations;
     double *speedups = allocate_touched(2 * iterations, sizeof *speedups);
     double *against_flat = speedups + iterations;
     set_count(field, size / sizeof(float));
-    for (int i = -warmup; i < result.iterations; i++) {
+    for (int i = -warmup_at(settings, size); i < result.iterations; i++) {
         timing flat = settings->tensors ? time_call(field, run_flat) : (timing){0};
         timing dense = time_call(field, field->place->run_dense);
         timing ours = time_call(field, settings->tensors ? run_list : run_flat);
@@ -81,6 +78,18 @@ static row measure(arena *field, size_t size) {
     return result;
 }
 
+static bool time_rounds(arena *field, bool speaks) {
+    const options *settings = field->settings;
+    bool exact = true;
+    for (size_t size = settings->min_size; size <= settings->max_size; size *= 2) {
+        row result = measure(field, size);
+        exact &= result.exact;
+        if (speaks)
+            print_row(settings, &result, size == settings->min_size);
+    }
+    return exact;
+}
+
 static int refuse(const char *reason, bool speaks) {
     if (speaks)
         fprintf(stderr, "pulseloco-bench: %s\n", reason);
@@ -92,18 +101,14 @@ static int run(const options *settings, bool speaks) {
     pulse_comm *comm;
     if (!where)
         return refuse("it was built without CUDA", speaks);
+    if (settings->updates && settings->cuda)
+        return refuse("--updates needs buffers on the host", speaks);
     if (where->connect(&settings->config, &comm) != PULSE_OK)
         return refuse(pulse_last_error(), speaks);
     if (speaks)
         print_head(settings, comm, settings->fused ? where->fused_baseline : where->baseline);
     arena field = make_arena(settings, where, comm);
-    bool exact = true;
-    for (size_t size = settings->min_size; size <= settings->max_size; size *= 2) {
-        row result = measure(&field, size);
-        exact &= result.exact;
-        if (speaks)
-            print_row(settings, &result, size == settings->min_size);
-    }
+    bool exact = (settings->updates ? time_halves : time_rounds)(&field, speaks);
     if (where->time_kernels)
         where->time_kernels(&field, speaks);
     if (speaks)

@@ -36,6 +36,8 @@ static const char usage[] =
     "      --threads N               (this rank's share of the cores)\n"
     "      --fused                   pulse_outer_step, against subtracting, MPI_Allreduce and\n"
     "                                Nesterov\n"
+    "      --updates                 pulse_select and pulse_apply, against pulse_outer_step, in\n"
+    "                                processor time\n"
     "      --tensors N               a list of N tensors of mixed sizes, also timed against\n"
     "                                one flat buffer\n"
     "  -h, --help\n"
@@ -51,6 +53,7 @@ enum {
     DITHER,
     THREADS,
     FUSED,
+    UPDATES,
     TENSORS
 };
 
@@ -70,6 +73,7 @@ static const struct option known[] = {
     {"dither", required_argument, NULL, DITHER},
     {"threads", required_argument, NULL, THREADS},
     {"fused", no_argument, NULL, FUSED},
+    {"updates", no_argument, NULL, UPDATES},
     {"tensors", required_argument, NULL, TENSORS},
     {"help", no_argument, NULL, 'h'},
     {"version", no_argument, NULL, 'v'},
@@ -170,7 +174,8 @@ static const char *set_option(int key, const char *text, options *parsed) {
         parsed->full |= key == 'f';
         parsed->validate |= key == 'c';
         parsed->json |= key == JSON;
-        parsed->fused |= key == FUSED;
+        parsed->fused |= key == FUSED || key == UPDATES;
+        parsed->updates |= key == UPDATES;
         return NULL;
     }
 }

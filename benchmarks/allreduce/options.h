@@ -14,6 +14,7 @@ typedef struct options {
     bool validate;
     bool json;
     bool fused;
+    bool updates; /* select and apply, against the fused step */
     bool cuda;
     size_t tensors; /* 0 for one flat buffer */
     double density;
@@ -22,6 +23,14 @@ typedef struct options {
 
 extern const char *const codec_names[];
 extern const char *const algorithm_names[];
+
+static inline int iterations_at(const options *settings, size_t size) {
+    return settings->iterations > 0 ? settings->iterations : size > 1 << 20 ? 10 : 100;
+}
+
+static inline int warmup_at(const options *settings, size_t size) {
+    return settings->warmup >= 0 ? settings->warmup : size > 1 << 20 ? 2 : 10;
+}
 
 /* Returns -1 to go on, or else the exit status. Prints only if `speaks`. */
 int parse_options(int argc, char **argv, bool speaks, options *parsed);
