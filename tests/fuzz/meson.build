@@ -1,4 +1,4 @@
-targets = {'packets': [], 'messages': [], 'patches': [], 'chains': []}
+targets = {'packets': [], 'messages': [], 'patches': [], 'chains': [], 'updates': []}
 if jansson.found()
   targets += {
     'safetensors': declare_dependency(

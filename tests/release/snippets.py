@@ -17,6 +17,7 @@ CONTEXT = """
 #include <pulseloco_cuda.h>
 #include <pulseloco_mpi.h>
 #include <pulseloco_sync.h>
+#include <pulseloco_update.h>
 #include <errno.h>
 #include <stdio.h>
 #include <sys/socket.h>

@@ -171,10 +171,13 @@ static size_t read_index(reader *in, decoded_update *out) {
     out->index = allocate(size + 1, 1);
     if (!require(in, ZSTD_decompress(out->index, size, start, stored) == size))
         return 0;
-    out->shards = allocate(size / 3 + 1, sizeof *out->shards);
     reader index = {(unsigned char *)out->index, 0, 8 * size, in->valid};
     size_t length = 0;
     for (; index.at < index.end && *in->valid; out->count++) {
+        decoded_shard *grown = realloc(out->shards, (out->count + 1) * sizeof *grown);
+        if (!grown)
+            abort();
+        out->shards = grown;
         decoded_shard *shard = &out->shards[out->count];
         read_record(&index, shard);
         for (size_t i = 0; i < out->count; i++)

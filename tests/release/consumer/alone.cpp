@@ -1,5 +1,6 @@
 // The headers' initialisers and linkage, from C++.
 #include <pulseloco_sync.h>
+#include <pulseloco_update.h>
 
 #include <cstdio>
 
@@ -10,12 +11,18 @@ int main() {
     pulse_stats stats = PULSE_STATS_INIT;
     pulse_comm *comm = nullptr;
     pulse_sync *sync = nullptr;
+    pulse_updater *updater = nullptr;
+    const pulse_rule rule = PULSE_RULE_INIT;
+    pulse_selection selection;
     float values[] = {0, 3, 0};
     const bool works =
         pulse_comm_from_transport(&transport, &config, &comm) == PULSE_OK &&
         pulse_allreduce(values, values, nullptr, nullptr, 3, PULSE_SUM, comm) == PULSE_OK &&
-        pulse_comm_get_stats(comm, &stats) == PULSE_OK && pulse_sync_create(1, &sync) == PULSE_OK;
+        pulse_comm_get_stats(comm, &stats) == PULSE_OK && pulse_sync_create(1, &sync) == PULSE_OK &&
+        pulse_updater_create(1, &updater) == PULSE_OK &&
+        pulse_select(updater, nullptr, 0, &rule, &selection) == PULSE_OK;
     std::puts(works && stats.entries_sent == 1 ? "summed in C++" : pulse_last_error());
+    pulse_updater_destroy(updater);
     pulse_sync_destroy(sync);
     pulse_comm_destroy(comm);
     return works ? 0 : 1;

@@ -1,0 +1,75 @@
+#include "support/update_reader.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "support/update_decoder.h"
+
+const model_layout golden_model = {.tensors = 5,
+                                   .elements = 67879,
+                                   .all = {{"w", 2, {3, 50}, 0},
+                                           {"scale", 0, {0}, 150},
+                                           {"none", 2, {0, 4}, 151},
+                                           {"deep", 8, {2, 2, 2, 1, 2, 2, 2, 2}, 151},
+                                           {"big", 2, {260, 260}, 279}}};
+
+static void place_values(const decoded_shard *shard, float *values) {
+    size_t t = 0;
+    while (t < golden_model.tensors && strcmp(golden_model.all[t].name, shard->name) != 0)
+        t++;
+    if (!EXPECT_THAT(t < golden_model.tensors, "%s is not in the model", shard->name))
+        return;
+    for (size_t i = 0; i < shard->count; i++) {
+        size_t at = golden_model.all[t].first;
+        size_t rest = i;
+        size_t stride = 1;
+        for (int d = shard->ndim - 1; d >= 0; rest /= shard->shape[d], stride *= shard->whole[d--])
+            at += (shard->offsets[d] + rest % shard->shape[d]) * stride;
+        values[at] = shard->values[i];
+    }
+}
+
+pulse_status read_both_ways(pulse_updater *updater, const trial_place *place, pulse_update update,
+                            uint64_t seed, uint64_t *digest) {
+    const size_t count = golden_model.elements;
+    float *values = allocate(count, sizeof(float));
+    float *momentum = allocate(count, sizeof(float));
+    float *const arrays[STATE_ARRAYS] = {[THETA] = values, [MOMENTUM] = momentum};
+    rank_view views[MOST_RANKS];
+    const size_t ranks = 1 + seed % MOST_RANKS;
+    cut_model(&(rng){seed}, &golden_model, ~0U, views, ranks);
+
+    /* From zeros, this step leaves the update's values in theta. */
+    const pulse_step step = {.updates = &update, .count = 1, .sites = 1, .lr = -1};
+    pulse_status status = PULSE_OK;
+    for (size_t rank = 0; rank < ranks; rank++) {
+        load_view(&views[rank], place, 0, arrays);
+        pulse_status own = pulse_apply(updater, views[rank].shards, views[rank].count, &step, 1);
+        EXPECT_THAT(rank == 0 || own == status, "the ranks' verdicts differ");
+        status = own;
+    }
+
+    /* An update of another model may be too large to decode densely. */
+    if (status != PULSE_ERROR_MISMATCH) {
+        decoded_update decoded;
+        bool valid = decode_update(update, &decoded);
+        EXPECT_STATUS(status, valid ? PULSE_OK : PULSE_ERROR_CORRUPT, "");
+        for (size_t i = 0; valid && i < decoded.count; i++)
+            place_values(&decoded.shards[i], values);
+        free_decoded(&decoded);
+    }
+    for (size_t i = 0; i < count; i++)
+        momentum[i] = fabsf(values[i]) < 0x1p-120F ? 0 : values[i];
+    for (size_t rank = 0; rank < ranks; rank++) {
+        expect_view(&views[rank], place, 0, arrays, "a stored update");
+        free_view(&views[rank]);
+    }
+    if (digest)
+        *digest = XXH3_64bits(values, count * sizeof(float));
+    free(values);
+    free(momentum);
+    return status;
+}
