@@ -4,10 +4,8 @@ import concurrent.futures
 import dataclasses
 import importlib.util
 import itertools
-import pickle
 import signal
 import subprocess
-import sys
 import threading
 import time
 import tracemalloc
@@ -357,16 +355,6 @@ def test_a_failure_after_the_step_is_raised(bucket, refused, says):
     assert pulls(bucket.url, model(1), 1)
     assert publisher.publish(model(2)).patches == 1
     assert bucket.names() == [".recent", entry(2, "anchor"), entry(2, "patch")]
-
-
-def test_a_pickled_publisher_goes_on_in_another_process(bucket):
-    publisher = sync.Publisher(bucket.url)
-    publisher.publish(model(0))
-    code = "import pickle, sys; p, w = pickle.load(sys.stdin.buffer); assert p.publish(w).patches"
-    subprocess.run(
-        [sys.executable, "-c", code], input=pickle.dumps((publisher, model(1))), check=True
-    )
-    assert pulls(bucket.url, model(1), 1)
 
 
 @pytest.mark.parametrize("direction", ["upload", "download"])

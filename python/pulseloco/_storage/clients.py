@@ -49,17 +49,14 @@ def _is_true(setting: str | None) -> bool:
     return (setting or "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _aws_files() -> list[str]:
-    return [
-        os.path.expanduser(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")),
-        os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")),
-    ]
-
-
-def _modified(path: str) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime_ns
-    return None
+def _aws_files() -> dict[str, int]:
+    """Those that exist, and when they last changed."""
+    found = {}
+    for name, usual in (("SHARED_CREDENTIALS", "credentials"), ("CONFIG", "config")):
+        path = os.path.expanduser(os.environ.get(f"AWS_{name}_FILE", f"~/.aws/{usual}"))
+        with contextlib.suppress(OSError):
+            found[path] = os.stat(path).st_mtime_ns
+    return found
 
 
 def _timeout(settings: dict[str, str]) -> timedelta:
@@ -77,8 +74,7 @@ class Clients:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._settings = _settings()
-        self._files: dict[str, int | None] = {}
+        self._settings, self._files = _settings(), _aws_files()
         self._made: dict[tuple[bool, bool], Any] = {}
         self.has_conditional_writes = (
             address.scheme != "s3" or self._settings.get("AWS_CONDITIONAL_PUT") != "disabled"
@@ -95,11 +91,8 @@ class Clients:
                 "a URL cannot be used in a process that was forked after obstore was imported; "
                 "start the process with spawn"
             )
-        if self._settings == _settings() and all(
-            _modified(path) == time for path, time in self._files.items()
-        ):
-            return self
-        return Clients(self._address)
+        is_current = (self._settings, self._files) == (_settings(), _aws_files())
+        return self if is_current else Clients(self._address)
 
     def _credentials(self, session: Any) -> Any:
         from obstore.auth.boto3 import Boto3CredentialProvider
@@ -124,7 +117,6 @@ class Clients:
             "endpoint_url": any(map(get, _ENDPOINTS["s3"])),
         }
         lacking = [name for name, value in given.items() if not value]
-        self._files = {path: _modified(path) for path in _aws_files()}
         files = [Path(path) for path in self._files if os.access(path, os.R_OK)]
         if not lacking or not (files or get("AWS_PROFILE")):
             return {}
@@ -141,20 +133,12 @@ class Clients:
             found["credential_provider"] = self._credentials(session)
         if region := get("AWS_REGION") or session.get_config_variable("region"):
             found["region"] = region
-        if "endpoint_url" in lacking and {"endpoint_url", "services"} & {
-            *session.get_scoped_config()
-        }:
+        names = session.get_scoped_config().keys()
+        if "endpoint_url" in lacking and names & {"endpoint_url", "services"}:
             # This client sends nothing. With keys of its own, it does not look for any.
             unused = {"aws_access_key_id": "-", "aws_secret_access_key": "-"}
             found["endpoint"] = session.create_client("s3", region, **unused).meta.endpoint_url
         return found
-
-    def _config(self) -> dict[str, Any]:
-        """What obstore does not read from the environment by itself."""
-        if self._address.scheme != "s3":
-            return {}
-        # Not every store that speaks S3 can delete in bulk.
-        return {"disable_bulk_delete": True} | self._profile()
 
     def _bucket_options(self, config: dict[str, Any]) -> dict[str, Any]:
         scheme, settings = self._address.scheme, self._settings
@@ -183,7 +167,8 @@ class Clients:
             url = address.public + (f"?{address.query}" if address.query else "")
             return stores.HTTPStore(url, client_options=options, retry_config=retries)
         kind: Any = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}
-        config = self._config()
+        # obstore reads the environment itself, but not ~/.aws. Not every S3 store deletes in bulk.
+        config = {"disable_bulk_delete": True} | self._profile() if address.scheme == "s3" else {}
         return kind[address.scheme](
             address.host,
             prefix=address.path or None,
