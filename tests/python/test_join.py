@@ -8,6 +8,7 @@ import functools
 import gc
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -191,9 +192,12 @@ def test_a_wait_to_join_names_the_missing_sites(threads, capfd):
 @pytest.mark.parametrize("site", [0, 1])
 def test_a_signal_ends_the_wait_to_join(site):
     before = listening()
+    # A shell's background jobs ignore SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        join_sites(free_address(), site, 2, timeout=None)
+        join_sites(free_address(), site, 2, timeout=30)
+    signal.signal(signal.SIGINT, handler)
     eventually(lambda: gc.collect() >= 0 and set(listening()) <= set(before))
 
 
@@ -395,34 +399,28 @@ def test_pickles_stay_within_a_site_of_a_mesh():
 
 def unpickling_in(source):
     for node in ast.walk(ast.parse(source)):
-        name = getattr(node, "attr", None) or getattr(node, "name", None) or ""
-        if name.split(".")[0] in ("pickle", "dill", "cloudpickle", "marshal", "shelve"):
-            yield name
-        elif getattr(node, "module", None) == "pickle":
-            yield "pickle"
-        elif name in ("all_gather_object", "gather_object") or name.endswith("_object_list"):
-            yield name
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            if any(word.endswith(UNPICKLING) for word in re.findall(r"\w+", ast.unparse(node))):
+                yield ast.unparse(node)
         elif isinstance(node, ast.Call):
-            call = ast.unparse(node)
-            is_unsafe_load = call.startswith("torch.load(") and "weights_only=True" not in call
-            if is_unsafe_load or "allow_pickle=True" in call:
+            name, call = ast.unparse(node.func), ast.unparse(node)
+            is_unsafe_load = name == "torch.load" and "weights_only=True" not in call
+            if is_unsafe_load or name.endswith(UNPICKLING) or "allow_pickle=True" in call:
                 yield call
 
 
-# These talk only to the ranks of their own site's job, which one launcher started.
+UNPICKLING = "pickle", "dill", "marshal", "shelve", "gather_object", "_object_list"
+# These reach only the ranks of one site, or of one vLLM engine.
 WITHIN_A_SITE = {
-    "python/pulseloco/torch/_transport/site.py",
-    "python/pulseloco/transformers.py",
-    "python/pulseloco/vllm/_engine.py",
+    ("site.py", "dist.all_gather_object(values, value, self._group())"),
+    ("transformers.py", "dist.all_gather_object(values, value)"),
+    ("engine.py", "torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)"),
 }
 
 
 def test_nothing_from_another_site_is_unpickled():
     unsafe = "import pickle; dist.all_gather_object(a, b); torch.load(f); d.recv_object_list(a)"
     assert len(list(unpickling_in(unsafe))) == 4
-    found = {
-        str(file.relative_to(ROOT)): uses
-        for file in (ROOT / "python").rglob("*.py")
-        if (uses := list(unpickling_in(file.read_text())))
-    }
-    assert {name: found[name] for name in found.keys() - WITHIN_A_SITE} == {}
+    files = (ROOT / "python").rglob("*.py")
+    found = {(f.name.lstrip("_"), use) for f in files for use in unpickling_in(f.read_text())}
+    assert found and found <= WITHIN_A_SITE
