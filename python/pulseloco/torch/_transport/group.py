@@ -24,6 +24,7 @@ from pulseloco._communicator import Communicator
 from pulseloco._errors import ArgumentError, PulseError, StateError
 from pulseloco._settings import Settings, make_config
 from pulseloco.torch._transport import gloo, keepalive, nccl
+from pulseloco.torch._transport import site as _site
 from pulseloco.torch._transport.gloo import FIRST_TAG, FOR_EVER
 
 # Gloo picks a network interface by the tag, modulo the number of interfaces. Every number up to 16
