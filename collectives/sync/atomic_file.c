@@ -257,6 +257,13 @@ bool pl_make_folder(const char *path, pl_error *error) {
         return pl_no_memory(error);
     for (char *slash = strchr(partial, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = 0;
+        if (slash > partial && slash[-1] == ':' && access(partial, F_OK) != 0) {
+            free(partial);
+            /* The path is not quoted, since a URL may hold credentials. */
+            return pl_fail(error, PULSE_ERROR_ARGUMENT,
+                           "the path looks like a URL, such as s3://bucket, with a folder in "
+                           "front; if it is a directory, make that first");
+        }
         mkdir(partial, 0777); /* the final mkdir reports any failure */
         *slash = '/';
     }

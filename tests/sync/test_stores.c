@@ -6,6 +6,7 @@
 
 #include "support/following.h"
 #include "support/memory_store.h"
+#include "sync/atomic_file.h"
 
 static const char CHAIN[] = "memory://bucket/run";
 static pulse_store store;
@@ -193,6 +194,7 @@ Test(stores, bad_arguments) {
             PULSE_ERROR_ARGUMENT, "looks like a URL");
         EXPECT(!strstr(pulse_last_error(), "secret") && access(malformed[i], F_OK) != 0);
     }
+    EXPECT(!pl_make_folder("./memory:/run", &(pl_error){0}) && access("memory:", F_OK) != 0);
     EXPECT_STATUS(pulse_store_register("folder", &store), PULSE_ERROR_ARGUMENT, "scheme");
     EXPECT_STATUS(pulse_store_register("a://", &(pulse_store)PULSE_STORE_INIT),
                   PULSE_ERROR_ARGUMENT, "read");
