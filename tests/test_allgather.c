@@ -1,9 +1,11 @@
 /* The all-gather of bytes. */
 #include <criterion/criterion.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "allreduce/state.h"
 #include "comm/agreement.h"
+#include "pulseloco_update.h"
 #include "support/gathering.h"
 #include "support/team.h"
 #include "support/trainer.h"
@@ -177,4 +179,58 @@ static void gather_between_rounds(member *self) {
 
 Test(allgather, it_leaves_the_rule_the_round_number_and_the_history_alone) {
     cr_assert(run_team((team){.ranks = 2, .body = gather_between_rounds}));
+}
+
+/* The overlapped step of docs/api.md. Training moves each local weight by -grad meanwhile. */
+static void overlap(member *self, pulse_updater *updater, trainer *t, bool aborts) {
+    const pulse_shard shard = {"w", t->theta, t->local, t->momentum, t->residual, 1, &t->count};
+    pulse_selection own = {0};
+    pulse_round *round = NULL;
+    EXPECT_OK(pulse_select(updater, &shard, 1, NULL, &own));
+    EXPECT_OK(pulse_allgather_begin(own.update.data, own.update.size, self->comm, &round));
+    for (size_t i = 0; i < t->count; i++) {
+        const float before = t->local[i];
+        t->local[i] -= 1e-5F * (float)(i % 5);
+        t->grad[i] = before - t->local[i];
+    }
+    EXPECT_OK(pulse_round_wait(round));
+    EXPECT_OK(aborts ? pulse_round_abort(round) : pulse_round_commit(round));
+    if (aborts)
+        return;
+    pulse_update updates[3];
+    for (int rank = 0; rank < 3; rank++)
+        updates[rank].data = pulse_comm_gathered(self->comm, rank, &updates[rank].size);
+    const pulse_step step = {updates, 3, NULL, 3, 0.7F, 0.9F, (size_t)self->rank, 1};
+    EXPECT_OK(pulse_apply(updater, &shard, 1, &step, 1));
+}
+
+static double unsent(const trainer *t, size_t i) {
+    return (double)t->theta[i] - t->local[i] + t->residual[i];
+}
+
+static void overlap_twice(member *self) {
+    trainer blocking = make_trainer(self->rank, MOST, DATA_TRAINING);
+    trainer t = make_trainer(self->rank, MOST, DATA_TRAINING);
+    pulse_updater *updater;
+    EXPECT_OK(pulse_updater_create(1, &updater));
+    EXPECT_OK(trainer_step(&blocking, self->comm));
+    overlap(self, updater, &t, false);
+    size_t wrong = 0;
+    for (size_t i = 0; i < MOST; i++) {
+        wrong += t.theta[i] != blocking.theta[i] || t.momentum[i] != blocking.momentum[i] ||
+                 t.residual[i] != blocking.residual[i] || t.local[i] != t.theta[i] - t.grad[i];
+        blocking.local[i] = t.local[i];
+    }
+    overlap(self, updater, &t, true);
+    for (size_t i = 0; i < MOST; i++)
+        wrong += !(fabs(unsent(&t, i) - unsent(&blocking, i) - t.grad[i]) <=
+                   0x1p-23 * (fabsf(t.theta[i]) + fabs(unsent(&blocking, i))));
+    EXPECT_THAT(wrong == 0, "%zu elements are wrong", wrong);
+    pulse_updater_destroy(updater);
+    free_trainer(&t);
+    free_trainer(&blocking);
+}
+
+Test(allgather, an_overlapped_step_keeps_progress_and_loses_nothing_if_aborted) {
+    cr_assert(run_team((team){.ranks = 3, .body = overlap_twice, .any_thread = true}));
 }
