@@ -216,30 +216,41 @@ pl_mirror pl_sample_momentum(pl_gpu *gpu) {
     return sum;
 }
 
-bool pl_blame_element(pl_gpu *gpu) {
-    const pl_tensors *tensors = &gpu->round->tensors;
-    pl_queue *queue = &gpu->queue;
+bool pl_find_bad_element(pl_gpu *gpu, pl_bad_element *found) {
     struct {
         unsigned long long element;
         float values[PL_ARRAYS];
-    } *found = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *found);
-    if (!found)
+    } *seen = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *seen);
+    if (!seen)
         return false;
-    pl_copy(queue, &found->element, gpu->first_bad, sizeof found->element);
+    pl_copy(&gpu->queue, &seen->element, gpu->first_bad, sizeof seen->element);
+    if (!pl_finish(gpu) || seen->element == ~0ULL)
+        return false;
+    found->tensor = pl_tensor_at(&gpu->round->tensors, seen->element);
+    const pl_tensor *tensor = &gpu->round->tensors.items[found->tensor];
+    found->index = seen->element - tensor->first;
+    for (unsigned array = 0; array < PL_ARRAYS; array++) {
+        seen->values[array] = 0;
+        if (tensor->arrays.all[array])
+            pl_copy(&gpu->queue, &seen->values[array], tensor->arrays.all[array] + found->index,
+                    sizeof(float));
+    }
     if (!pl_finish(gpu))
         return false;
+    memcpy(found->values, seen->values, sizeof found->values);
+    return true;
+}
 
-    size_t index = pl_tensor_at(tensors, found->element);
-    const pl_tensor *tensor = &tensors->items[index];
-    size_t i = found->element - tensor->first;
-    pl_arrays values = {0};
-    for (unsigned array = 0; array < PL_ARRAYS; array++) {
-        if (array == PL_OUTPUT || !tensor->arrays.all[array])
-            continue;
-        values.all[array] = &found->values[array];
-        pl_copy(queue, values.all[array], tensor->arrays.all[array] + i, sizeof(float));
-    }
-    return pl_finish(gpu) &&
-           pl_check_element(tensors, index, i, values, queue->rank, &queue->error) &&
+bool pl_blame_element(pl_gpu *gpu) {
+    const pl_tensors *tensors = &gpu->round->tensors;
+    pl_queue *queue = &gpu->queue;
+    pl_bad_element bad;
+    if (!pl_find_bad_element(gpu, &bad))
+        return false;
+    pl_arrays values;
+    for (unsigned array = 0; array < PL_ARRAYS; array++)
+        values.all[array] =
+            tensors->items[bad.tensor].arrays.all[array] ? &bad.values[array] : NULL;
+    return pl_check_element(tensors, bad.tensor, bad.index, values, queue->rank, &queue->error) &&
            pl_blame_change(queue->rank, &queue->error);
 }

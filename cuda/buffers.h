@@ -29,6 +29,16 @@ void pl_describe_buffers(pl_gpu *gpu, const pl_plan *plan);
 /* Enqueues the momentum's fingerprint, and its download to the host's side of the result. */
 pl_mirror pl_sample_momentum(pl_gpu *gpu);
 
+/* An element that is out of range, and its value in each array, or 0. */
+typedef struct pl_bad_element {
+    size_t tensor;
+    size_t index;
+    float values[PL_ARRAYS];
+} pl_bad_element;
+
+/* Waits for the queue, and returns whether a kernel has found such an element. */
+bool pl_find_bad_element(pl_gpu *gpu, pl_bad_element *found);
+
 /* Sets the queue's error to name the first element that the gate found out of range. */
 bool pl_blame_element(pl_gpu *gpu);
 

@@ -30,7 +30,7 @@ static void add_departed(pl_update_gpu *self, const pl_shards *departed) {
     const pl_range all = {0, self->spec.plan.windows};
     pl_enqueue_pass(gpu, all, 0, 0, launch_addition, gpu->first_bad);
     pl_bad_element bad;
-    if (pl_find_bad_element(self, &bad)) {
+    if (pl_find_bad_element(gpu, &bad)) {
         float unsent = (bad.values[PL_THETA] - bad.values[PL_INPUT]) + bad.values[PL_OUTPUT];
         pl_blame_bad_element(self, bad, "with the departed work, residual",
                              bad.values[PL_RESIDUAL] + unsent);

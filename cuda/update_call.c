@@ -1,6 +1,5 @@
 #include "update_call.h"
 
-#include "buffers.h"
 #include "private.h"
 
 /* Checks all buffers of a list, and notes in `places`, unless that is NULL, which are pinned. */
@@ -106,34 +105,8 @@ void pl_enqueue_writes(pl_update_gpu *self, pl_range windows, unsigned reads, un
         queue->error.status = PULSE_ERROR_DEVICE;
 }
 
-bool pl_find_bad_element(pl_update_gpu *self, pl_bad_element *found) {
-    pl_gpu *gpu = &self->gpu;
-    struct {
-        unsigned long long element;
-        float values[PL_ARRAYS];
-    } *seen = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *seen);
-    if (!seen)
-        return false;
-    pl_copy(&gpu->queue, &seen->element, gpu->first_bad, sizeof seen->element);
-    if (!pl_finish(gpu) || seen->element == ~0ULL)
-        return false;
-    found->shard = pl_tensor_at(&self->spec.tensors, seen->element);
-    const pl_tensor *tensor = &self->spec.tensors.items[found->shard];
-    found->index = seen->element - tensor->first;
-    for (unsigned array = 0; array < PL_ARRAYS; array++) {
-        seen->values[array] = 0;
-        if (tensor->arrays.all[array])
-            pl_copy(&gpu->queue, &seen->values[array], tensor->arrays.all[array] + found->index,
-                    sizeof(float));
-    }
-    if (!pl_finish(gpu))
-        return false;
-    memcpy(found->values, seen->values, sizeof found->values);
-    return true;
-}
-
 void pl_blame_bad_element(pl_update_gpu *self, pl_bad_element found, const char *what,
                           float value) {
     pulse_private_table(PL_VERSION)
-        ->blame_value(self->shards, found.shard, what, found.index, value, &self->gpu.queue.error);
+        ->blame_value(self->shards, found.tensor, what, found.index, value, &self->gpu.queue.error);
 }

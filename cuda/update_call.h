@@ -3,6 +3,7 @@
 #ifndef PL_CUDA_UPDATE_CALL_H
 #define PL_CUDA_UPDATE_CALL_H
 
+#include "buffers.h"
 #include "offload.h"
 #include "update/updater.h"
 
@@ -42,16 +43,7 @@ bool pl_plan_update(pl_update_gpu *self, size_t window_chunks);
 void pl_enqueue_writes(pl_update_gpu *self, pl_range windows, unsigned reads, unsigned writes,
                        pl_pass pass, const void *context);
 
-/* An element that is out of range, and its value in each array, or 0. */
-typedef struct pl_bad_element {
-    size_t shard;
-    size_t index;
-    float values[PL_ARRAYS];
-} pl_bad_element;
-
-/* Waits for the queue, and returns whether a kernel has found such an element. */
-bool pl_find_bad_element(pl_update_gpu *self, pl_bad_element *found);
-/* Sets the queue's error. `what` names the value. */
+/* Sets the queue's error to name an element's shard, and `what` in it is out of range. */
 void pl_blame_bad_element(pl_update_gpu *self, pl_bad_element found, const char *what, float value);
 
 #endif

@@ -1,6 +1,5 @@
 #include "update_select.h"
 
-#include "buffers.h"
 #include "encoding.h"
 #include "update_call.h"
 
@@ -11,7 +10,7 @@ static bool check_inputs(pl_update_gpu *self, pl_selected *selected) {
     pl_enqueue(&gpu->queue, PL_CHECK_LOCAL_KERNEL, self->spec.plan.chunks * gpu->geometry.tiles,
                &(pl_check_args){gpu->geometry, gpu->first_bad});
     pl_bad_element bad;
-    if (pl_find_bad_element(self, &bad))
+    if (pl_find_bad_element(&self->gpu, &bad))
         pl_blame_bad_element(self, bad, "local", bad.values[PL_INPUT]);
     if (!pl_healthy(&gpu->queue))
         return false;
@@ -21,7 +20,7 @@ static bool check_inputs(pl_update_gpu *self, pl_selected *selected) {
 
 static void blame_state(pl_update_gpu *self) {
     pl_bad_element bad;
-    if (!pl_find_bad_element(self, &bad))
+    if (!pl_find_bad_element(&self->gpu, &bad))
         return;
     const float theta = bad.values[PL_THETA];
     const float residual = bad.values[PL_RESIDUAL];
