@@ -63,14 +63,6 @@ pulse_status pulse_cuda_outer_step_begin(const pulse_outer_step_tensor *tensors,
     return begin(comm, pl_step_call(tensors, tensor_count, true, lr, mu), round, stream);
 }
 
-pulse_status pulse_cuda_outer_step_overlap(const pulse_outer_step_tensor *tensors,
-                                           size_t tensor_count, float lr, float mu,
-                                           pulse_comm *comm, pulse_round **round,
-                                           cudaStream_t stream) {
-    return begin(comm, pl_overlapped(pl_step_call(tensors, tensor_count, true, lr, mu)), round,
-                 stream);
-}
-
 pulse_status pulse_cuda_check(void) {
     const pl_private *core = pulse_private_table(PL_VERSION);
     if (!core)

@@ -147,47 +147,6 @@ static bool commit(pl_backend *base, double *squares, pl_error *error) {
     return leave_gpu(own, error);
 }
 
-static void enqueue_pass(pl_gpu *gpu, pl_overlap_pass pass) {
-    const pl_tensors *tensors = &gpu->round->tensors;
-    for (const pl_tensor *t = tensors->items; t < tensors->items + tensors->count; t++) {
-        const pl_overlap_args args = {pass,     t->arrays.theta, t->local,      t->arrays.residual,
-                                      t->first, t->count,        gpu->first_bad};
-        if (t->local)
-            pl_enqueue(&gpu->queue, PL_OVERLAP_KERNEL, pl_ceil_div(t->count, PL_TILE), &args);
-    }
-}
-
-static void check_range(pl_gpu *gpu) {
-    pl_describe_buffers(
-        gpu, &(pl_plan){.words = pl_ceil_div(gpu->round->tensors.extent, PL_WORD), .chunks = 1});
-    unsigned long long *first_bad = pl_take_from(gpu, PL_PINNED_STAGE, sizeof *first_bad);
-    enqueue_pass(gpu, PL_CHECK_RANGE);
-    pl_copy(&gpu->queue, first_bad, gpu->first_bad, sizeof *first_bad);
-    if (pl_finish(gpu) && *first_bad != ~0ULL)
-        pl_blame_element(gpu);
-}
-
-static bool overlap_pass(pl_backend *base, pl_overlap_pass pass, pl_error *error) {
-    pl_gpu *gpu = (pl_gpu *)base;
-    pl_queue *queue = &gpu->queue;
-    gpu_scope own = enter_gpu(gpu, -1);
-    if (pass == PL_CHECK_RANGE) {
-        check_range(gpu);
-        return leave_gpu(own, error);
-    }
-    if (pass == PL_MEASURE_PROGRESS)
-        pl_wait_for_caller(gpu, PULSE_ERROR_STATE);
-    if (pl_finish(gpu)) {
-        enqueue_pass(gpu, pass);
-        /* As in commit, a wait for writes has no deadline. */
-        pl_cuda_worked(cudaStreamSynchronize(queue->stream),
-                       "the GPU failed in an overlapped step, which leaves the buffers in no known "
-                       "state",
-                       queue->rank, &queue->error);
-    }
-    return leave_gpu(own, error);
-}
-
 static bool refuse_own_memory(pl_backend *base, const pl_tensors *tensors, pl_error *error) {
     const pl_gpu *gpu = (pl_gpu *)base;
     if (gpu->source.device < 0)
@@ -219,7 +178,6 @@ pl_gpu *pl_make_gpu(pl_workspace *workspace) {
                              .run = run,
                              .end = end,
                              .commit = commit,
-                             .overlap_pass = overlap_pass,
                              .refuse_own_memory = refuse_own_memory,
                              .release = release,
                              .destroy = destroy};

@@ -61,18 +61,12 @@ int pl_gpu_of_buffers(const pl_tensors *tensors) {
     return device;
 }
 
-/* An overlapped step's input is theta itself. */
-static bool reads_theta_twice(const pl_tensors *tensors, const pl_tensor *tensor) {
-    return tensors->form == PL_FORM_STEP && tensor->arrays.input == tensor->arrays.theta;
-}
-
 static bool locate_tensor(const pl_tensors *tensors, size_t index, int rank, int device,
                           uint8_t *on_host, pl_error *error) {
     const pl_tensor *tensor = &tensors->items[index];
     for (unsigned array = 0; array < PL_ARRAYS; array++) {
         bool is_state = tensors->form == PL_FORM_STEP && array != PL_INPUT;
-        bool is_own = array != PL_INPUT || !reads_theta_twice(tensors, tensor);
-        if (tensor->arrays.all[array] && is_own &&
+        if (tensor->arrays.all[array] &&
             !locate(tensors, index, array, rank, device, is_state ? on_host : NULL, error))
             return false;
     }
@@ -130,8 +124,6 @@ static void fill_tables(pl_gpu *gpu, const pl_plan *plan, tables *out) {
             continue;
         *next = (pl_gpu_tensor){
             .first = t->first, .end = t->first + t->count, .on_host = places[t - tensors->items]};
-        if (reads_theta_twice(tensors, t) && next->on_host >> PL_THETA & 1)
-            next->on_host |= 1 << PL_INPUT;
         memcpy(next++->arrays, t->arrays.all, sizeof t->arrays.all);
     }
     *next = (pl_gpu_tensor){.first = tensors->extent, .end = UINT64_MAX};

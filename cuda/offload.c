@@ -27,9 +27,7 @@ static uint64_t first_element(const pl_plan *plan, size_t chunk) {
 /* Returns where a piece's stream keeps an array's element, which need not lie in the piece. */
 static float *staged(const pl_gpu *gpu, size_t piece, unsigned array, uint64_t element) {
     const pl_plan *plan = &gpu->round->plan;
-    /* An input is in host memory only if it is theta, as in an overlapped step. */
-    size_t room =
-        piece % 2 * (PL_GPU_ARRAYS - 1) + (array == PL_GPU_INPUT ? PL_GPU_THETA : array) - 1;
+    size_t room = piece % 2 * (PL_GPU_ARRAYS - 1) + array - 1;
     uintptr_t start = (uintptr_t)(gpu->offload.rooms + room * gpu->offload.room_floats);
     uint64_t first = first_element(plan, chunks_of(plan, piece).first);
     uintptr_t address = start + (element - first) * sizeof(float);

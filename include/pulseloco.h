@@ -349,22 +349,6 @@ PULSE_API pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *ten
                                               size_t tensor_count, float lr, float mu,
                                               pulse_comm *comm, pulse_round **round);
 
-/* Collective. Like pulse_outer_step_begin, but training may go on in `local` until commit, and no
- * copy of it is made. theta, momentum and residual stay frozen.
- *
- *     this call:          residual = s = (theta - local) + residual;   local = theta - s
- *     commit:             the outer step;   local = theta + what training has added to it since
- *     failure or abort:   residual = s - (theta - (theta - s)), and local stays as it is
- *
- * So a round that is not committed loses nothing: its updates are in local, for the next step. If
- * this rank's arguments or values are refused, nothing is written.
- *
- * If a tensor's local is NULL, its residual must already be s. It then takes the outer step and no
- * more, which suits local weights that are kept in another type or place. */
-PULSE_API pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *tensors,
-                                                size_t tensor_count, float lr, float mu,
-                                                pulse_comm *comm, pulse_round **round);
-
 /* Collective. Begins a round that gives every rank the bytes of all, as sites need to exchange
  * updates (pulseloco_update.h). `data` is in host memory, and is frozen until the round ends. Sizes
  * may differ between ranks, and may be 0. The round advances, fails and ends as those above do. It

@@ -99,12 +99,6 @@ PULSE_API pulse_status pulse_cuda_outer_step_begin(const pulse_outer_step_tensor
                                                    pulse_comm *comm, pulse_round **round,
                                                    cudaStream_t stream);
 
-/* This waits for `stream`, unless every local is NULL. Training may then go on in `stream`. */
-PULSE_API pulse_status pulse_cuda_outer_step_overlap(const pulse_outer_step_tensor *tensors,
-                                                     size_t tensor_count, float lr, float mu,
-                                                     pulse_comm *comm, pulse_round **round,
-                                                     cudaStream_t stream);
-
 /* Makes a pulse_updater whose shards are on the current device, aligned to a float. Any of their
  * buffers may instead be in pinned host memory, which suits theta, momentum and residual. Every
  * call of pulseloco_update.h then takes such shards, runs after the work that is already in

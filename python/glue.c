@@ -10,10 +10,6 @@ pulse_status pulse_python_refuse(pulse_comm *comm, const char *message) {
     return pl_fail_on_all_ranks(comm, PULSE_ERROR_ARGUMENT, message);
 }
 
-void pulse_python_replay_as(pulse_comm *comm, int rank) {
-    comm->allreduce->pipeline.replayed_rank = rank;
-}
-
 void pulse_python_set_interrupt_check(pulse_python_interrupt_check check) {
     pl_swap_interrupt_source((pl_interrupt_source){check});
 }

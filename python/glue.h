@@ -9,9 +9,6 @@
 /* Collective. Fails a round on all ranks with this rank's message. */
 PULSE_API pulse_status pulse_python_refuse(pulse_comm *comm, const char *message);
 
-/* Makes a communicator of one rank select the entries that `rank` of a larger one would. */
-PULSE_API void pulse_python_replay_as(pulse_comm *comm, int rank);
-
 typedef bool (*pulse_python_interrupt_check)(void *unused);
 
 /* Until it is called with NULL, waits on this thread give up once `check` returns true. */

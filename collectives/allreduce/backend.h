@@ -9,7 +9,6 @@
 #include "allreduce/call.h"
 #include "allreduce/plan.h"
 #include "codec/codec.h"
-#include "kernels/overlap.h"
 
 enum {
     PL_KEPT_WINDOWS = 64, /* the most that are selected and not yet added up, or not yet sent */
@@ -77,9 +76,8 @@ typedef enum pl_phase {
 } pl_phase;
 
 /* A back end's function table, which is the first member of its own struct. A round calls the
- * functions from `accept` to `commit` in order, perhaps on different threads. Only commit and
- * overlap_pass write the caller's buffers, and nothing is still reading them when any of these
- * functions returns. */
+ * functions from `accept` to `commit` in order, perhaps on different threads. Only commit writes
+ * the caller's buffers, and nothing is still reading them when any of these functions returns. */
 typedef struct pl_backend {
     const char *name; /* NULL for the host back end */
 
@@ -98,9 +96,6 @@ typedef struct pl_backend {
     /* Writes the results, and gives the sum of the new residual's squares. Only a device back end
      * can fail here. After PULSE_ERROR_STATE commit may be retried; any other error is fatal. */
     bool (*commit)(struct pl_backend *self, double *squares, pl_error *error);
-    /* Runs a pass of an overlapped step, on the caller's thread and while the round is not
-     * communicating. It fails as commit does, or if PL_CHECK_RANGE finds a value out of range. */
-    bool (*overlap_pass)(struct pl_backend *self, pl_overlap_pass pass, pl_error *error);
 
     /* Fails if a buffer that was passed to a host call is in device memory. NULL in the host back
      * end. */

@@ -40,7 +40,6 @@ static pl_tensor read_tensor(const pl_call *call, size_t index) {
     if (call->is_step) {
         const pulse_outer_step_tensor *t = (const pulse_outer_step_tensor *)call->list + index;
         return (pl_tensor){.arrays.all = {t->local, t->momentum, t->theta, t->residual},
-                           .local = call->overlaps ? t->local : NULL,
                            .count = t->count};
     }
     const pulse_allreduce_tensor *t = (const pulse_allreduce_tensor *)call->list + index;
@@ -94,13 +93,11 @@ static bool check_tensor(const pl_tensors *tensors, size_t index, int rank, pl_e
 
 /* Appends a tensor's buffers at `next`, and returns the new end. An in-place gradient is one
  * buffer, and is listed as `out`. */
-static extent *list_extents(const pl_tensors *tensors, size_t index, bool lacks_local,
-                            extent *next) {
+static extent *list_extents(const pl_tensors *tensors, size_t index, extent *next) {
     const pl_tensor *tensor = &tensors->items[index];
     bool is_step = tensors->form == PL_FORM_STEP;
     bool in_place = !is_step && tensor->arrays.input == tensor->arrays.output;
-    for (unsigned array = in_place || lacks_local ? PL_OUTPUT : PL_INPUT; array < PL_ARRAYS;
-         array++) {
+    for (unsigned array = in_place ? PL_OUTPUT : PL_INPUT; array < PL_ARRAYS; array++) {
         uintptr_t start = (uintptr_t)tensor->arrays.all[array];
         if (start)
             *next++ = (extent){start, start + tensor->count * sizeof(float), index, array,
@@ -163,12 +160,9 @@ bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
             continue;
         if (tensors->elements == 0 && !call->is_step && tensor->arrays.theta)
             tensors->form = PL_FORM_GATED;
-        bool lacks_local = call->overlaps && !tensor->local && tensor->arrays.theta;
-        if (lacks_local)
-            tensor->arrays.input = tensor->arrays.theta;
         if (!check_tensor(tensors, index, workspace->rank, error))
             return false;
-        end = list_extents(tensors, index, lacks_local, end);
+        end = list_extents(tensors, index, end);
         tensors->elements += tensor->count;
         tensors->extent += tensor->count;
     }

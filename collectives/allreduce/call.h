@@ -11,7 +11,6 @@ typedef struct pl_call {
     bool is_step;      /* `list` has pulse_outer_step_tensor, not pulse_allreduce_tensor */
     bool is_list;      /* error messages give the tensor's index */
     bool lacks_round;  /* a nonblocking call was given NULL for `round` */
-    bool overlaps;     /* training goes on in `local`, which may be NULL, during this step */
     bool is_allgather; /* `list` has bytes, and the fields after `count` are unused */
     const void *list;
     size_t count;
@@ -40,16 +39,8 @@ static inline pl_call pl_step_call(const pulse_outer_step_tensor *tensors, size_
                      .mu = mu};
 }
 
-static inline pl_call pl_overlapped(pl_call call) {
-    call.overlaps = true;
-    return call;
-}
-
 typedef struct pl_tensor {
     pl_arrays arrays;
-    /* In an overlapped step, the caller's local weights, or NULL. The round's own input is then
-     * theta, which makes s the residual. */
-    float *local;
     size_t first; /* the index of its first element, with all tensors laid out in a row */
     size_t count;
 } pl_tensor;

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "allreduce/host_chunk.h"
-#include "allreduce/host_overlap.h"
 #include "base/clock.h"
 #include "kernels/sampling.h"
 
@@ -163,12 +162,6 @@ static bool commit(pl_backend *base, double *squares, pl_error *error) {
     return true;
 }
 
-static bool overlap_pass(pl_backend *base, pl_overlap_pass pass, pl_error *error) {
-    const host_backend *self = (host_backend *)base;
-    return pl_run_overlap_pass(pass, &self->round.spec->tensors, self->workers->comm->pool,
-                               self->round.workspace->rank, error);
-}
-
 pl_backend *pl_make_host_backend(pl_workers *workers, pl_workspace *workspace) {
     host_backend *self = malloc(sizeof *self);
     if (!self)
@@ -179,7 +172,6 @@ pl_backend *pl_make_host_backend(pl_workers *workers, pl_workspace *workspace) {
                                     .run = run,
                                     .end = end,
                                     .commit = commit,
-                                    .overlap_pass = overlap_pass,
                                     .release = release,
                                     .destroy = destroy},
                            .workers = workers,

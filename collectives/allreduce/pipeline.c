@@ -66,7 +66,7 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                       .mu = call->mu,
                       .stream = tensors->elements >= STREAM_ELEMENTS,
                       .dither = gated ? pl_dither_code(config->dither) : 0,
-                      .first_counter = pl_first_counter(own_rank(self) + self->replayed_rank)};
+                      .first_counter = pl_first_counter(own_rank(self))};
     self->comm->headers[own_rank(self)] =
         (pl_call_header){.round = self->comm->rounds_committed,
                          .elements = tensors->elements,

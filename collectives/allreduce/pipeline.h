@@ -18,7 +18,6 @@ typedef struct pl_pipeline {
     pl_limits limits;
     pl_metadata metadata; /* its totals belong to the current round */
     pl_buffer spans;      /* the arrays of `packets` */
-    int replayed_rank;    /* when Python replays a round alone, the rank that it had; else 0 */
     pl_history history;
     bool was_on_devices; /* in the last round, all ranks were PL_ON_DEVICE */
     pl_coding_costs costs;

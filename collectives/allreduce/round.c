@@ -61,34 +61,6 @@ static pl_progress drive(pulse_round *round, bool wait) {
     return progress;
 }
 
-/* Starts an overlapped step, after which the round reads and writes no local weights. */
-static void take_gradient(pulse_round *round, pl_error *error) {
-    pl_backend *backend = round->comm->allreduce->pipeline.backend;
-    pl_tensors *tensors = &round->comm->allreduce->pipeline.round.tensors;
-    bool has_local = false;
-    for (size_t i = 0; i < tensors->count; i++)
-        has_local |= tensors->items[i].local != NULL;
-    round->holds_gradient = has_local && backend->overlap_pass(backend, PL_CHECK_RANGE, error) &&
-                            backend->overlap_pass(backend, PL_TAKE_GRADIENT, error);
-    for (size_t i = 0; i < tensors->count; i++)
-        tensors->items[i].arrays.input = tensors->items[i].arrays.theta;
-}
-
-/* Ends an overlapped step that will not be committed, so that a later step counts nothing twice. */
-static void return_gradient(pulse_round *round) {
-    if (!round->holds_gradient)
-        return;
-    round->holds_gradient = false;
-    pl_backend *backend = round->comm->allreduce->pipeline.backend;
-    fenv_t modes = enter_default_modes();
-    pl_error error = {0};
-    if (!backend->overlap_pass(backend, PL_RETURN_GRADIENT, &error)) {
-        round->comm->channel.error = error;
-        round->comm->channel.broken = true;
-    }
-    fesetenv(&modes);
-}
-
 static void advance(pulse_round *round, bool wait) {
     if (round->comm->round_state != PL_COMMUNICATING)
         return;
@@ -102,7 +74,6 @@ static void advance(pulse_round *round, bool wait) {
         comm->round_state = PL_FAILED;
         if (!round->is_allgather)
             pl_agree_on_round_number(comm);
-        return_gradient(round);
         /* Free what this round allocated, so that it does not make a smaller round fail too. */
         if (comm->channel.error.status == PULSE_ERROR_MEMORY)
             pl_allreduce_release(comm->allreduce);
@@ -135,8 +106,6 @@ static void accept_allreduce(pulse_comm *comm, const pl_call *call) {
     /* Buffers that were sized for another round would count against the limit, and be of no use. */
     if (comm->config.workspace_limit && tensors->elements != last_elements)
         pl_allreduce_release_buffers(state);
-    if (error->status == PULSE_OK && call->overlaps)
-        take_gradient(&state->round, error);
 }
 
 static pulse_status open_round(pulse_comm *comm, const pl_call *call) {
@@ -218,12 +187,6 @@ pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *tensors, size
     return pl_begin_round(comm, pl_step_call(tensors, tensor_count, true, lr, mu), round);
 }
 
-pulse_status pulse_outer_step_overlap(const pulse_outer_step_tensor *tensors, size_t tensor_count,
-                                      float lr, float mu, pulse_comm *comm, pulse_round **round) {
-    return pl_begin_round(comm, pl_overlapped(pl_step_call(tensors, tensor_count, true, lr, mu)),
-                          round);
-}
-
 pulse_status pulse_allgather_begin(const void *data, size_t size, pulse_comm *comm,
                                    pulse_round **round) {
     return pl_begin_round(comm, (pl_call){.is_allgather = true, .list = data, .count = size},
@@ -267,17 +230,6 @@ pulse_status pulse_round_wait(pulse_round *round) {
     return test_or_wait(round, true);
 }
 
-static bool write_results(pulse_round *round, double *squares, pl_error *error) {
-    pl_backend *backend = round->comm->allreduce->pipeline.backend;
-    if (!round->holds_gradient)
-        return backend->commit(backend, squares, error);
-    if (!backend->overlap_pass(backend, PL_MEASURE_PROGRESS, error))
-        return false;
-    round->holds_gradient = false;
-    return backend->commit(backend, squares, error) &&
-           backend->overlap_pass(backend, PL_ADD_PROGRESS, error);
-}
-
 static pulse_status commit_allgather(pulse_round *round) {
     round->comm->allreduce->gather.is_committed = true;
     round->comm->round_state = PL_IDLE;
@@ -287,13 +239,14 @@ static pulse_status commit_allgather(pulse_round *round) {
 
 static pulse_status commit_allreduce(pulse_round *round) {
     pulse_comm *comm = round->comm;
+    pl_backend *backend = comm->allreduce->pipeline.backend;
     fenv_t modes = enter_default_modes();
     double start = pl_now();
     double squares = 0;
     pl_error error = {0};
     /* Disable interrupts, which would leave the results half written. */
     pl_interrupt_source source = pl_swap_interrupt_source((pl_interrupt_source){0});
-    bool written = write_results(round, &squares, &error);
+    bool written = backend->commit(backend, &squares, &error);
     pl_swap_interrupt_source(source);
     if (written) {
         comm->allreduce->stats.residual_norm = sqrt(squares);
@@ -305,7 +258,6 @@ static pulse_status commit_allreduce(pulse_round *round) {
         comm->channel.error = error;
         comm->channel.broken = true;
         comm->round_state = PL_FAILED;
-        return_gradient(round);
     }
     fesetenv(&modes);
     return pl_report(&error);
@@ -330,7 +282,6 @@ pulse_status pulse_round_abort(pulse_round *round) {
         atomic_store(&comm->abort_asked, true);
         advance(round, true);
     }
-    return_gradient(round);
     comm->round_state = PL_IDLE;
     return comm->channel.broken && !had_failed ? pl_report(&comm->channel.error) : PULSE_OK;
 }

@@ -9,8 +9,7 @@
 /* The handle of the communicator's one round, whose state is comm->round_state. */
 struct pulse_round {
     pulse_comm *comm;
-    bool is_allgather;   /* `gather` runs it, and not `pipeline` */
-    bool holds_gradient; /* an overlapped step has moved the pseudo-gradient into the residual */
+    bool is_allgather; /* `gather` runs it, and not `pipeline` */
     /* While a background thread runs the round, the caller's thread may use only the atomic
      * fields of the round and the communicator to reach it. */
     bool in_background;

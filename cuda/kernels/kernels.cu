@@ -7,7 +7,6 @@
 #include "kernels/encode.cuh"
 #include "kernels/gate.cuh"
 #include "kernels/modelled.cuh"
-#include "kernels/overlap.cuh"
 #include "kernels/patching.cuh"
 #include "kernels/segments.cuh"
 #include "kernels/updating.cuh"

@@ -269,16 +269,6 @@ typedef struct pl_commit_args {
     double *squares;      /* for each block */
 } pl_commit_args;
 
-typedef struct pl_overlap_args {
-    uint32_t pass; /* a pl_overlap_pass */
-    const float *theta;
-    float *local;
-    float *residual;
-    uint64_t first; /* the tensor's first element, numbered across all tensors */
-    uint64_t count;
-    unsigned long long *first_bad;
-} pl_overlap_args;
-
 typedef struct pl_packet_args {
     pl_geometry geometry;
     pl_item *items;
@@ -325,7 +315,6 @@ typedef struct pl_sample_args {
     X(PL_NUMBER_KERNEL, number_kernel, pl_model_args)                                              \
     X(PL_SCATTER_KERNEL, scatter_kernel, pl_model_args)                                            \
     X(PL_RESOLVE_KERNEL, resolve_kernel, pl_model_args)                                            \
-    X(PL_OVERLAP_KERNEL, overlap_kernel, pl_overlap_args)                                          \
     X(PL_CHECK_LOCAL_KERNEL, check_local_kernel, pl_check_args)                                    \
     X(PL_SELECT_KERNEL, select_kernel, pl_gate_args)                                               \
     X(PL_DITHER_SELECT_KERNEL, dither_select_kernel, pl_gate_args)                                 \

@@ -6,7 +6,6 @@
 #include "allreduce/state.h"
 #include "base/bytes.h"
 #include "fixture.h"
-#include "support/overlap.h"
 #include "transport/exchange.h"
 
 enum {
@@ -334,61 +333,11 @@ static bool forged_packets_are_safe(void) {
            EXPECT(plan.refused > 80 && plan.refused < 240);
 }
 
-static pulse_status begin_overlapped(const pulse_outer_step_tensor *tensors, size_t count,
-                                     pulse_comm *comm, pulse_round **round) {
-    return pulse_cuda_outer_step_overlap(tensors, count, 0.7F, 0.9F, comm, round, own_stream);
-}
-
-static void *copy_in_stream(void *to, const void *from, size_t size) {
-    EXPECT_CUDA(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, own_stream));
-    EXPECT_CUDA(cudaStreamSynchronize(own_stream));
-    return to;
-}
-
-static void overlapped_steps(nccl_rank *self) {
-    trainer host = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    trainer device = send_trainer(&host);
-    expect_overlap_works(self->comm,
-                         &(overlap_place){begin_overlapped, copy_in_stream, device.theta}, COUNT);
-    drop_trainer(&device);
-    free_trainer(&host);
-}
-
-static void overlapped_with_pinned_state(nccl_rank *self) {
-    const size_t bytes = COUNT * sizeof(float);
-    trainer host = make_trainer(self->rank, COUNT, DATA_TRAINING);
-    trainer device = send_trainer(&host);
-    float *state;
-    EXPECT_CUDA(cudaHostAlloc((void **)&state, 3 * bytes, 0));
-    const pulse_outer_step_tensor pinned = {
-        memcpy(state, host.theta, bytes), device.local, memcpy(state + COUNT, host.momentum, bytes),
-        memcpy(state + 2 * (size_t)COUNT, host.residual, bytes), COUNT};
-    const pulse_outer_step_tensor ideal = {host.theta, host.local, host.momentum, host.residual,
-                                           COUNT};
-    pulse_round *round;
-    EXPECT_OK(begin_overlapped(&pinned, 1, self->comm, &round));
-    EXPECT_OK(pulse_round_commit(round));
-    EXPECT_OK(pulse_outer_step_overlap(&ideal, 1, 0.7F, 0.9F, self->comm, &round));
-    EXPECT_OK(pulse_round_commit(round));
-    copy_in_stream(device.theta, pinned.theta, bytes);
-    copy_in_stream(device.momentum, pinned.momentum, bytes);
-    copy_in_stream(device.residual, pinned.residual, bytes);
-    EXPECT(matches_host(&device, &host));
-    EXPECT_CUDA(cudaFreeHost(state));
-    drop_trainer(&device);
-    free_trainer(&host);
-}
-
-static bool overlap_loses_nothing(void) {
-    return run_on_nccl(2, overlapped_steps) && run_on_nccl(2, overlapped_with_pinned_state);
-}
-
 const test_case error_cases[] = {
     {"errors: bad buffers are named", bad_buffers_are_named},
     {"errors: bad values are named", bad_values_are_named},
     {"errors: a capturing stream is refused", capture_is_refused},
     {"errors: commit comes after the caller's reads, and abort writes nothing", commit_comes_last},
-    {"errors: an overlapped step keeps progress, and loses nothing", overlap_loses_nothing},
     {"errors: device memory runs out", memory_runs_out},
     {"errors: the workspace limit holds", the_limit_holds},
     {"errors: an absent rank times out", an_absent_rank_times_out},
