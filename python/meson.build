@@ -49,7 +49,8 @@ alias_target('python-libraries', python_libraries)
 install_subdir('pulseloco',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['__pycache__', '_storage/__pycache__', 'sync/__pycache__', 'sync/_sharded/__pycache__',
+  exclude_directories: ['__pycache__', '_native/__pycache__', '_rounds/__pycache__',
+    '_storage/__pycache__', 'sync/__pycache__', 'sync/_sharded/__pycache__',
     'torch/__pycache__', 'torch/_checkpoint/__pycache__', 'torch/_exchange/__pycache__',
     'torch/_outer/__pycache__', 'torch/_transport/__pycache__', 'vllm/__pycache__'],
 )

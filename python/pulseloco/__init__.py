@@ -3,8 +3,8 @@
 `pulseloco.torch` is for PyTorch, `pulseloco.sync` for patches, `Communicator` for NumPy and MPI.
 """
 
-from pulseloco._communicator import Communicator, Round, Stats
-from pulseloco._errors import (
+from pulseloco._native import core as _core
+from pulseloco._native.errors import (
     AbortedError,
     ArgumentError,
     ConflictError,
@@ -23,8 +23,8 @@ from pulseloco._errors import (
     TransportError,
     WrongBaseError,
 )
-from pulseloco._native import core as _core
-from pulseloco._settings import Settings
+from pulseloco._rounds.communicator import Communicator, Round, Stats
+from pulseloco._rounds.settings import Settings
 
 __version__: str = _core.pulse_version().decode()
 

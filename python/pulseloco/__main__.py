@@ -6,7 +6,7 @@ import signal
 import sys
 
 from pulseloco import _native, _storage
-from pulseloco._errors import PulseError
+from pulseloco._native.errors import PulseError
 
 
 def _run(library: ctypes.CDLL, arguments: list[str]) -> int:

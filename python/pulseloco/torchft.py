@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pulseloco import _signals
-from pulseloco._errors import (
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import (
     AbortedError,
     ArgumentError,
     MismatchError,
@@ -16,7 +16,7 @@ from pulseloco._errors import (
     RangeError,
     StateError,
 )
-from pulseloco._settings import Adjustable
+from pulseloco._rounds.settings import Adjustable
 from pulseloco.torch import OuterOptimizer
 
 __all__ = ["ManagedOuterOptimizer"]

@@ -9,7 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from pulseloco import _communicator, _errors, _native, _settings
+from pulseloco import _native
+from pulseloco._native import errors as _errors
+from pulseloco._rounds import communicator as _communicator
+from pulseloco._rounds import settings as _settings
 from pulseloco.sync import _dtypes
 
 ROOT = Path(__file__).parents[2]
@@ -128,7 +131,7 @@ def kinds(result, arguments):
 def subclasses_in_native(base):
     return {
         name: value
-        for name, value in vars(_native).items()
+        for name, value in vars(_native.bindings).items()
         if isinstance(value, type) and issubclass(value, base) and value is not base
     }
 

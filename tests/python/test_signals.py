@@ -15,7 +15,8 @@ import pulseloco
 import pytest
 import torch
 import torch.distributed as dist
-from pulseloco import _signals, sync
+from pulseloco import sync
+from pulseloco._native import signals as _signals
 from pulseloco.torch import OuterOptimizer, Reducer, connect
 from ranks import make_group, noise, run
 from test_optimizer import Trainer, make_parameters

@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco._storage.urls import Address
 
 SETTING_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "SERVICE_ACCOUNT", "SSL_CERT_", "PULSELOCO_STORE_")

@@ -8,7 +8,7 @@ import http.client
 import urllib.parse
 from collections.abc import Iterable
 
-from pulseloco._errors import PulseError
+from pulseloco._native.errors import PulseError
 
 _SHORTEST_SECRET = 4  # to hide a shorter value, such as the 1 of v=1, would only garble the message
 

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from pulseloco import _native, _signals
-from pulseloco._errors import (
+from pulseloco import _native
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import (
     BY_STATUS,
     AbortedError,
     ArgumentError,

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import urllib.parse
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 
 _BUCKET_SCHEMES = ("s3", "gs", "az")
 _WEB_SCHEMES = ("http", "https")

@@ -5,15 +5,16 @@ import dataclasses
 import os
 from typing import Any
 
-from pulseloco import _native, _signals, _storage
-from pulseloco._errors import (
+from pulseloco import _native, _storage
+from pulseloco._native import ANY_STEP, core
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import (
     ArgumentError,
     CorruptError,
     FileError,
     MismatchError,
     NotFoundError,
 )
-from pulseloco._native import ANY_STEP, core
 from pulseloco.sync import _dtypes
 from pulseloco.sync._dtypes import Published
 from pulseloco.sync._weights import Weights, context, renamed

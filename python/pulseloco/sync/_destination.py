@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pulseloco import _native
-from pulseloco._errors import ConflictError
+from pulseloco._native.errors import ConflictError
 from pulseloco.sync._chains import Path, lasting, locate, whole_number
 from pulseloco.sync._weights import Context
 

@@ -4,8 +4,9 @@ import ctypes
 import math
 from typing import Any, NamedTuple
 
-from pulseloco import _buffers, _native
-from pulseloco._errors import ArgumentError
+from pulseloco import _native
+from pulseloco._native import buffers as _buffers
+from pulseloco._native.errors import ArgumentError
 
 _PLAIN = (
     "bfloat16 float16 float32 float64 float8_e4m3fn float8_e5m2 "

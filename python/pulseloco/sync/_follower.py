@@ -10,9 +10,12 @@ from typing import Any
 
 from typing_extensions import Self
 
-from pulseloco import _buffers, _connection, _names, _native, _signals
-from pulseloco._errors import ArgumentError, MismatchError, StateError, WrongBaseError
+from pulseloco import _names, _native
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, MismatchError, StateError, WrongBaseError
+from pulseloco._rounds import connection as _connection
 from pulseloco.sync import _chains, _slices
 from pulseloco.sync._chains import Path, Report
 from pulseloco.sync._dtypes import Published, Shape

@@ -14,8 +14,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from pulseloco import _buffers
-from pulseloco._errors import WrongBaseError
+from pulseloco._native import buffers as _buffers
+from pulseloco._native.errors import WrongBaseError
 from pulseloco.sync import _slices
 from pulseloco.sync._slices import Block
 

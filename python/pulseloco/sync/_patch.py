@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pulseloco import _buffers, _connection, _names, _native, _signals
-from pulseloco._communicator import Communicator
-from pulseloco._errors import PulseError
+from pulseloco import _names, _native
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import PulseError
+from pulseloco._rounds import connection as _connection
+from pulseloco._rounds.communicator import Communicator
 from pulseloco.sync._chains import Path, Report, c_path, reported, whole_number
 from pulseloco.sync._dtypes import LABELS
 from pulseloco.sync._weights import Weights, context, floats, masters, named, renamed

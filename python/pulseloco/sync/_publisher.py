@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from typing_extensions import Self
 
-from pulseloco import _names, _signals
-from pulseloco._errors import ConflictError, PulseError, StateError
+from pulseloco import _names
 from pulseloco._native import ANY_STEP, core
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ConflictError, PulseError, StateError
 from pulseloco.sync import _chains, _slices
 from pulseloco.sync._chains import Path, Report, whole_number
 from pulseloco.sync._destination import Destination

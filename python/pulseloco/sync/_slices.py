@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pulseloco import _buffers, _native
-from pulseloco._errors import ArgumentError
+from pulseloco import _native
+from pulseloco._native import buffers as _buffers
+from pulseloco._native.errors import ArgumentError
 from pulseloco.sync import _dtypes
 from pulseloco.sync._dtypes import Shape
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pulseloco import _buffers, _connection, _names, _native, _storage
-from pulseloco._errors import ArgumentError, StateError
+from pulseloco import _names, _native, _storage
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native.errors import ArgumentError, StateError
+from pulseloco._rounds import connection as _connection
 from pulseloco.sync import _dtypes, _slices
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from pulseloco import _buffers, _native, sync
-from pulseloco._errors import ArgumentError, DeviceError
+from pulseloco import _native, sync
 from pulseloco._names import unwrapped
+from pulseloco._native import buffers as _buffers
+from pulseloco._native.errors import ArgumentError, DeviceError
 
 Tensors = dict[str, torch.Tensor]
 Value = TypeVar("Value")

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Unpack
 
-from pulseloco import _signals
-from pulseloco._communicator import Round, Stats
-from pulseloco._errors import ArgumentError, PulseError, StateError
-from pulseloco._settings import RULE, Adjustable, Settings, make_config
-from pulseloco._update import Updater
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, PulseError, StateError
+from pulseloco._rounds.communicator import Round, Stats
+from pulseloco._rounds.settings import RULE, Adjustable, Settings, make_config
+from pulseloco._rounds.update import Updater
 from pulseloco.torch._checkpoint import format, older
 from pulseloco.torch._checkpoint import outer as _checkpoint
 from pulseloco.torch._exchange import Exchange, RetryableMismatchError, recovery

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from typing_extensions import Unpack
 
-from pulseloco import _connection, _signals
-from pulseloco._communicator import Communicator, Op, Round, Stats
-from pulseloco._errors import ArgumentError, StateError
 from pulseloco._names import unwrapped
-from pulseloco._settings import RULE, Adjustable, Settings, make_config
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, StateError
+from pulseloco._rounds import connection as _connection
+from pulseloco._rounds.communicator import Communicator, Op, Round, Stats
+from pulseloco._rounds.settings import RULE, Adjustable, Settings, make_config
 from pulseloco.torch import _tensors
 from pulseloco.torch._checkpoint import format, older
 from pulseloco.torch._checkpoint.claims import Claims

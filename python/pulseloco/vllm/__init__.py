@@ -10,13 +10,12 @@ import os
 import sys
 from typing import Any
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco._storage import SETTING_PREFIXES, is_url
+from pulseloco.vllm._names import BACKEND, VARIABLE
 
 __all__: list[str] = []
 
-_BACKEND = "pulseloco"
-_VARIABLE = "PULSELOCO_CHAIN"
 _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
@@ -28,10 +27,10 @@ def _register() -> None:
     with contextlib.suppress(ImportError):  # vLLM has weight transfer from 0.16
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
-        WeightTransferEngineFactory.register_engine(_BACKEND, f"{__name__}._engine", "ChainEngine")
+        WeightTransferEngineFactory.register_engine(BACKEND, f"{__name__}._engine", "ChainEngine")
     if arguments := sys.modules.get("vllm.engine.arg_utils"):
         _add_flag(arguments.EngineArgs)
-    if _VARIABLE in os.environ:
+    if VARIABLE in os.environ:
         _activate()
 
 
@@ -63,15 +62,15 @@ class _Follow(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         chosen = getattr(namespace, "weight_transfer_config", None)
-        if chosen is not None and chosen.backend != _BACKEND:
+        if chosen is not None and chosen.backend != BACKEND:
             raise argparse.ArgumentError(self, f"cannot be used with the backend {chosen.backend}")
         if not values:
             raise argparse.ArgumentError(self, "is empty")
-        os.environ[_VARIABLE] = values
+        os.environ[VARIABLE] = values
         _activate()  # a forked process does not load plug-ins again
         from vllm.config import WeightTransferConfig
 
-        namespace.weight_transfer_config = WeightTransferConfig(backend=_BACKEND)
+        namespace.weight_transfer_config = WeightTransferConfig(backend=BACKEND)
 
 
 def _activate() -> None:
@@ -81,9 +80,9 @@ def _activate() -> None:
         raise ArgumentError(f"pulseloco's plug-in needs vLLM 0.36 ({error})") from error
     # An engine that is a Ray actor gets only the variables that vLLM is told to copy, and may run
     # in another folder. An empty chain is named later, and may be a URL.
-    chain, prefixes = os.environ[_VARIABLE], [_VARIABLE]
+    chain, prefixes = os.environ[VARIABLE], [VARIABLE]
     if chain and not is_url(chain):
-        os.environ[_VARIABLE] = os.path.abspath(os.path.expanduser(chain))
+        os.environ[VARIABLE] = os.path.abspath(os.path.expanduser(chain))
     else:
         prefixes += SETTING_PREFIXES
     copied = {*os.environ.get(_COPIED_TO_RAY, "").split(","), *prefixes} - {""}

@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from pulseloco import sync
-from pulseloco._errors import ArgumentError, PulseError
+from pulseloco._native.errors import ArgumentError, PulseError
 from pulseloco.sync import _chains
-from pulseloco.vllm import _BACKEND, _VARIABLE
+from pulseloco.vllm._names import BACKEND, VARIABLE
 from pulseloco.vllm._receiver import describe
 
 T = TypeVar("T")
@@ -199,10 +199,8 @@ class Driver:
 
 def _check(config: Any) -> None:
     transfer = config.weight_transfer_config
-    if transfer is None or transfer.backend != _BACKEND:
-        raise ArgumentError(
-            f"{_VARIABLE} is set, but the weight-transfer backend is not {_BACKEND}"
-        )
+    if transfer is None or transfer.backend != BACKEND:
+        raise ArgumentError(f"{VARIABLE} is set, but the weight-transfer backend is not {BACKEND}")
     if config.model_config.enable_sleep_mode:
         raise ArgumentError(
             "a server with sleep mode cannot follow a chain by itself, since it might sleep while "
@@ -224,7 +222,7 @@ def install() -> None:
 
     @functools.wraps(run_busy_loop)
     def run_following(core: Any) -> Any:
-        if not (chain := os.environ.get(_VARIABLE)):
+        if not (chain := os.environ.get(VARIABLE)):
             return run_busy_loop(core)
         driver = Driver(core, chain)
         try:
@@ -239,11 +237,11 @@ def install() -> None:
 
     @functools.wraps(initialize_kv_caches)
     def check_first(core: Any, config: Any) -> Any:
-        if chain := os.environ.get(_VARIABLE):
+        if chain := os.environ.get(VARIABLE):
             if not isinstance(core, EngineCoreProc):
                 raise ArgumentError(
                     "an engine in the caller's own process cannot follow a chain by itself; "
-                    f"set {_VARIABLE} to nothing, and drive it with vLLM's weight-update calls"
+                    f"set {VARIABLE} to nothing, and drive it with vLLM's weight-update calls"
                 )
             _check(config)
             _chains.locate(chain)  # no later attempt could mend a malformed URL or setting

@@ -11,9 +11,10 @@ from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer import base
 
 from pulseloco import sync
-from pulseloco._errors import ArgumentError, NotFoundError, PulseError, StateError
+from pulseloco._native.errors import ArgumentError, NotFoundError, PulseError, StateError
 from pulseloco.sync import Published
-from pulseloco.vllm import _VARIABLE, _install, _layers, _recorder
+from pulseloco.vllm import _install, _layers, _recorder
+from pulseloco.vllm._names import VARIABLE
 from pulseloco.vllm._receiver import Receiver, describe
 
 T = TypeVar("T")
@@ -72,9 +73,9 @@ class ChainEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
         super().__init__(config, vllm_config, device, model)
         _layers.check(model, vllm_config)
-        self._chain = os.environ.get(_VARIABLE)
+        self._chain = os.environ.get(VARIABLE)
         if self._chain and not _install.cache_info().currsize:  # nothing would follow it
-            raise ArgumentError(f"{_VARIABLE} must be set before vLLM is imported")
+            raise ArgumentError(f"{VARIABLE} must be set before vLLM is imported")
         self.receiver = Receiver(model, self._record)
 
     def _record(self, published: Mapping[str, Published]) -> dict[str, list[sync.Slice]]:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from pulseloco._errors import ArgumentError
-from pulseloco.vllm import _VARIABLE
+from pulseloco._native.errors import ArgumentError
+from pulseloco.vllm._names import VARIABLE
 from pulseloco.vllm._recorder import some
 
 # These leave a weight as it was loaded, and keep no copy of it. A subclass may do otherwise.
@@ -50,7 +50,7 @@ def _obstacle(module: Any) -> str | None:
                 f"the {backend.name} MoE backend repacks them; on a GPU, try --moe-backend triton"
             )
     if getattr(module, "cpu_linear", None) not in (None, torch.nn.functional.linear):
-        return f"the CPU backend packs them unless {_VARIABLE} is set, which may be empty"
+        return f"the CPU backend packs them unless {VARIABLE} is set, which may be empty"
     if any(getattr(module, name, None) is not None for name in _PACKED_COPIES):
         return "vLLM computes with a packed copy of them"
     for value in module.parameters(recurse=False):

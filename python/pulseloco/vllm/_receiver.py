@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pulseloco import sync
-from pulseloco._errors import PulseError, StateError
+from pulseloco._native.errors import PulseError, StateError
 from pulseloco.sync import Published
 
 Recorder = Callable[[Mapping[str, Published]], Mapping[str, list[sync.Slice]]]

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pulseloco import sync
-from pulseloco._errors import MismatchError
+from pulseloco._native.errors import MismatchError
 from pulseloco.sync import Published
 from pulseloco.vllm import _blocks
 

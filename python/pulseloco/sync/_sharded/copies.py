@@ -4,7 +4,7 @@ import collections
 
 import torch
 
-from pulseloco._errors import MismatchError
+from pulseloco._native.errors import MismatchError
 from pulseloco.sync._sharded.peers import Peers
 from pulseloco.sync._sharded.stripes import Holding
 from pulseloco.sync._weights import Weights, floats

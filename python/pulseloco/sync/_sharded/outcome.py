@@ -3,7 +3,7 @@
 import weakref
 from concurrent.futures import Future
 
-from pulseloco._errors import PulseError
+from pulseloco._native.errors import PulseError
 from pulseloco.sync._chains import Report
 
 

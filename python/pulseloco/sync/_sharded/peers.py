@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pulseloco import _signals
-from pulseloco._errors import BY_STATUS, ArgumentError, PulseError
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import BY_STATUS, ArgumentError, PulseError
 from pulseloco.sync import _slices
 
 Messages = list[tuple[int, torch.Tensor]]  # each with the other rank's index among the peers

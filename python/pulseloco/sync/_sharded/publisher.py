@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pulseloco import _buffers, _names, _signals
-from pulseloco._errors import ArgumentError, MismatchError
+from pulseloco import _names
+from pulseloco._native import buffers as _buffers
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, MismatchError
 from pulseloco.sync import _chains, _dtypes, _slices
 from pulseloco.sync._destination import Destination
 from pulseloco.sync._sharded.copies import Copies, digest

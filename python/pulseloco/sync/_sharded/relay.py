@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from pulseloco import _native
-from pulseloco._errors import FileError, PulseError, TransportError
 from pulseloco._native import core
+from pulseloco._native.errors import FileError, PulseError, TransportError
 from pulseloco.sync import _dtypes
 from pulseloco.sync._chains import Report, reported
 from pulseloco.sync._destination import Destination

@@ -11,9 +11,9 @@ from typing import IO
 
 import torch
 
-from pulseloco import _buffers
-from pulseloco._errors import FileError, PulseError
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native.errors import FileError, PulseError
 from pulseloco.sync import _dtypes
 from pulseloco.sync._follower import Binding
 from pulseloco.sync._sharded.peers import Peers

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pulseloco._errors import ArgumentError, MismatchError
+from pulseloco._native.errors import ArgumentError, MismatchError
 from pulseloco.sync._dtypes import Shape
 
 CHUNK_BYTES = 1 << 20

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
-from pulseloco._errors import StateError
+from pulseloco._native.errors import StateError
 
 
 @dataclasses.dataclass

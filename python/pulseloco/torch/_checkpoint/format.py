@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco.torch import _tensors
 from pulseloco.torch._tensors import Box, Tensors
 

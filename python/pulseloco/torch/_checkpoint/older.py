@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco.torch._checkpoint import format
 from pulseloco.torch._tensors import Box, Tensors
 

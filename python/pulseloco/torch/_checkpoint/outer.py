@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pulseloco._errors import ArgumentError
-from pulseloco._update import Updater
+from pulseloco._native.errors import ArgumentError
+from pulseloco._rounds.update import Updater
 from pulseloco.torch import _tensors
 from pulseloco.torch._checkpoint import format
 from pulseloco.torch._outer.parameters import Parameters

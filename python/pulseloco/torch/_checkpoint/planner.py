@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from pulseloco._errors import ArgumentError
 from pulseloco._names import unwrapped
+from pulseloco._native.errors import ArgumentError
 from pulseloco.torch._checkpoint import format, older
 
 Path = tuple[str, ...]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pulseloco._communicator import Round, Stats
-from pulseloco._errors import MismatchError
+from pulseloco._native.errors import MismatchError
+from pulseloco._rounds.communicator import Round, Stats
 from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._outer.plan import Call, Plan
 from pulseloco.torch._outer.shard import Shard

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from pulseloco._communicator import Round, Stats
-from pulseloco._errors import ArgumentError, MismatchError, PulseError, RangeError
-from pulseloco._update import Part, Updater
+from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, RangeError
+from pulseloco._rounds.communicator import Round, Stats
+from pulseloco._rounds.update import Part, Updater
 from pulseloco.torch import _tensors
 from pulseloco.torch._exchange import Committed, messages
 from pulseloco.torch._exchange.joint import JointRound, Outcome, total

@@ -7,11 +7,11 @@ trip, only on a new connection and after hashes have differed.
 from collections.abc import Callable
 from typing import Any
 
-from pulseloco import _signals
-from pulseloco._communicator import Round
-from pulseloco._errors import MismatchError, StateError
-from pulseloco._settings import Settings
-from pulseloco._update import Updater
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import MismatchError, StateError
+from pulseloco._rounds.communicator import Round
+from pulseloco._rounds.settings import Settings
+from pulseloco._rounds.update import Updater
 from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import Committed, messages
 from pulseloco.torch._exchange.attempts import Attempt, Blocking, Overlapped

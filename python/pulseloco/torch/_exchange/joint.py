@@ -6,9 +6,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable
 
-from pulseloco import _signals
-from pulseloco._communicator import Round, Stats
-from pulseloco._errors import MismatchError, StateError
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import MismatchError, StateError
+from pulseloco._rounds.communicator import Round, Stats
 from pulseloco.torch._transport.site import Site
 
 

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pulseloco import _errors
-from pulseloco._errors import ArgumentError, MismatchError, PulseError
-from pulseloco._update import Update
+from pulseloco._native import errors as _errors
+from pulseloco._native.errors import ArgumentError, MismatchError, PulseError
+from pulseloco._rounds.update import Update
 from pulseloco.torch._outer.parameters import Parameters
 
 Message = dict[str, Any]

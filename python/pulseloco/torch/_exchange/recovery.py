@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pulseloco import sync
-from pulseloco._communicator import Communicator
-from pulseloco._update import Updater
+from pulseloco._rounds.communicator import Communicator
+from pulseloco._rounds.update import Updater
 from pulseloco.torch import _tensors
 from pulseloco.torch._exchange import messages
 from pulseloco.torch._exchange.collective import Collective

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from pulseloco import _connection
-from pulseloco._communicator import Communicator
-from pulseloco._errors import MismatchError
-from pulseloco._settings import Settings, without_rule
+from pulseloco._native.errors import MismatchError
+from pulseloco._rounds import connection as _connection
+from pulseloco._rounds.communicator import Communicator
+from pulseloco._rounds.settings import Settings, without_rule
 from pulseloco.torch import _tensors
 from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import RetryableMismatchError, messages

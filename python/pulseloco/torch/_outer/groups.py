@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from pulseloco._errors import ArgumentError
 from pulseloco._names import unwrapped
-from pulseloco._settings import FIXED, RULE, Settings, make_config
+from pulseloco._native.errors import ArgumentError
+from pulseloco._rounds.settings import FIXED, RULE, Settings, make_config
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.shard import Shard
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco.torch._tensors import Tensors, local, renamed, require_float32
 
 Source = torch.optim.Optimizer | Mapping[str, torch.Tensor] | Iterable[torch.Tensor] | None

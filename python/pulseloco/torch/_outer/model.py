@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch.nn import Module
 
-from pulseloco._errors import ArgumentError, StateError
+from pulseloco._native.errors import ArgumentError, StateError
 from pulseloco.torch._tensors import Tensors, is_dtensor, memory_of, plain_names
 
 NamedParameters = Module | Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pulseloco._update import Part, Update, Updater
+from pulseloco._rounds.update import Part, Update, Updater
 from pulseloco.torch import _tensors
 from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.shard import Shard, writing

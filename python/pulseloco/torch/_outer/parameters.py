@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 import torch
 
-from pulseloco._errors import ArgumentError, StateError
+from pulseloco._native.errors import ArgumentError, StateError
 from pulseloco.torch import _tensors
 from pulseloco.torch._outer import masters as _masters
 from pulseloco.torch._outer.model import Model

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from pulseloco._errors import MismatchError
+from pulseloco._native.errors import MismatchError
 from pulseloco.torch import _tensors
 from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.parameters import Parameters, is_trainable

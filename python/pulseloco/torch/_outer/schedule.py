@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 from pulseloco.torch._outer.shard import Shard
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from pulseloco._update import Part
+from pulseloco._rounds.update import Part
 from pulseloco.torch._tensors import HOST, Box, box_of, dense, has_cuda_library, local, write_back
 
 

@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pulseloco._errors import PulseError, StateError
+from pulseloco._native.errors import PulseError, StateError
 from pulseloco.torch import _tensors
 from pulseloco.torch._outer.parameters import Parameters, may_be_trained
 from pulseloco.torch._outer.shard import Shard

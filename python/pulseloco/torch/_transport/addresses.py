@@ -5,7 +5,7 @@ import socket
 import urllib.parse
 from typing import Any
 
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 
 # Not `is_private`, which lacks 100.64.0.0/10, and has 6to4 and Teredo, which the internet reaches.
 _PRIVATE = [

@@ -19,10 +19,12 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
-from pulseloco import _connection, _native, _signals
-from pulseloco._communicator import Communicator
-from pulseloco._errors import ArgumentError, PulseError, StateError
-from pulseloco._settings import Settings, make_config
+from pulseloco import _native
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, PulseError, StateError
+from pulseloco._rounds import connection as _connection
+from pulseloco._rounds.communicator import Communicator
+from pulseloco._rounds.settings import Settings, make_config
 from pulseloco.torch._transport import gloo, keepalive, nccl
 from pulseloco.torch._transport import site as _site
 from pulseloco.torch._transport.gloo import FIRST_TAG, FOR_EVER

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pulseloco._errors import ArgumentError, PulseError, TransportError
-from pulseloco._settings import milliseconds
+from pulseloco._native.errors import ArgumentError, PulseError, TransportError
+from pulseloco._rounds.settings import milliseconds
 from pulseloco.torch._transport import addresses, gloo, rendezvous
 from pulseloco.torch._transport import site as _site
 from pulseloco.torch._transport.group import joined_timeouts, track

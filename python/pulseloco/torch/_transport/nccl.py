@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
-from pulseloco import _native, _signals
-from pulseloco._communicator import Communicator
-from pulseloco._errors import AbortedError, DeviceError, PulseError, TransportError
+from pulseloco import _native
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import AbortedError, DeviceError, PulseError, TransportError
+from pulseloco._rounds.communicator import Communicator
 from pulseloco.torch._transport.waiting import Wait
 
 ID_BYTES = 128

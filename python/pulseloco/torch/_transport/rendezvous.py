@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pulseloco._errors import MismatchError
+from pulseloco._native.errors import MismatchError
 from pulseloco.torch._transport import addresses
 
 REPORT_INTERVAL = 1.0  # seconds

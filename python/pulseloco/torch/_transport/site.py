@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from pulseloco import _signals
-from pulseloco._errors import ArgumentError, MismatchError, PulseError, StateError
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, StateError
 from pulseloco.torch._tensors import is_dtensor
 
 Value = TypeVar("Value")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pulseloco._errors import TransportError
+from pulseloco._native.errors import TransportError
 from pulseloco.torch._transport.gloo import FIRST_TAG
 
 

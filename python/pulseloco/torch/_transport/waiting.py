@@ -4,7 +4,7 @@ import math
 import sys
 import time
 
-from pulseloco._errors import PeerTimeoutError
+from pulseloco._native.errors import PeerTimeoutError
 
 FIRST_NOTICE = 30.0  # seconds
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pulseloco import _native
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pulseloco import _buffers, _connection, _native
-from pulseloco._errors import ArgumentError
+from pulseloco import _native
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native.errors import ArgumentError
+from pulseloco._rounds import connection as _connection
 
 Update = bytes | memoryview
 

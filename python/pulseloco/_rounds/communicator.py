@@ -9,10 +9,13 @@ from typing import Any, Literal
 
 from typing_extensions import Unpack
 
-from pulseloco import _buffers, _connection, _native, _signals
-from pulseloco._errors import AbortedError, ArgumentError, PulseError, StateError
+from pulseloco import _native
+from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
-from pulseloco._settings import (
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import AbortedError, ArgumentError, PulseError, StateError
+from pulseloco._rounds import connection as _connection
+from pulseloco._rounds.settings import (
     ALGORITHMS,
     RULE,
     Adjustable,

@@ -29,7 +29,7 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-from pulseloco._errors import BY_STATUS, DeviceError, MismatchError, PulseError
+from pulseloco._native.errors import BY_STATUS, DeviceError, MismatchError, PulseError
 
 ANY_STEP = 2**64 - 1
 ANY_THREAD = 1
@@ -277,7 +277,7 @@ def _raise_failure(status: Any, *_: Any) -> Any:
 
 
 def _path(name: str) -> Path:
-    return Path(__file__).with_name(f"_lib{name}.so")
+    return Path(__file__).parent.with_name(f"_lib{name}.so")
 
 
 def _load(name: str, signatures: dict[str, str]) -> CDLL:

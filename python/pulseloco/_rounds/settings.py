@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, Literal, TypedDict, cast
 
 from pulseloco import _native
-from pulseloco._errors import ArgumentError
+from pulseloco._native.errors import ArgumentError
 
 CODECS = ("small", "fast", "auto")
 ALGORITHMS = ("auto", "allgather", "split")

@@ -15,9 +15,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pulseloco import _signals
-from pulseloco._errors import AbortedError, PulseError, StateError, TransportError
 from pulseloco._native import core
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import AbortedError, PulseError, StateError, TransportError
 
 # How long to wait for the other ranks to learn of an abort.
 HURRIED_SECONDS = 0.15

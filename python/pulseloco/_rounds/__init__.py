@@ -1,0 +1,1 @@
+"""Communicators, their rounds and settings, and updates. Nothing here imports PyTorch."""
