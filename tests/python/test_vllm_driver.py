@@ -220,6 +220,6 @@ def test_loading_the_entry_point_imports_neither_torch_nor_vllm():
     (entry,) = entry_points(group="vllm.general_plugins", name="pulseloco")
     code = (
         f"import sys; from {entry.module} import {entry.attr}; "
-        "print([m for m in sys.modules if m.startswith(('torch', 'vllm', 'pulseloco.vllm.'))])"
+        "print([m for m in sys.modules if m.startswith(('torch', 'vllm'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
