@@ -56,22 +56,18 @@ static void destroy(pulse_updater *updater) {
 static const pl_update_backend backend = {pl_select_on_gpu, pl_apply_steps_on_gpu, pl_rebase_on_gpu,
                                           add_residual, destroy};
 
-static bool open_gpu(pulse_updater *updater, pulse_cuda_allocator allocator, int device,
-                     cudaStream_t stream, pl_error *error) {
+/* Makes no CUDA call, since the first call's buffers decide which GPU to open. */
+static bool attach_gpu(pulse_updater *updater, pulse_cuda_allocator allocator,
+                       cudaStream_t stream) {
     pl_update_gpu *self = updater->device = malloc(sizeof *self);
     if (!self)
-        return pl_lacks_memory(error);
+        return false;
     *self = (pl_update_gpu){.window_chunks = WINDOW_CHUNKS, .window_bytes = WINDOW_BYTES};
-    pl_gpu *gpu = &self->gpu;
-    pl_gpu_init(gpu, &updater->workspace);
-    gpu->source.allocator = allocator;
-    gpu->callers_stream = stream;
-    gpu->round = &self->spec;
-    pl_scope previous = pl_enter(&gpu->queue, device);
-    bool opened = pl_open_gpu(gpu, device);
-    pl_leave(previous);
-    return opened ||
-           pl_fail(error, gpu->queue.error.status, "%s", pl_without_rank(gpu->queue.error.text));
+    pl_gpu_init(&self->gpu, &updater->workspace);
+    self->gpu.source.allocator = allocator;
+    self->gpu.callers_stream = stream;
+    self->gpu.round = &self->spec;
+    return true;
 }
 
 pulse_status pulse_cuda_updater_create(int threads, const pulse_cuda_allocator *allocator,
@@ -88,7 +84,7 @@ pulse_status pulse_cuda_updater_create(int threads, const pulse_cuda_allocator *
         pl_read_allocator(allocator, "", &chosen, &error) && pl_find_gpu("", &device, &error)
             ? core->make_updater(threads, &backend, &error)
             : NULL;
-    if (made && open_gpu(made, chosen, device, stream, &error))
+    if (made && (attach_gpu(made, chosen, stream) || pl_lacks_memory(&error)))
         *updater = made;
     else
         pulse_updater_destroy(made);

@@ -3,7 +3,8 @@
 #include "private.h"
 
 /* Checks all buffers of a list, and notes in `places`, unless that is NULL, which are pinned. */
-static bool locate(pl_gpu *gpu, const pl_shards *shards, const char *owner, uint8_t *places) {
+static bool locate(pl_gpu *gpu, int device, const pl_shards *shards, const char *owner,
+                   uint8_t *places) {
     static const char *const names[PL_ARRAYS] = {"local", "momentum", "theta", "residual"};
     for (size_t i = 0; i < shards->tensors.count; i++) {
         const pl_tensor *tensor = &shards->tensors.items[i];
@@ -11,8 +12,8 @@ static bool locate(pl_gpu *gpu, const pl_shards *shards, const char *owner, uint
         for (unsigned array = 0; array < PL_ARRAYS; array++) {
             bool is_pinned = false;
             pl_error fault = {0};
-            if (tensor->arrays.all[array] && !pl_locate(tensor->arrays.all[array], tensor->count,
-                                                        gpu->source.device, 0, &is_pinned, &fault))
+            if (tensor->arrays.all[array] &&
+                !pl_locate(tensor->arrays.all[array], tensor->count, device, 0, &is_pinned, &fault))
                 return fault.status == PULSE_ERROR_ARGUMENT
                            ? pl_fail(&gpu->queue.error, fault.status,
                                      "%s%s of tensor \"%.160s\" %s", owner, names[array],
@@ -31,9 +32,14 @@ bool pl_begin_update(pl_update_gpu *self, const pl_shards *shards) {
     pl_gpu *gpu = &self->gpu;
     pl_error *error = &gpu->queue.error;
     const size_t count = shards->tensors.count;
-    error->status = PULSE_OK;
-    self->previous = pl_enter(&gpu->queue, gpu->source.device);
     self->shards = shards;
+    if (shards->tensors.elements == 0)
+        return false;
+    error->status = PULSE_OK;
+    int device = gpu->source.device >= 0 ? gpu->source.device : pl_gpu_of_buffers(&shards->tensors);
+    if (device < 0)
+        pl_find_gpu("", &device, error);
+    self->previous = pl_enter(&gpu->queue, device);
     self->has_written = gpu->offload.is_used = false;
 
     pl_tensors *tensors = &self->spec.tensors;
@@ -43,7 +49,8 @@ bool pl_begin_update(pl_update_gpu *self, const pl_shards *shards) {
     tensors->items = pl_buffer_reserve(&tensors->memory, count * sizeof(pl_tensor),
                                        gpu->source.workspace, error);
     uint8_t *places = pl_buffer_reserve(&gpu->offload.places, count, gpu->source.workspace, error);
-    if (!pl_healthy(&gpu->queue) || !locate(gpu, shards, "", places))
+    if (!pl_healthy(&gpu->queue) || !locate(gpu, device, shards, "", places) ||
+        !pl_open_gpu(gpu, device))
         return false;
     memcpy(tensors->items, shards->tensors.items, count * sizeof(pl_tensor));
     pl_wait_for_caller(gpu, PULSE_ERROR_ARGUMENT);
@@ -52,6 +59,8 @@ bool pl_begin_update(pl_update_gpu *self, const pl_shards *shards) {
 
 bool pl_end_update(pl_update_gpu *self, pl_error *error) {
     pl_gpu *gpu = &self->gpu;
+    if (self->shards->tensors.elements == 0)
+        return true;
     if (pl_finish(gpu))
         for (pl_heap *heap = gpu->heaps; heap < gpu->heaps + PL_HEAPS; heap++)
             pl_heap_trim(heap);
@@ -65,7 +74,7 @@ bool pl_end_update(pl_update_gpu *self, pl_error *error) {
 
 bool pl_add_sources(pl_update_gpu *self, const pl_shards *sources, const char *owner) {
     self->gpu.offload.is_used = false;
-    return locate(&self->gpu, sources, owner, NULL);
+    return locate(&self->gpu, self->gpu.source.device, sources, owner, NULL);
 }
 
 void pl_align_to_chunks(pl_update_gpu *self) {

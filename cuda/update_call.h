@@ -22,8 +22,9 @@ typedef struct pl_update_gpu {
     bool has_written;
 } pl_update_gpu;
 
-/* Makes the GPU current, checks where the buffers lie, and waits for the caller's stream. Failures
- * collect in the queue until pl_end_update, which must follow whatever this returns. */
+/* Makes the GPU current, checks where the buffers lie, and waits for the caller's stream. Returns
+ * false on failure, or if there are no elements. Failures collect in the queue until pl_end_update,
+ * which must follow whatever this returns. */
 bool pl_begin_update(pl_update_gpu *self, const pl_shards *shards);
 /* Waits for the queue, and reports its failure. */
 bool pl_end_update(pl_update_gpu *self, pl_error *error);

@@ -99,11 +99,11 @@ PULSE_API pulse_status pulse_cuda_outer_step_begin(const pulse_outer_step_tensor
                                                    pulse_comm *comm, pulse_round **round,
                                                    cudaStream_t stream);
 
-/* Makes a pulse_updater whose shards are on the current device, aligned to a float. Any of their
- * buffers may instead be in pinned host memory, which suits theta, momentum and residual. Every
- * call of pulseloco_update.h then takes such shards, runs after the work that is already in
- * `stream`, and is complete when it returns. `stream` must outlast the calls, which wait for it
- * with no timeout.
+/* Makes a pulse_updater whose shards are in device memory, aligned to a float. It is bound to the
+ * GPU of its first call's buffers. Any buffer may instead be in pinned host memory, which
+ * suits theta, momentum and residual. Every call of pulseloco_update.h then takes such shards, runs
+ * after the work that is already in `stream`, and is complete when it returns. `stream` must
+ * outlast the calls, which wait for it with no timeout.
  *
  * Updates stay in host memory, where `threads` decode them. They have the entries and the
  * fingerprint that the host would give, though not always its bytes, and any updater reads them.

@@ -458,6 +458,33 @@ static bool fail_an_update(update_call call, bool offloads, int spared) {
     return has_failed;
 }
 
+/* A new thread starts on GPU 0. */
+static void *update_from_elsewhere(void *argument) {
+    const errand *job = argument;
+    const trainer *t = &job->trainers->device;
+    const pulse_shard shard = {"w", t->theta, t->local, t->momentum, t->residual, 1, &t->count};
+    pulse_updater *updater;
+    pulse_selection made;
+    EXPECT_OK(pulse_cuda_updater_create(1, NULL, job->stream, &updater));
+    EXPECT_OK(pulse_select(updater, NULL, 0, NULL, &made));
+    EXPECT_OK(pulse_select(updater, &shard, 1, NULL, &made));
+    EXPECT(made.entries > 0);
+    pulse_updater_destroy(updater);
+    return NULL;
+}
+
+static bool an_updater_follows_its_buffers(void) {
+    take_gpu(1);
+    both t = make_both(0, COUNT);
+    pthread_t thread;
+    EXPECT(pthread_create(&thread, NULL, update_from_elsewhere, &(errand){NULL, &t, own_stream}) ==
+               0 &&
+           pthread_join(thread, NULL) == 0);
+    free_both(&t);
+    leave_gpu();
+    return emulator_contexts() == 1U << 1;
+}
+
 static bool updating_may_fail(void) {
     take_gpu(0);
     for (int i = 0; i < 2 * UPDATE_CALLS; i++) {
@@ -515,6 +542,7 @@ const test_case emulator_cases[] = {
     {"emulated: only a patch's changes cross the bus", only_changes_cross},
     {"emulated: other GPUs are left alone", other_gpus_are_left_alone},
     {"emulated: new threads make no context on GPU 0", no_context_on_gpu_0},
+    {"emulated: an updater works on its buffers' GPU alone", an_updater_follows_its_buffers},
     {"emulated: a missing GPU is reported", a_missing_gpu_is_reported},
     {"emulated: any CUDA call may fail", any_call_may_fail},
     {"emulated: a failed patch changes nothing, or says so", patching_may_fail},

@@ -97,6 +97,11 @@ static bool beside_a_host(void) {
     compare_with_host(COUNT, true, 35);
     take_gpu(0);
     twins *both = make_twins(COUNT, false, NULL);
+    /* A warp then has elements of a shard with no residual, and of one with. */
+    both->host.shards->residual = both->device.shards->residual = NULL;
+    swap_updates(both, 1, 2);
+    both->host.shards->residual = both->host.buffers.residual;
+    both->device.shards->residual = both->device.buffers.residual;
     for (size_t i = 0; i < COUNT; i++) /* so that every element of a chunk is sent */
         both->host.buffers.local[i] += 1;
     send_twin(both);
