@@ -103,9 +103,30 @@ static bool withdraw(const pl_rule *rule, pl_arrays arrays, size_t words, uint32
 #undef WITHDRAW
 }
 
+/* Lists the members of 64 half words from `word` on, visiting only those that have any. */
+INLINE uint16_t *list_rare(const uint64_t *mask, size_t word, uint16_t *next) {
+    const float *halves = (const float *)(mask + word);
+    uint64_t occupied = 0;
+    EACH_VECTOR(lane) {
+        uints ones = minimum((uints)load(halves + lane), splat_bits(1));
+        occupied |= (uint64_t)below(splat_bits(0), ones) << lane;
+    }
+    for (; occupied; occupied &= occupied - 1) {
+        size_t half = (size_t)__builtin_ctzll(occupied);
+        uint32_t bits = pl_load32(halves + half);
+        do
+            *next++ = (uint16_t)(word * PL_WORD + half * 32 + (size_t)__builtin_ctz(bits));
+        while (bits &= bits - 1);
+    }
+    return next;
+}
+
 static void list_places(const uint64_t *mask, size_t words, size_t count, uint16_t *places) {
+    size_t word = 0;
+    for (; 2 * count < words && word + PL_WORD / 2 <= words; word += PL_WORD / 2)
+        places = list_rare(mask, word, places);
     const bool sparse = is_sparse(count, words);
-    for (size_t word = 0; word < words; word += VECTOR_WORDS)
+    for (; word < words; word += VECTOR_WORDS)
         places = list_vector(mask, word, words, sparse, places);
 }
 

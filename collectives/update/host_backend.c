@@ -4,7 +4,7 @@
 #include "update/host_select.h"
 
 enum {
-    TILE = 1024 /* elements that take all their steps together, while they are in the L1 cache */
+    TILE = 2048 /* elements that take all their steps together, while they are in cache */
 };
 
 typedef struct pass {
