@@ -2,6 +2,7 @@
 """Time a round beside a dense all_reduce, and beside the same gate in PyTorch operations.
 
 With --outer-step, time OuterOptimizer.step() beside the dense all_reduce alone.
+With --overlap, compare the processor time of an overlapped step with a blocking one's.
 The data is the standard workload. Start it with torchrun, or with mpirun or slownet and --meet.
 """
 
@@ -32,13 +33,14 @@ def parse_arguments() -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--fused", action="store_true", help="the whole outer step")
     mode.add_argument("--outer-step", action="store_true", help="OuterOptimizer.step(), with stats")
-    parser.add_argument("--dither", type=float, default=0, help="with --outer-step")
+    mode.add_argument("--overlap", action="store_true", help="an overlapped step's processor time")
+    parser.add_argument("--dither", type=float, default=0, help="with --outer-step or --overlap")
     parser.add_argument("--meet", help="under Open MPI, a new file that all ranks can reach")
     arguments = parser.parse_args()
     if arguments.iterations < 1 or arguments.warmup < 0:
         parser.error("--iterations must be at least 1, and --warmup at least 0")
-    if arguments.dither and not arguments.outer_step:
-        parser.error("--dither needs --outer-step, since the PyTorch operations have only the gate")
+    if arguments.dither and not (arguments.outer_step or arguments.overlap):
+        parser.error("--dither needs --outer-step or --overlap: the other peers have only the gate")
     return arguments
 
 
@@ -96,7 +98,7 @@ def print_times(times: dict[str, list[float]]) -> None:
     for name, seconds in times.items():
         ratios = [theirs / ours for theirs, ours in zip(seconds, times["pulseloco"], strict=True)]
         milliseconds = 1e3 * statistics.median(seconds)
-        print(f"{name:20}{milliseconds:10.2f} ms{statistics.median(ratios):8.1f}x")
+        print(f"{name:20}{milliseconds:10.2f} ms{statistics.median(ratios):8.2f}x")
 
 
 def print_stats(stats: Stats) -> None:
@@ -129,6 +131,34 @@ def time_optimizer(
         print("each step, ms:", *(f"{1e3 * seconds:.1f}" for seconds in ours))
         print("the median step, on rank 0:")
         print_stats(stats[ours.index(statistics.median_low(ours))])
+
+
+def time_overlap(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    first_theta: torch.Tensor,
+    first_local: torch.Tensor,
+) -> None:
+    weights = first_theta.clone()
+    outer = OuterOptimizer({"weights": weights}, lr=LR, momentum=MU, every=2, overlap=1, **settings)
+    first_state = copy.deepcopy(outer.state_dict())
+
+    def overlapped_step() -> None:
+        while not outer.after_inner_step():
+            pass
+
+    times: dict[str, list[float]] = {"overlapped": [], "pulseloco": []}
+    for _ in range(arguments.warmup + arguments.iterations):
+        for seconds, call in zip(times.values(), (overlapped_step, outer.step), strict=True):
+            outer.load_state_dict(first_state)
+            weights.copy_(first_local)
+            dist.barrier()
+            start = time.process_time()
+            call()
+            seconds.append(time.process_time() - start)
+    outer.close()
+    if dist.get_rank() == 0:
+        print_times({name: seconds[arguments.warmup :] for name, seconds in times.items()})
 
 
 def time_rounds(
@@ -185,6 +215,7 @@ def main() -> None:
     if arguments.codec:
         settings["codec"] = arguments.codec
     measure = time_optimizer if arguments.outer_step else time_rounds
+    measure = time_overlap if arguments.overlap else measure
     measure(arguments, settings, first_theta, first_local)
     dist.destroy_process_group()
 

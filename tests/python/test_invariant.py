@@ -81,7 +81,10 @@ class Site:
         self.outer.close()
         self.options["overlap"] = self.random.choice([self.options["overlap"]] * 3 + [0, 2])
         self.start([name for name, each in self.model.items() if not each.requires_grad])
-        self.outer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        self.outer.load_state_dict(state)
+        if state["schedule"] == self.outer.state_dict()["schedule"]:
+            assert self.outer.state_dict()["rounds"] == state["rounds"]
 
     def regroup(self):
         self.groups += 1

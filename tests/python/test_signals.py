@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import fcntl
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -22,6 +23,14 @@ from ranks import make_group, noise, run
 from test_optimizer import Trainer, make_parameters
 
 PROMPTLY = 5  # seconds; the waits in these tests would otherwise last for minutes
+
+
+@pytest.fixture(autouse=True)
+def few_objects():
+    """An optimizer looks through all objects for its tensors' modules, and we make thousands."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Preempted(Exception):
@@ -60,8 +69,8 @@ def interrupt(call, *arguments, **keywords):
 
 
 def frozen(value):
-    if isinstance(value, dict):
-        return {key: frozen(each) for key, each in value.items()}
+    if isinstance(value, dict):  # but for the record of rounds, which counts failed ones too
+        return {key: frozen(each) for key, each in value.items() if key != "rounds"}
     if isinstance(value, list | tuple):
         return [frozen(each) for each in value]
     return value.detach().contiguous().numpy().tobytes() if torch.is_tensor(value) else value
@@ -217,6 +226,7 @@ def joining(rank, folder):
     """Rank 1 is behind, and is signalled before some of the lines of regroup and its broadcast."""
     # On a busy machine, the waits that follow the signal must not give up.
     _signals.FINISH_WITHIN = _signals.ABORT_WITHIN = _signals.GIVE_UP_WITHIN = 60
+    gc.freeze()
     ahead = trained()[0]
     ahead.lr = 0.5
     with handling(preempt):

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,6 +102,34 @@ def test_sites_keep_ddp_within_them_and_resume_log_and_publish(tmp_path):
     make_model(tmp_path)
     addresses = free_address(), [free_address(), free_address()]
     run(functools.partial(site_with_ddp, tmp_path, *addresses), 4, world=False)
+
+
+def golden_trainer(folder, sites):
+    class Regression(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    torch.manual_seed(0)
+    model = Regression(16, 4)
+    options = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 2, "optim": "sgd"}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, learning_rate=0.01, **options)
+    data = [{"x": each} for each in torch.randn(24, 16)]
+    return Trainer(model, arguments, train_dataset=data, sites=sites, outer_options={"every": 2})
+
+
+def resumes_from_version_2(address, site, folder):
+    golden = ROOT / "tests/golden/trainer-2"
+    shutil.copytree(golden / f"site-{site}", f"{folder}/site-{site}")
+    trainer = golden_trainer(folder, join_sites(address, site, 2, timeout=60))
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer._rounds.resume_from.name == "checkpoint-3"
+    # The gradients' last bits depend on the processor.
+    for name, each in safetensors.torch.load_file(golden / "finished.safetensors").items():
+        assert torch.allclose(trainer.model.get_parameter(name), each, rtol=0, atol=1e-6)
+
+
+def test_a_checkpoint_folder_of_version_2_resumes():
+    run(functools.partial(resumes_from_version_2, free_address()), 2, world=False)
 
 
 class Stream(torch.utils.data.IterableDataset):

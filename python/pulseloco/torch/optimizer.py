@@ -267,9 +267,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             own = {"position": list(schedule.position), "clock": schedule.clock, "rates": rates}
             own["averages buffers"] = self._averages_buffers
             group = _site.process_group(group)
-            ahead = recovery.regroup(
-                exchange, self._parameters, self._updater, group, own, self._refresh
-            )
+            ahead = recovery.regroup(exchange, group, own, self._refresh)
         position = Position(*ahead["position"])
         for index, (each, values) in enumerate(zip(self.param_groups, ahead["rates"], strict=True)):
             theirs = _groups.Rates(*values)

@@ -10,16 +10,14 @@ import torch
 
 from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, RangeError
 from pulseloco._rounds.communicator import Round, Stats
-from pulseloco._rounds.update import Part, Updater
+from pulseloco._rounds.update import Part
 from pulseloco.torch import _tensors
 from pulseloco.torch._exchange import Committed, messages
 from pulseloco.torch._exchange.joint import JointRound, Outcome, total
-from pulseloco.torch._exchange.ledger import Ledger
 from pulseloco.torch._exchange.sites import Sites, terms_of
 from pulseloco.torch._outer import offer as _offer
 from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.offer import Offer
-from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Plan
 from pulseloco.torch._outer.shard import parts_of, store_weights
 from pulseloco.torch._transport import group as _group
@@ -28,19 +26,13 @@ from pulseloco.torch._transport import group as _group
 class Attempt(Outcome):
     """What both kinds share."""
 
-    def __init__(
-        self,
-        sites: Sites,
-        ledger: Ledger,
-        parameters: Parameters,
-        updater: Updater,
-        committed: Committed,
-        plan: Plan | None,
-    ) -> None:
-        self._sites, self._ledger, self._parameters = sites, ledger, parameters
-        self._updater, self._committed, self._plan = updater, committed, plan
+    def __init__(self, sites: Sites, committed: Committed, plan: Plan | None) -> None:
+        self._sites, self._committed, self._plan = sites, committed, plan
+        self._ledger, self._updater = sites.ledger, sites.updater
+        self._parameters = parameters = sites.parameters
         self._error: Exception | None = None  # this site's own, which it reports to the others
         self._name, self._rank = sites.name_round(), sites.comms[0].rank
+        self._is_alone = sites.comms[0].size == 1
         self._parts: dict[int, list[Part]] = {}  # of each group that is in a fused round
         self._has_begun = self._has_ended = False
         self._gathered: list[bytes] = []
@@ -160,7 +152,7 @@ class Blocking(Attempt):
 
     def note_doubt(self) -> None:
         """A fused round keeps no update, so a dry run makes it again before training goes on."""
-        if self._has_ended or self._name in self._ledger.in_doubt:
+        if self._has_ended or self._is_alone or self._name in self._ledger.in_doubt:
             return
         with contextlib.suppress(KeyError, PulseError):  # then the round has failed everywhere
             updates = [

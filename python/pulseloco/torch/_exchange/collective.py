@@ -12,7 +12,6 @@ from pulseloco._native.errors import MismatchError, StateError
 from pulseloco._rounds.communicator import Round
 from pulseloco._rounds.settings import Settings
 from pulseloco._rounds.update import Updater
-from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import Committed, messages
 from pulseloco.torch._exchange.attempts import Attempt, Blocking, Overlapped
 from pulseloco.torch._exchange.ledger import Ledger
@@ -27,9 +26,8 @@ class Collective:
     def __init__(
         self, parameters: Parameters, updater: Updater, group: Any, settings: Settings
     ) -> None:
-        self.ledger, self.claims = Ledger(), Claims()
-        self.sites = Sites(parameters, self.claims, group, settings)
-        self._parameters, self._updater = parameters, updater
+        self.sites = Sites(parameters, updater, group, settings)
+        self.claims = self.sites.claims
         self._attempt: Attempt | None = None
 
     @property
@@ -38,7 +36,7 @@ class Collective:
 
     @property
     def has_offer(self) -> bool:
-        return bool(self.ledger.under_way)
+        return bool(self.sites.ledger.under_way)
 
     def place(self) -> tuple[int, int]:
         return self.sites.membership.place_in(self.sites.group)
@@ -56,26 +54,25 @@ class Collective:
             error = failure
         is_overlapped = call == "overlapped step"
         if plan is not None and is_overlapped and self.has_offer:
-            plan.names = set(self.ledger.in_doubt[self.ledger.under_way].names)
+            plan.names = set(self.sites.ledger.in_doubt[self.sites.ledger.under_way].names)
         rounds = 1 if is_overlapped or plan is None else len(plan.rates) + bool(plan.buffers)
         weights: list[float | None] = [None]
         try:
             if call == "finish" or self.sites.must_confer(rounds):
                 weights = [each["weight"] for each in self.sites.confer(plan, error)]
             elif not is_overlapped and (plan is None or plan.weight is not None):
-                with self._parameters.site.failing_together():
+                with self.sites.parameters.site.failing_together():
                     found = self.sites.gather("weight", {"weight": plan and plan.weight}, error)
                 weights = [each["weight"] for each in found]
         except MismatchError as mismatch:
             self.sites.explain(mismatch, plan, error)
         if plan is not None and call == "finish" and not plan.has_work:
             return None
-        parts = self.sites, self.ledger, self._parameters, self._updater, committed, plan
         if is_overlapped:
-            self._attempt = Overlapped(*parts)
+            self._attempt = Overlapped(self.sites, committed, plan)
             return self._attempt.begin(error)
         scales = messages.scales_of(weights)
-        self._attempt = Blocking(*parts)
+        self._attempt = Blocking(self.sites, committed, plan)
         return self._attempt.begin(scales)
 
     def abandon(self) -> None:
@@ -89,11 +86,14 @@ class Collective:
     def state(self) -> dict[str, Any]:
         if self._attempt is not None:
             self._attempt.note_doubt()
-        return self.ledger.state() | {"claims": vars(self.claims)}
+        rank, sites = self.place()
+        is_plain = vars(self.claims) == {"sites": sites, "taken": [rank]}  # as any load leaves them
+        claims = vars(self.claims) if self.claims.sites and not is_plain else {}
+        return self.sites.ledger.state() | {"claims": claims}
 
     def load(self, state: dict[str, Any]) -> None:
         self.abandon()
-        self.ledger = Ledger.from_state(state)
+        self.sites.ledger = Ledger.from_state(state)
         self.claims.reset(**state.get("claims", {}))
 
     def close(self) -> None:

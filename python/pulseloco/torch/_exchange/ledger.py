@@ -26,6 +26,8 @@ class Ledger:
             name: vars(each) | {"updates": [base64.b64encode(x).decode() for x in each.updates]}
             for name, each in self.in_doubt.items()
         }
+        for each in offers.values():
+            del each["select_seconds"]
         return vars(self) | {"in_doubt": offers}
 
     @classmethod

@@ -46,19 +46,15 @@ def _agree(comm: Communicator, own: Message) -> tuple[int, Message]:
 
 
 def regroup(
-    exchange: Collective,
-    parameters: Parameters,
-    updater: Updater,
-    group: object,
-    own: Message,
-    include: Callable[[set[str]], None],
+    exchange: Collective, group: object, own: Message, include: Callable[[set[str]], None]
 ) -> Message:
     """Collective. `own` has the "position" and "rates". Returns that of the rank furthest on.
 
     Nothing is written before the broadcast, and no other site is waited for after it.
     """
     exchange.abandon()
-    ledger, comm = exchange.ledger, exchange.sites.connect(group)
+    sites, ledger, parameters = exchange.sites, exchange.sites.ledger, exchange.sites.parameters
+    comm = sites.connect(group)
     try:
         with comm._failing_together():
             tensors, frozen = messages.describe_tensors(parameters), frozen_digests(parameters)
@@ -87,14 +83,14 @@ def regroup(
         comm.close()
         raise
     if taken is not None:
-        _count_as_taken(taken, parameters, updater, old_theta)
+        _count_as_taken(taken, parameters, sites.updater, old_theta)
     elif is_stale:
         for each in shards:
             each.forget_progress()
     if is_stale:
         _tensors.write_back(buffers.values(), copies.values())
     ledger.settle(ahead["committed"])
-    exchange.sites.replace([comm])
-    exchange.sites.group = group
-    exchange.claims.reset()
+    sites.replace([comm])
+    sites.group = group
+    sites.claims.reset()
     return ahead

@@ -1,6 +1,5 @@
 """A site's communicators with the other sites, and the rounds in which they confer."""
 
-import secrets
 from typing import Any, NoReturn
 
 import torch
@@ -9,9 +8,11 @@ from pulseloco._native.errors import MismatchError
 from pulseloco._rounds import connection as _connection
 from pulseloco._rounds.communicator import Communicator
 from pulseloco._rounds.settings import Settings, without_rule
+from pulseloco._rounds.update import Updater
 from pulseloco.torch import _tensors
 from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import RetryableMismatchError, messages
+from pulseloco.torch._exchange.ledger import Ledger
 from pulseloco.torch._exchange.messages import Message
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Plan
@@ -45,22 +46,23 @@ def _digest_of_progress(parameters: Parameters) -> int:
 
 
 class Sites:
-    """Has a communicator for each round that may run at once."""
+    """What a site's rounds share. It has a communicator for each round that may run at once."""
 
     def __init__(
-        self, parameters: Parameters, claims: Claims, group: Any, settings: Settings
+        self, parameters: Parameters, updater: Updater, group: Any, settings: Settings
     ) -> None:
         self.group = _group.track(group)
         self.membership = _group.Membership(group)
         self.comms: list[Communicator] = []
-        self._parameters, self._claims = parameters, claims
+        self.parameters, self.updater = parameters, updater
+        self.ledger, self.claims = Ledger(), Claims()
         self._settings = without_rule(settings)
-        # Rounds are named by a random mark, on which the sites agree when they confer, and a count.
+        # A round's name is a hash of all that the sites said when they last conferred, and a count.
         self._mark, self._count = "", 0
         self._names_differed = False
 
     def connect(self, group: Any) -> Communicator:
-        tensors = (each.parameter for each in self._parameters.shards.values())
+        tensors = (each.parameter for each in self.parameters.shards.values())
         return self.membership.connect(tensors, group, self._settings)
 
     def communicator(self, index: int) -> Communicator:
@@ -80,7 +82,7 @@ class Sites:
 
     def must_confer(self, rounds: int) -> bool:
         is_new = not self._mark or len(self.comms) < rounds
-        return is_new or self._names_differed or self._claims.are_in_doubt(self.comms[0].size)
+        return is_new or self._names_differed or self.claims.are_in_doubt(self.comms[0].size)
 
     def gather(self, kind: str, own: Message, error: Exception | None = None) -> list[Message]:
         """Collective. If any site has an error, it is raised at all."""
@@ -92,20 +94,22 @@ class Sites:
 
         A parameter that has moved at any site takes part at all.
         """
-        own: Message = {"mark": secrets.token_hex(8), "claims": vars(self._claims)}
+        own: Message = {"claims": vars(self.claims)}
+        own["rounds"] = [self.ledger.committed, *self.ledger.in_doubt]  # so that no name repeats
         if plan is not None:
-            own |= terms_of(plan, self._parameters)
+            own |= terms_of(plan, self.parameters)
             own |= {"weight": plan.weight, "has work": plan.has_work}
-            own["progress"] = 0 if self._count else _digest_of_progress(self._parameters)
-        with self._parameters.site.failing_together():
+            own["progress"] = _digest_of_progress(self.parameters)
+        with self.parameters.site.failing_together():
             found = self.gather("terms", own, error)
             assert plan is not None
             names = set().union(*(each["names"] for each in found))
             messages.require_same_terms(found, names)
             Claims.require_all([Claims(**each["claims"]) for each in found])
-            messages.warn_if_identical([each["progress"] for each in found])
-        self._mark, self._count = found[0]["mark"], 1
-        self._claims.reset()
+            if not self._count:
+                messages.warn_if_identical([each["progress"] for each in found])
+        self._mark, self._count = f"{_tensors.hash_of(found):016x}", 1
+        self.claims.reset()
         self._names_differed = any(len(each["names"]) < len(names) for each in found)
         plan.names, plan.has_work = names, any(each["has work"] for each in found)
         return found

@@ -19,7 +19,7 @@ def is_trainable(tensor: torch.Tensor) -> bool:
 
 def may_be_trained(tensor: torch.Tensor) -> bool:
     """An optimizer also steps a parameter that was frozen after its backward pass."""
-    return is_trainable(tensor) or tensor.grad is not None
+    return is_trainable(tensor) or (tensor.grad is not None and tensor.dtype == torch.float32)
 
 
 def _fits(shard: Shard, parameter: torch.Tensor) -> bool:
@@ -96,7 +96,7 @@ class Parameters:
             or (name in kept and (self._has_begun or each.dtype == torch.float32))
         }
         masters = self._masters.find({n: each for n, each in current.items() if n in wanted})
-        for name in wanted:
+        for name in sorted(wanted):
             self._check(name, current[name], masters.get(name), kept.get(name))
         shards = {}
         for name in filter(wanted.__contains__, common):
