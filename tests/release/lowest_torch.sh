@@ -23,4 +23,7 @@ for file in tests/python/test_*.py; do
 done
 # The tests import PyTorch dozens of times, so its bytecode must be kept.
 unset PYTHONDONTWRITEBYTECODE
-"$environment/bin/pytest" -q -rs -o cache_dir="$environment/pytest" "${tests[@]:?no test needs only PyTorch}"
+# PyTorch cannot read the golden distributed checkpoints, which a later version of it wrote.
+"$environment/bin/pytest" -q -rfEs -o cache_dir="$environment/pytest" \
+  -k 'not (test_stored_states_of_version or test_a_sharded_checkpoint_of_version)' \
+  "${tests[@]:?no test needs only PyTorch}"
