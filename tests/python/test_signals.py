@@ -90,6 +90,7 @@ def signal_at_line(call, wanted):
                 signal.raise_signal(signal.SIGUSR1)
         return trace
 
+    gc.disable()  # or an earlier case's finalizer may run, and Python drops what is raised in one
     sys.settrace(trace)
     try:
         call()
@@ -97,6 +98,7 @@ def signal_at_line(call, wanted):
         return True
     finally:
         sys.settrace(None)
+        gc.enable()
     assert len(seen) <= wanted, "the handler's exception was lost"
     return False
 
