@@ -82,14 +82,15 @@ void make_seeds(void (*take)(const void *data, size_t size)) {
             local[i] = random_local(&random, kind, theta[i] = random_weight(&random, kind));
         /* The last tensor is large, so it takes part only where few entries are sent. */
         rank_view views[2];
-        cut_model(&random, &golden_model, kind <= DATA_RARE ? 0x1F : 0x0F, views, 1 + seed % 2);
+        bool has_all = kind <= DATA_RARE && seed % 2;
+        cut_model(&random, &golden_model, has_all ? 0x1F : 0x0F, views, 1 + seed % 2);
         load_view(views, &on_host, 0, arrays);
         pulse_rule rule = PULSE_RULE_INIT;
         rule.dither = (float)(seed % 3 == 0);
         pulse_selection selection;
         REQUIRE(pulse_select(updater_for(false), views->shards, views->count, &rule, &selection) ==
                 PULSE_OK);
-        take_both_forms(take, selection.update, (uint8_t)random_bits(&random));
+        take_both_forms(take, selection.update, (uint8_t)(has_all ? 2 * seed : 0x80 | 6 * seed));
         expect_view(views, &on_host, 0, arrays, "a seed");
         for (int rank = 0; rank <= seed % 2; rank++)
             free_view(&views[rank]);

@@ -4,27 +4,31 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Returns the number of elements, which is at most `room`. One dimension takes up the slack. */
+static size_t random_shape(rng *random, size_t room, int ndim, size_t *shape) {
+    if (ndim == 0)
+        return 1;
+    size_t largest = random_below(random, (size_t)ndim);
+    size_t count = 1;
+    for (size_t d = 0; d < (size_t)ndim; d++) {
+        size_t size = 1 + random_below(random, ndim == 2 ? 300 : 4);
+        shape[d] = d == largest || size > room ? 1 : size;
+        room /= shape[d];
+        count *= shape[d];
+    }
+    shape[largest] = random_below(random, 12) ? room : 0;
+    return count * shape[largest];
+}
+
 model_layout random_layout(rng *random, size_t most_elements) {
     model_layout model = {.tensors = 1 + random_below(random, MOST_TENSORS)};
     for (size_t t = 0; t < model.tensors; t++) {
         size_t left = most_elements > model.elements ? most_elements - model.elements : 1;
         size_t room = 1 + random_below(random, random_below(random, 2) ? left : 200);
-        int ndim = (int)random_below(random, random_below(random, 3) ? 4 : 9);
-        size_t *shape = model.all[t].shape;
-        size_t count = 1;
-        size_t largest = ndim ? random_below(random, (size_t)ndim) : 0;
-        for (int d = 0; d < ndim; d++) {
-            size_t most = ndim == 2 ? 300 : 4;
-            shape[d] = (size_t)d == largest ? 1 : 1 + random_below(random, most);
-            shape[d] = count * shape[d] > room ? 1 : shape[d];
-            count *= shape[d];
-        }
-        if (ndim > 0)
-            count *= shape[largest] = random_below(random, 12) ? room / count : 0;
         snprintf(model.all[t].name, sizeof model.all[t].name, "layers.%d.weight", (int)t);
-        model.all[t].ndim = ndim;
+        model.all[t].ndim = (int)random_below(random, random_below(random, 3) ? 4 : 9);
         model.all[t].first = model.elements;
-        model.elements += count;
+        model.elements += random_shape(random, room, model.all[t].ndim, model.all[t].shape);
     }
     return model;
 }

@@ -208,7 +208,8 @@ bool decode_update(pulse_update update, decoded_update *out) {
             out->entries +=
                 read_packet(packet, next + first, length - first < CHUNK ? length - first : CHUNK);
     }
-    for (decoded_shard *shard = out->shards; shard < out->shards + out->count; shard++) {
+    for (size_t index = 0; index < out->count; index++) {
+        decoded_shard *shard = &out->shards[index];
         shard->values = next;
         for (size_t i = shard->count; i < whole_words(shard->count); i++)
             require(&in, next[i] == 0);

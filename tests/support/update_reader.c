@@ -34,13 +34,15 @@ static void place_values(const decoded_shard *shard, float *values) {
 
 pulse_status read_both_ways(pulse_updater *updater, const trial_place *place, pulse_update update,
                             uint64_t seed, uint64_t *digest) {
-    const size_t count = golden_model.elements;
+    const size_t tensors = golden_model.tensors - (seed >= FIRST_QUICK_SEED);
+    const size_t count =
+        seed >= FIRST_QUICK_SEED ? golden_model.all[tensors].first : golden_model.elements;
     float *values = allocate(count, sizeof(float));
     float *momentum = allocate(count, sizeof(float));
     float *const arrays[STATE_ARRAYS] = {[THETA] = values, [MOMENTUM] = momentum};
     rank_view views[MOST_RANKS];
     const size_t ranks = 1 + seed % MOST_RANKS;
-    cut_model(&(rng){seed}, &golden_model, ~0U, views, ranks);
+    cut_model(&(rng){seed}, &golden_model, (1U << tensors) - 1, views, ranks);
 
     /* From zeros, this step leaves the update's values in theta. */
     const pulse_step step = {.updates = &update, .count = 1, .sites = 1, .lr = -1};

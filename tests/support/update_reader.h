@@ -7,6 +7,11 @@
 
 extern const model_layout golden_model;
 
+/* Shardings from this seed on leave out the last tensor, which is large, and are quick to check. */
+enum {
+    FIRST_QUICK_SEED = MOST_RANKS
+};
+
 /* Applies the update in a sharding that is drawn from the seed, and returns the status. Expects the
  * verdict and the values of update_decoder.h, and that a failure writes nothing. If `digest` is not
  * NULL, it gets a hash of the whole model's values. */

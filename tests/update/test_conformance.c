@@ -29,6 +29,26 @@ Test(definition, neon) {
     check_isa("neon");
 }
 
+Test(definition, blocks_far_into_a_huge_tensor) {
+    const size_t far = (size_t)1 << 40;
+    const size_t whole[] = {2 * far, 1000};
+    const size_t shape[] = {2, 3};
+    float theta[6] = {0};
+    float momentum[6] = {0};
+    float local[6] = {1, 2, 3, 4, 5, 6};
+    pulse_shard shard = {"w", theta, local, momentum, NULL, 2, shape, (size_t[]){far, 997}, whole};
+    pulse_updater *updater;
+    pulse_selection selection;
+    cr_assert(EXPECT_OK(pulse_updater_create(1, &updater)) &&
+              EXPECT_OK(pulse_select(updater, &shard, 1, NULL, &selection)));
+    shard.offsets = (size_t[]){far + 1, 996};
+    const pulse_step step = {.updates = &selection.update, .count = 1, .sites = 1, .lr = 1};
+    cr_assert(EXPECT_OK(pulse_apply(updater, &shard, 1, &step, 1)));
+    const float wanted[6] = {0, 4, 5, 0, 0, 0};
+    cr_assert_arr_eq(theta, wanted, sizeof theta);
+    pulse_updater_destroy(updater);
+}
+
 enum {
     TENSORS = 6,
     MOST_MEMBERS = 5
