@@ -1,9 +1,11 @@
 import functools
+import gc
 import io
 import os
 import signal
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pulseloco
@@ -472,6 +474,18 @@ def test_mistakes_say_what_to_do():
         OuterOptimizer(model.named_parameters(), mantisa_bits=0)
     model.bias.requires_grad = False
     assert list(OuterOptimizer(model.named_parameters()).theta) == ["weight"]
+
+
+def test_an_optimizer_that_is_dropped_is_freed_at_once():
+    outer = OuterOptimizer(make_parameters())
+    outer.step()
+    gc.disable()
+    try:
+        theta = weakref.ref(outer.theta["matrix"])
+        del outer
+        assert theta() is None
+    finally:
+        gc.enable()
 
 
 def test_another_ranks_checkpoint():

@@ -86,9 +86,15 @@ class Attempt(Outcome):
             for name, each in self._plan.buffers.items()
         }
         _offer.apply_buffers(self._updater, buffers, self._offers, self._scales, self._rank)
-        self._has_ended, self._offers, self._gathered = True, [], []
-        self._committed(self._plan, [each for group in self._groups for each in group], stats)
+        committed = self._committed
+        self._end()
+        committed(self._plan, [each for group in self._groups for each in group], stats)
         return stats
+
+    def _end(self) -> None:
+        """Let go of memory, and of the optimizer, which would otherwise be in a reference cycle."""
+        self._has_ended, self._parts, self._offers, self._gathered = True, {}, [], []
+        self._committed = lambda *_: None
 
     def note_doubt(self) -> None:
         """Make sure that the ledger has the offer, which the other sites may have taken."""
@@ -102,7 +108,7 @@ class Attempt(Outcome):
             self.note_doubt()
         elif error is not None:  # it has failed at all sites
             self._ledger.in_doubt.pop(self._name, None)
-        self._has_ended, self._parts = True, {}
+        self._end()
         if isinstance(error, MismatchError):
             self._sites.explain(error, self._plan, self._error)
 

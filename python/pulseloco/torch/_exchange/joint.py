@@ -94,6 +94,8 @@ class JointRound(Round):
         return is_live and not self._has_ended
 
     def _open_rounds(self) -> list[Round]:
+        for each in self._rounds:
+            each._connection.require_this_process()
         if not self.is_open:
             raise StateError("the round has ended")
         return [each for each in self._rounds if each.is_open]
