@@ -93,16 +93,18 @@ PL_DEVICE void step_warp_tile(dense_tile dense, pl_step_list step, warp_tile own
         COUNT = 4 * STEP_ROWS
     };
     bool has_local = dense.tensor->arrays[PL_GPU_INPUT] != NULL;
+    /* Two rows that are loaded a float at a time would spill registers on sm_120. */
+    const unsigned rows = dense.access == BY_VECTOR ? STEP_ROWS : 1;
     PL_NO_UNROLL
-    for (unsigned row = 0; row < PL_ROWS; row += STEP_ROWS) {
+    for (unsigned row = 0; row < PL_ROWS; row += rows) {
         float theta[COUNT];
         float momentum[COUNT];
         float local[COUNT];
-        load_if(true, &dense, PL_GPU_THETA, own, row, STEP_ROWS, theta);
-        load_if(true, &dense, PL_GPU_OUTPUT, own, row, STEP_ROWS, momentum);
-        load_if(has_local, &dense, PL_GPU_INPUT, own, row, STEP_ROWS, local);
+        load_if(true, &dense, PL_GPU_THETA, own, row, rows, theta);
+        load_if(true, &dense, PL_GPU_OUTPUT, own, row, rows, momentum);
+        load_if(has_local, &dense, PL_GPU_INPUT, own, row, rows, local);
         PL_UNROLL
-        for (unsigned r = 0; r < STEP_ROWS; r++) {
+        for (unsigned r = 0; r < rows; r++) {
             float all[4];
             float mine[4];
             take_sums(sums->all, own, row + r, all);
