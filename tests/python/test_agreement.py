@@ -57,10 +57,9 @@ def frozen_differ(overlap, rank, _):
         with pytest.raises(pulseloco.MismatchError, match="0.weight is frozen, and the ranks do"):
             for _ in range(1 + overlap):
                 outer.after_inner_step()
-        with pytest.raises(pulseloco.MismatchError, match="0.weight is frozen"):
-            outer.regroup(None)
         assert all(map(same, theta.values(), outer.theta.values()))
-        model[0].weight[5, 7] = sound
+        outer.regroup(None)
+        assert model[0].weight[5, 7] == sound
         outer.step()
         assert are_equal_at_all_sites(model)
 
@@ -113,6 +112,23 @@ def joins_after_freezing(rank, folder):
     assert are_equal_at_all_sites(model) and outer.step().elements == 15
 
 
+def joins_in_the_first_round(rank, folder):
+    model = make_model(seed=rank)
+    outer = OuterOptimizer(model)
+    model[0].requires_grad_(False)
+    if rank == 1:
+        inner_step(model)
+    trained = copy.deepcopy(model)
+    outer.regroup(None)
+    assert rank == 0 or all(map(same, model.parameters(), trained.parameters()))
+    outer.step()
+    assert are_equal_at_all_sites(model)
+
+
+def test_a_newcomer_does_not_replace_a_site_that_has_trained():
+    run(joins_in_the_first_round, 2)
+
+
 def test_a_newcomer_gets_parameters_that_were_trained_and_then_frozen():
     run(joins_after_freezing, 2)
 
@@ -146,8 +162,9 @@ def wrapped(rank, _):
     outer = OuterOptimizer(model)
     outer.step()
     inner[0, 0] += rank
-    with pytest.raises(pulseloco.MismatchError, match="0.weight is frozen"):
-        outer.step()
+    for call in outer.step, lambda: outer.regroup(None):
+        with pytest.raises(pulseloco.MismatchError, match="0.weight is frozen"):
+            call()
 
 
 def test_a_wrapper_is_compared_if_it_is_frozen_and_refused_if_not():
@@ -192,6 +209,25 @@ def router_bias(rank, _):
             outer.after_inner_step()
         outer.finish()
         assert model.in_place.tolist() == model.assigned.tolist() == [44] * 4
+
+
+def outlier_batch(rank, _):
+    """It comes just before the round that ends an outer step, and then decays."""
+    model = torch.nn.BatchNorm1d(3, momentum=0.5)
+    outer = OuterOptimizer(model, every=4, overlap=4, average_buffers=True)
+    for step in range(1, 9):
+        model(noise(step, (8, 3), 100 if (rank, step) == (0, 4) else 1))
+        outer.after_inner_step()
+    assert outer.steps == 1 and model.running_var.min() > 0
+    outer.step()
+    model(noise(rank, (8, 3), 1))
+    theta = copy.deepcopy(outer.theta)
+    assert outer.finish().elements == 0
+    assert are_equal_at_all_sites(model) and all(map(same, theta.values(), outer.theta.values()))
+
+
+def test_a_variance_stays_positive_and_finish_averages_it():
+    run(outlier_batch, 2)
 
 
 def test_buffers_keep_what_is_added_during_a_round():

@@ -296,6 +296,14 @@ def fewer_or_repeated(kind, rank, folder):
     made.load_state_dict(states[rank % 2], residual="adopt")
     with pytest.raises(pulseloco.StateError, match="rank 0 were loaded 2 times"):
         step()
+    if kind is OuterOptimizer:  # also on a live connection, and whatever regroup is told
+        made.load_state_dict(states[rank])
+        step()
+        if rank:
+            made.add_residual(made.state_dict() | {"residual": states[0]["residual"]})
+        for call in step, lambda: made.regroup(None):
+            with pytest.raises(pulseloco.StateError, match="rank 0 were loaded 2 times"):
+                call()
     if rank == 2:
         return
     made, step = start(group := make_group(folder, "two", rank, 2))

@@ -19,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from pulseloco.torch import OuterOptimizer
-from pulseloco.torch._exchange.attempts import Blocking, Overlapped
+from pulseloco.torch._exchange.rounds import Blocking, Overlapped
 from ranks import make_group, run, same
 
 SITES = 2

@@ -104,9 +104,14 @@ def test_weights_may_be_swapped_in_for_an_evaluation(how, tmp_path):
     model.load_state_dict(trained)
     model.load_state_dict(model.state_dict())
     assert outer.step().entries_sent
+    inner_step(model)
+    trained = copy.deepcopy(model)
+    put("load", model, make_model(seed=1), tmp_path)
+    put("copy", model, trained, tmp_path)
+    assert outer.step().entries_sent
 
 
-def test_a_loop_may_decay_and_normalise_its_weights_by_hand():
+def test_a_loop_may_decay_clip_and_normalise_its_weights_by_hand():
     model = make_model()
     rows = model[0].weight.data
     rows /= rows.norm(dim=1, keepdim=True)
@@ -114,6 +119,7 @@ def test_a_loop_may_decay_and_normalise_its_weights_by_hand():
     for turn in range(4):
         rows /= rows.norm(dim=1, keepdim=True)
         model[2].weight.data *= 0.999
+        model[0].bias.data.clamp_(-1e-3, 1e-3)
         inner_step(model)
         outer.step()
         assert outer.steps == turn + 1

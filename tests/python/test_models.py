@@ -9,6 +9,7 @@ import torch
 from pulseloco.torch import OuterOptimizer, Reducer
 from pulseloco.torch._transport import group as _group
 from ranks import ModelDefinition, make_model, noise, nudge, run, same
+from torch.nn.utils import prune
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -125,6 +126,46 @@ def test_a_group_keeps_a_parameter_that_is_renamed():
     model[2] = torch.nn.Sequential(model[2])
     outer.step()
     assert same(model[2][0].bias, start) and outer.param_groups[1]["param_names"] == ["2.0.bias"]
+
+
+@pytest.mark.parametrize("freezes_first", [False, True])
+def test_a_parameter_that_is_frozen_at_first_keeps_its_group_and_resumes(freezes_first):
+    def start():
+        model = make_model()
+        model[0].requires_grad_(not freezes_first)
+        outer = OuterOptimizer(model)
+        outer.add_param_group({"params": model[0].parameters(), "lr": 0.1})
+        model[0].requires_grad_(False)
+        return model, outer
+
+    (model, outer), (resumed, again) = start(), start()
+    inner_step(model)
+    outer.step()
+    again.load_state_dict(outer.state_dict())
+    for each, optimizer in (model, outer), (resumed, again):
+        inner_step(each.requires_grad_(True))
+        optimizer.step()
+        assert optimizer.param_groups[1]["param_names"] == ["0.bias", "0.weight"]
+    assert all(map(same, model.parameters(), resumed.parameters()))
+
+
+def test_unusual_tensors_are_saved_and_compared():
+    model = make_model()
+    model.register_buffer("sparse", torch.eye(3).to_sparse())
+    model.register_buffer("expanded", torch.arange(3).expand(2, 3))
+    for name, each in ("a", torch.eye(3).to_sparse()), ("b", torch.ones(3, 2)[:1, 0]):
+        model.register_parameter(name, torch.nn.Parameter(each, requires_grad=False))
+    for given in model, model.named_parameters():
+        outer = OuterOptimizer(given)
+        inner_step(model)
+        outer.load_state_dict(outer.state_dict())
+        prune.l1_unstructured(model[0 if given is model else 2], "weight", 0.5)
+        assert outer.step().elements == 4229
+    reducer = Reducer()
+    reducer.all_reduce({0: torch.full((2,), 2**-20)}, {0: torch.ones(2)})
+    reducer.load_state_dict(reducer.state_dict())
+    reducer.all_reduce({0: torch.full((2,), 2**-20)}, {0: torch.ones(2)})
+    assert reducer.state_dict()["residual"]["rank 0"]["0"].tolist() == [2**-19] * 2
 
 
 def test_a_bad_group_is_refused():

@@ -57,7 +57,9 @@ def follows_the_definition(replicas, rank, _):
     mesh = init_device_mesh("cpu", (2, replicas), mesh_dim_names=("site", "replica"))
     site, model = rank // replicas, make_model()
     ideal = OverlapDefinition(model, 2, 5, 2, FRAGMENTS)
-    options = {"group": mesh["site"], "every": 5, "overlap": 2}
+    options = {"group": mesh["site"], "every": 5, "overlap": 2, "dither": (replicas == 1) / 256}
+    for each in ideal.tensors.values():
+        each.dither = options["dither"]
     outer = OuterOptimizer(model, **options)
     ended = []
     for step in range(1, 14):
@@ -204,6 +206,28 @@ def weighted_twice(rank, folder):
 
 def test_a_round_that_is_given_up_is_not_weighted_twice():
     run(weighted_twice, 2)
+
+
+def inherits(rank, _):
+    """The heir's own work has no weight, and what it has taken over counts all the same."""
+
+    def start():
+        weights = {"a": torch.ones(4), "b": torch.ones(3)}
+        return weights, OuterOptimizer(weights, 1, 0, every=2, overlap=1)
+
+    (left, departed), (weights, outer) = start(), start()
+    for each in left.values():
+        each -= 0.5
+    if rank == 0:
+        outer.add_residual(departed.state_dict())
+    for _ in range(5):
+        outer.after_inner_step(weight=rank)
+    outer.finish(weight=rank)
+    assert all(each.unique().item() == 0.75 for each in weights.values())
+
+
+def test_a_weight_does_not_scale_inherited_work():
+    run(inherits, 2)
 
 
 def freezes(rank, _):

@@ -120,9 +120,11 @@ def digest(name: str, tensor: Any) -> int:
     held: Any = local(tensor)
     if hasattr(held, "__tensor_flatten__"):
         return hash_of([digest(name, getattr(held, part)) for part in held.__tensor_flatten__()[0]])
+    held = held if held.layout == torch.strided else held.to_dense()
     require_memory(name, held)
     place = held.device if held.is_cuda and has_cuda_library() else HOST
-    return sync.digest({"bytes": dense(held, place).view(-1).view(torch.uint8)})
+    flat = dense(held, place).as_strided((held.numel(),), (1,))
+    return sync.digest({"bytes": flat.view(torch.uint8)})
 
 
 def sample(tensor: torch.Tensor, count: int = 256) -> torch.Tensor:

@@ -99,7 +99,6 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         group = _site.process_group(group)
         self._exchange: Exchange = Collective(self._parameters, self._updater, group, settings)
         self._under_way: Round | None = None  # a fragment's round
-        self._has_inherited = False  # unsent updates, since the last blocking step
         super().__init__([{"params": []}], {"lr": lr, "momentum": momentum})
         # PyTorch's get_state_dict would take a step to fill a state that is empty.
         self.state["kept in state_dict"] = {}  # type: ignore[index]
@@ -132,8 +131,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             self._refresh()
         if self._exchange.has_offer:
             raise StateError("a fragment's round is under way; call step before adding a group")
-        for shard in _groups.members_of(param_group, self._parameters):
-            shard.group = len(self.param_groups)
+        members = _groups.members_of(param_group, self._parameters)
+        self._parameters.assign_group(members, len(self.param_groups))
         self.param_groups.append(self.defaults | param_group)
         _groups.list_members(self.param_groups, self._parameters)
 
@@ -156,14 +155,13 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             *(self._parameters, self._schedule, call, self._check),
             weight=weight,
             averages_buffers=self._averages_buffers,
-            has_work=self._schedule.clock > 0 or self._has_inherited,
         )
         return self._exchange.begin(call, prepare, self._note_committed)
 
     def _note_committed(self, plan: Plan, shards: list[Shard], stats: Stats) -> None:
-        is_overlapped = plan.call == "overlapped step"
-        self._schedule.advance(plan.result, overlapped=is_overlapped)
-        self._has_inherited &= is_overlapped
+        self._schedule.advance(plan.result, overlapped=plan.call == "overlapped step")
+        for each in shards:
+            each.has_inherited = False
         self.stats = stats
         self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
         self._parameters.keep_state()
@@ -223,14 +221,12 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         A failure loses nothing, and the next call tries again.
         """
         schedule, stats = self._schedule, None
-        if schedule.every is None:
-            raise StateError("after_inner_step needs every=, the inner steps in an outer step")
-        schedule.clock += 1
+        schedule.count_inner_step()
         if not schedule.overlap:
-            return self.step(weight=weight) if schedule.clock >= schedule.every else None
-        if schedule.steps_since_due(len(self._parameters.shards)) >= schedule.overlap:
+            return self.step(weight=weight) if schedule.is_due(1) else None
+        if schedule.is_due(len(self._parameters.shards), to_end=True):
             stats = self._end_fragment(weight)
-        if self._under_way is None and schedule.steps_since_due(len(self._parameters.shards)) >= 0:
+        if self._under_way is None and schedule.is_due(len(self._parameters.shards)):
             self._begin_fragment(weight)
         return stats
 
@@ -239,7 +235,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """Collective. End training, with θ as every site's weights, and `close`.
 
         If any site has trained since the last step, this takes another, with `weight` as in `step`.
-        Returns the statistics of the rounds that it ended, if any.
+        What the rule holds back stays in the residual, and training may go on later. Returns the
+        statistics of the rounds that it ended, if any.
         """
 
         def last_step() -> list[Stats]:
@@ -255,13 +252,14 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """Collective over the new group. Continue in it from the state of the rank with most steps.
 
         Ranks that have that state keep all their progress. A rank that is joining gets θ, the
-        momentum, their two rates and the rule, and starts with a zero residual. Survivors should
-        call this straight after a failed step, and step again only if `steps` has not gone up.
-        The ranks within a site stay the same.
+        momentum, frozen weights, the rates and the rule, and starts with a zero residual. Survivors
+        should call this straight after a failed step, and step again only if `steps` has not gone
+        up. The ranks within a site stay the same.
         """
         schedule, exchange, self._under_way = self._schedule, self._exchange, None
         assert isinstance(exchange, Collective)
         with self._parameters.site.failing_together():
+            self._parameters.drop_frozen()
             self._refresh()
             rates = [_groups.rates_of(each, self._rule()) for each in self.param_groups]
             own = {"position": list(schedule.position), "clock": schedule.clock, "rates": rates}
@@ -299,9 +297,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """
         self._refresh()
         schedule, (rank, sites) = self._schedule, self._exchange.place()
-        rounds = self._exchange.state() | {"has inherited": self._has_inherited}
-        rounds["overwritten"] = [n for n, x in self._parameters.shards.items() if x.is_overwritten]
-        return _checkpoint.write(self._parameters, rank, rounds) | {
+        return _checkpoint.write(self._parameters, rank, self._exchange.state()) | {
             "kind": "OuterOptimizer",
             "version": format.VERSION,
             "sites": sites,
@@ -316,7 +312,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
     def _read(self, state: Mapping[str, Any], sites: list[Any]) -> list[_checkpoint.Loaded]:
         if self._exchange.is_busy and self._under_way is None:
             raise StateError("a round is open; commit or abort it first")
-        self._refresh()
+        self._parameters.drop_frozen()
         self._refresh(_checkpoint.names_in(state, self._parameters))
         return [_checkpoint.read(self._parameters, state, each) for each in sites]
 
@@ -337,7 +333,6 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         departed.hand_over(self._parameters, self._updater)
         self._exchange.claims.add(format.site_number(site))
         self._parameters.keep_state()
-        self._has_inherited = True
 
     @_signals.deferred
     def load_state_dict(
@@ -362,12 +357,10 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         schedule, self._under_way = self._schedule, None
         is_same = tuple(state["schedule"] or ()) == (schedule.every, schedule.overlap)
         self._exchange.load(own.rounds if is_same else own.rounds | {"under_way": ""})
-        if inherited or not self._exchange.claims.sites:  # or it was saved again before any round
-            self._exchange.claims.reset(state["sites"], map(format.site_number, sites))
+        self._exchange.claims.reset(state["sites"], map(format.site_number, sites))
         own.restore(self._parameters)
         for each in inherited:
             each.hand_over(self._parameters, self._updater)
-        self._has_inherited = bool(inherited or own.rounds.get("has inherited"))
         for group, saved in zip(self.param_groups, groups, strict=False):
             for name in RULE if state["rule"] else ():
                 group.pop(name, None)

@@ -91,10 +91,10 @@ class Reducer(Adjustable):
             self._comms.append(
                 self._membership.connect(grads.values(), self._group, self._settings)
             )
-        if not self._has_compared_claims or self._claims.are_in_doubt(self._comms[index].size):
+        if not self._has_compared_claims or self._claims.sites > self._comms[index].size:
             found = self._comms[index].allgather(json.dumps(vars(self._claims)).encode())
             Claims.require_all([Claims(**json.loads(each)) for each in found])
-            self._claims, self._has_compared_claims = Claims(), True
+        self._claims, self._has_compared_claims = Claims(), True
         return index
 
     def _claim_loaded(self, ties: Mapping[str, str], theta: NamedTensors) -> None:
@@ -175,7 +175,7 @@ class Reducer(Adjustable):
     def regroup(self, group: Any) -> None:
         """Continue in another group, with the same residuals. Open rounds are aborted."""
         self.close()
-        self._group, self._claims = _group.track(_site.process_group(group)), Claims()
+        self._group, self._claims.sites = _group.track(_site.process_group(group)), 0
 
     @_signals.deferred
     def close(self) -> None:
@@ -188,7 +188,7 @@ class Reducer(Adjustable):
         """This rank's residuals, by reference. An open round has not changed them yet."""
         rank, sites = self._membership.place_in(self._group)
         residuals = self._residual.items()
-        pieces = {name + place: x for name, each in residuals for place, x in each.items()}
+        pieces = {f"{name}{place}": x for name, each in residuals for place, x in each.items()}
         return {
             "kind": "Reducer",
             "version": format.VERSION,

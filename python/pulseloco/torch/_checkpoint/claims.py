@@ -16,15 +16,14 @@ class Claims:
         self.sites, self.taken = sites, list(taken) if sites else []
 
     def add(self, site: int) -> None:
-        if self.sites:
-            self.taken.append(site)
+        self.taken.append(site)
 
-    def are_in_doubt(self, sites: int) -> bool:
-        return self.sites > sites
+    def are_in_doubt(self, rank: int, sites: int) -> bool:
+        return self.sites > sites or self.taken not in ([], [rank])
 
     @staticmethod
-    def require_all(everyones: list["Claims"]) -> None:
-        saved = max(each.sites for each in everyones)
+    def require_all(everyones: list["Claims"], *, may_be_lost: bool = False) -> None:
+        saved = 0 if may_be_lost else max(each.sites for each in everyones)
         counts = collections.Counter(site for each in everyones for site in each.taken)
         for site in (site for site, count in counts.items() if count > 1):
             raise StateError(

@@ -29,7 +29,7 @@ def _with_places(tensors: Mapping[str, Any], shards: Mapping[str, list[int]]) ->
             return format.place_of(Box(each.global_shape, each.corner, tuple(each.shape)))
         return format.mesh_place(shards[name]) if name in shards else ""
 
-    return {name + place(name, each): each for name, each in tensors.items()}
+    return {f"{name}{place(name, each)}": each for name, each in tensors.items()}
 
 
 def _give_up_round(state: dict[str, Any], stages: Mapping[str, str]) -> None:

@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from pulseloco._native.errors import ArgumentError
 from pulseloco._rounds.update import Updater
 from pulseloco.torch import _tensors
@@ -29,6 +31,12 @@ def layout_key(parameters: Parameters) -> str:
     return f"layout {_tensors.hash_of(places):016x}; any other needs SiteLoadPlanner"
 
 
+def _writable_buffers(parameters: Parameters) -> Tensors:
+    """Sparse and expanded ones are left to the model's own state."""
+    buffers = parameters.model.buffers().items()
+    return {n: x for n, x in buffers if x.layout == torch.strided and 0 not in x.stride()}
+
+
 def write(parameters: Parameters, rank: int, rounds: dict[str, Any]) -> dict[str, Any]:
     """The weights and buffers are copies.
 
@@ -36,9 +44,14 @@ def write(parameters: Parameters, rank: int, rounds: dict[str, Any]) -> dict[str
     version into the same memory, in any order.
     """
     shards = {name + format.place_of(x.box): x for name, x in parameters.shards.items()}
-    buffers = parameters.model.buffers().items()
+    buffers = _writable_buffers(parameters).items()
+    rounds = rounds | {
+        "tensors": len(shards),
+        "overwritten": [name for name, x in parameters.shards.items() if x.is_overwritten],
+        "inherited": [name for name, x in parameters.shards.items() if x.has_inherited],
+    }
     by_site = {
-        "rounds": {layout_key(parameters): json.dumps(rounds | {"tensors": len(shards)})},
+        "rounds": {layout_key(parameters): json.dumps(rounds)},
         "residual": {key: each.residual for key, each in shards.items()},
         "local": format.on_host({key: each.weights.float() for key, each in shards.items()}),
         "buffers": format.on_host({n + format.place_of(box_of(x)): local(x) for n, x in buffers}),
@@ -82,10 +95,11 @@ class Loaded:
     rounds: dict[str, Any]  # empty if it was saved in another layout
 
     def restore(self, parameters: Parameters) -> None:
+        overwritten, inherited = (set(self.rounds.get(x, ())) for x in ("overwritten", "inherited"))
         for name, shard in parameters.shards.items():
             shard.theta.copy_(self.theta[name])
             shard.momentum.copy_(self.momentum[name])
-            shard.is_overwritten = name in self.rounds.get("overwritten", ())
+            shard.is_overwritten, shard.has_inherited = name in overwritten, name in inherited
             if self.residual:
                 shard.residual.copy_(self.residual[name])
             else:
@@ -106,6 +120,7 @@ class Loaded:
                 k: _tensors.dense(x[name], shard.theta.device) for k, x in saved.items() if x
             }
             updater.add_residual([shard.part()], [shard.part()._replace(**moved)])
+            shard.has_inherited = True
 
 
 def read(parameters: Parameters, state: Mapping[str, Any], site: str | None) -> Loaded:
@@ -117,7 +132,7 @@ def read(parameters: Parameters, state: Mapping[str, Any], site: str | None) -> 
             "in part. Load it again with planner=pulseloco.torch.SiteLoadPlanner()"
         )
     buffers, saved = {}, format.by_name(own["buffers"])
-    for name, each in parameters.model.buffers().items():
+    for name, each in _writable_buffers(parameters).items():
         # A buffer that has changed its shape, as a cache does, stays as the model has it.
         with contextlib.suppress(ArgumentError, KeyError):
             buffers[name] = format.assemble(name, saved[name], each, box_of(each))

@@ -13,9 +13,9 @@ from pulseloco._rounds.communicator import Round
 from pulseloco._rounds.settings import Settings
 from pulseloco._rounds.update import Updater
 from pulseloco.torch._exchange import Committed, messages
-from pulseloco.torch._exchange.attempts import Attempt, Blocking, Overlapped
 from pulseloco.torch._exchange.ledger import Ledger
-from pulseloco.torch._exchange.sites import Sites
+from pulseloco.torch._exchange.peers import Peers
+from pulseloco.torch._exchange.rounds import Attempt, Blocking, Overlapped
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Call, Plan
 
@@ -26,20 +26,20 @@ class Collective:
     def __init__(
         self, parameters: Parameters, updater: Updater, group: Any, settings: Settings
     ) -> None:
-        self.sites = Sites(parameters, updater, group, settings)
-        self.claims = self.sites.claims
+        self.peers = Peers(parameters, updater, group, settings)
+        self.claims = self.peers.claims
         self._attempt: Attempt | None = None
 
     @property
     def is_busy(self) -> bool:
-        return any(each._connection.has_round for each in self.sites.comms)
+        return any(each._connection.has_round for each in self.peers.comms)
 
     @property
     def has_offer(self) -> bool:
-        return bool(self.sites.ledger.under_way)
+        return bool(self.peers.ledger.under_way)
 
     def place(self) -> tuple[int, int]:
-        return self.sites.membership.place_in(self.sites.group)
+        return self.peers.place()
 
     def begin(self, call: Call, prepare: Callable[[], Plan], committed: Committed) -> Round | None:
         if self.is_busy:
@@ -54,29 +54,32 @@ class Collective:
             error = failure
         is_overlapped = call == "overlapped step"
         if plan is not None and is_overlapped and self.has_offer:
-            plan.names = set(self.sites.ledger.in_doubt[self.sites.ledger.under_way].names)
+            plan.names = set(self.peers.ledger.in_doubt[self.peers.ledger.under_way].names)
         rounds = 1 if is_overlapped or plan is None else len(plan.rates) + bool(plan.buffers)
         weights: list[float | None] = [None]
         try:
-            if call == "finish" or self.sites.must_confer(rounds):
-                weights = [each["weight"] for each in self.sites.confer(plan, error)]
+            if call == "finish" or self.peers.must_confer(rounds):
+                weights = [each["weight"] for each in self.peers.confer(plan, error)]
             elif not is_overlapped and (plan is None or plan.weight is not None):
-                with self.sites.parameters.site.failing_together():
-                    found = self.sites.gather("weight", {"weight": plan and plan.weight}, error)
+                with self.peers.parameters.site.failing_together():
+                    found = self.peers.gather("weight", {"weight": plan and plan.weight}, error)
                 weights = [each["weight"] for each in found]
         except MismatchError as mismatch:
-            self.sites.explain(mismatch, plan, error)
+            self.peers.explain(mismatch, plan, error)
         if plan is not None and call == "finish" and not plan.has_work:
             return None
         if is_overlapped:
-            self._attempt = Overlapped(self.sites, committed, plan)
-            return self._attempt.begin(error)
+            self._attempt = Overlapped(self.peers, committed, plan)
+            is_weighted_now = plan is not None and plan.has_inherited
+            return self._attempt.begin(
+                messages.scales_of(weights) if is_weighted_now else None, error
+            )
         scales = messages.scales_of(weights)
-        self._attempt = Blocking(self.sites, committed, plan)
+        self._attempt = Blocking(self.peers, committed, plan)
         return self._attempt.begin(scales)
 
     def abandon(self) -> None:
-        for each in self.sites.comms:
+        for each in self.peers.comms:
             if each._connection.has_round:
                 each._connection.abandon_round(hurried=True)
         attempt, self._attempt = self._attempt, None
@@ -86,16 +89,12 @@ class Collective:
     def state(self) -> dict[str, Any]:
         if self._attempt is not None:
             self._attempt.note_doubt()
-        rank, sites = self.place()
-        is_plain = vars(self.claims) == {"sites": sites, "taken": [rank]}  # as any load leaves them
-        claims = vars(self.claims) if self.claims.sites and not is_plain else {}
-        return self.sites.ledger.state() | {"claims": claims}
+        return self.peers.ledger.state()
 
     def load(self, state: dict[str, Any]) -> None:
         self.abandon()
-        self.sites.ledger = Ledger.from_state(state)
-        self.claims.reset(**state.get("claims", {}))
+        self.peers.ledger = Ledger.from_state(state)
 
     def close(self) -> None:
-        self.sites.membership.close()
-        self.sites.replace([])
+        self.peers.membership.close()
+        self.peers.replace([])

@@ -10,6 +10,7 @@ from typing import Any
 from pulseloco._native import errors as _errors
 from pulseloco._native.errors import ArgumentError, MismatchError, PulseError
 from pulseloco._rounds.update import Update
+from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.parameters import Parameters
 
 Message = dict[str, Any]
@@ -59,7 +60,10 @@ def require_equal(by_rank: Sequence[Mapping[str, Any]], explain: str) -> None:
 
 def describe_tensors(parameters: Parameters) -> dict[str, str]:
     """All that ranks must agree on about each parameter, but for its values."""
-    described = {parameters.common_names[name]: "frozen" for name in parameters.frozen}
+    described = {
+        parameters.common_names[name]: f"frozen, {each.dtype} of shape {tuple(each.shape)}"
+        for name, each in parameters.frozen.items()
+    }
     for each in parameters.shards.values():
         whole, offsets, sizes = each.box
         piece = "" if sizes == whole else f"the {sizes} at {offsets} of "
@@ -71,12 +75,29 @@ def require_same_tensors(by_rank: Sequence[Mapping[str, Any]]) -> None:
     require_equal(by_rank, "ranks differ in their tensors' names or sizes: {key} is {values}")
 
 
+def require_same_buffers(by_rank: Sequence[Mapping[str, str]]) -> None:
+    require_equal(by_rank, "ranks differ in the buffers that they average: {key} is {values}")
+
+
+def require_same_offers(offers: list[Message]) -> None:
+    settings = [
+        {"the hash of the terms": each["terms"], "θ or the momentum": each["fingerprints"]}
+        | {
+            f"{name} of group {index}": value
+            for index, rates in enumerate(each["rates"])
+            for name, value in zip(Rates._fields, rates, strict=True)
+        }
+        for each in offers
+    ]
+    require_equal(settings, "{key} differs: {values}")
+
+
 def require_same_values(digests: Sequence[Mapping[str, int]], but: set[str]) -> None:
     require_equal(
         [{name: each for name, each in own.items() if name not in but} for own in digests],
         "{key} is frozen, and the ranks do not hold the same values of it. Load the same weights "
-        "at all sites. If it changes in training, as a moving average does, make it a buffer or "
-        "leave it out of what the OuterOptimizer is given",
+        "at all sites. If training changes it, as a moving average does or merging an adapter, "
+        "give the OuterOptimizer only the parameters that are trained",
     )
 
 
@@ -92,8 +113,7 @@ def require_same_terms(terms: list[Message], taking_part: set[str]) -> None:
     )
     require_same_tensors([each["tensors"] for each in terms])
     require_equal(column("next position"), "ranks differ in `every` or `overlap`")
-    buffers = [each["buffers"] for each in terms]
-    require_equal(buffers, "ranks differ in the buffers that they average: {key} is {values}")
+    require_same_buffers([each["buffers"] for each in terms])
     require_same_values([dict(each["idle"]) for each in terms], taking_part)
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import torch
+
 from pulseloco import sync
 from pulseloco._rounds.communicator import Communicator
 from pulseloco._rounds.update import Updater
 from pulseloco.torch import _tensors
+from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import messages
 from pulseloco.torch._exchange.collective import Collective
 from pulseloco.torch._exchange.messages import Message
@@ -30,10 +33,17 @@ def _count_as_taken(
             updater.rebase(parts, onto=[each.theta for each in new], taken=[update])
 
 
-def _agree(comm: Communicator, own: Message) -> tuple[int, Message]:
-    """Return the rank that is furthest on, and its message."""
+def _can_be_copied(tensor: torch.Tensor) -> bool:
+    """A quantised weight has scales elsewhere, so its bytes alone must not be replaced."""
+    held = _tensors.local(tensor)
+    is_plain = type(held) is torch.Tensor and held.layout == torch.strided
+    return is_plain and held.is_floating_point() and held.element_size() > 1
+
+
+def _agree(comm: Communicator, own: Message) -> tuple[int, Message, set[str]]:
+    """Return the rank that is furthest on, its message, and the frozen weights that differ."""
     found = messages.read("regroup", comm.allgather(messages.encode(own)), None)
-    ahead = max(found, key=lambda each: each["position"])
+    ahead = max(found, key=lambda each: (each["position"], each["has trained"]))
     # A newcomer has no state for a parameter that the others trained before they froze it.
     trained = ahead["tensors"].keys() - ahead["frozen"].keys()
     for each in found:
@@ -41,8 +51,12 @@ def _agree(comm: Communicator, own: Message) -> tuple[int, Message]:
     messages.require_same_tensors([each["tensors"] for each in found])
     counts = [{"number of param_groups": len(each["rates"])} for each in found]
     messages.require_equal(counts, "ranks differ in their {key}: {values}")
-    messages.require_same_values([each["frozen"] for each in found], trained)
-    return found.index(ahead), ahead
+    copyable = set.intersection(*(set(each["copyable"]) for each in found)) - trained
+    messages.require_same_values([each["frozen"] for each in found], trained | copyable)
+    level = [Claims(**each["claims"]) for each in found if each["position"] == ahead["position"]]
+    Claims.require_all(level, may_be_lost=True)
+    differ = {x for x in copyable if len({each["frozen"][x] for each in found}) > 1}
+    return found.index(ahead), ahead, differ
 
 
 def regroup(
@@ -53,13 +67,21 @@ def regroup(
     Nothing is written before the broadcast, and no other site is waited for after it.
     """
     exchange.abandon()
-    sites, ledger, parameters = exchange.sites, exchange.sites.ledger, exchange.sites.parameters
-    comm = sites.connect(group)
+    peers, ledger, parameters = exchange.peers, exchange.peers.ledger, exchange.peers.parameters
+    comm = peers.connect(group)
     try:
         with comm._failing_together():
-            tensors, frozen = messages.describe_tensors(parameters), frozen_digests(parameters)
-        own = own | {"tensors": tensors, "frozen": frozen, "committed": ledger.committed}
-        root, ahead = _agree(comm, own | {"kind": "regroup"})
+            frozen = {parameters.common_names[n]: x for n, x in parameters.frozen.items()}
+            own = own | {
+                "kind": "regroup",
+                "tensors": messages.describe_tensors(parameters),
+                "frozen": frozen_digests(parameters),
+                "copyable": [name for name, each in frozen.items() if _can_be_copied(each)],
+                "has trained": not parameters.is_fresh,
+                "committed": ledger.committed,
+                "claims": vars(peers.claims),
+            }
+        root, ahead, differ = _agree(comm, own)
         is_behind = ahead["position"] > own["position"]
         taken = ledger.in_doubt.get(ahead["committed"]) if is_behind else None
         with comm._failing_together():
@@ -76,6 +98,7 @@ def regroup(
         shared = {
             f"{x}.{each.name}": getattr(each, x) for x in ("theta", "momentum") for each in shards
         }
+        shared |= {f"frozen.{name}": _tensors.local(frozen[name]) for name in sorted(differ)}
         if ahead["averages buffers"]:
             sync.broadcast(comm, copies, root=root)
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root
@@ -83,14 +106,14 @@ def regroup(
         comm.close()
         raise
     if taken is not None:
-        _count_as_taken(taken, parameters, sites.updater, old_theta)
+        _count_as_taken(taken, parameters, peers.updater, old_theta)
     elif is_stale:
         for each in shards:
             each.forget_progress()
     if is_stale:
         _tensors.write_back(buffers.values(), copies.values())
     ledger.settle(ahead["committed"])
-    sites.replace([comm])
-    sites.group = group
-    sites.claims.reset()
+    peers.replace([comm])
+    peers.group = group
+    peers.claims.reset()
     return ahead

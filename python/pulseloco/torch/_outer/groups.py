@@ -9,7 +9,6 @@ from pulseloco._names import unwrapped
 from pulseloco._native.errors import ArgumentError
 from pulseloco._rounds.settings import FIXED, RULE, Settings, make_config
 from pulseloco.torch._outer.parameters import Parameters
-from pulseloco.torch._outer.shard import Shard
 
 Group = dict[str, Any]
 # Keys that users may set in vain. Any other key may be a scheduler's own.
@@ -46,8 +45,8 @@ def settings_of(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def members_of(given: Group, parameters: Parameters) -> list[Shard]:
-    """Check the argument of `add_param_group`, and return the shards that it names."""
+def members_of(given: Group, parameters: Parameters) -> list[str]:
+    """Check the argument of `add_param_group`, and return the names of its parameters."""
     allowed = ("params", "name", "lr", "momentum", *RULE)
     if "params" not in given or not given.keys() <= set(allowed):
         raise ArgumentError(
@@ -57,7 +56,8 @@ def members_of(given: Group, parameters: Parameters) -> list[Shard]:
     make_config(cast(Settings, {name: given[name] for name in RULE if name in given}))
     by_id = {id(each.master): name for name, each in parameters.shards.items()}
     by_id |= {id(each.parameter): name for name, each in parameters.shards.items()}
-    shards = []
+    by_id |= {id(each): name for name, each in parameters.frozen.items()}
+    names = []
     members = given["params"]
     for member in [members] if isinstance(members, torch.Tensor | str) else members:
         member = member[1] if isinstance(member, tuple) else member
@@ -67,12 +67,12 @@ def members_of(given: Group, parameters: Parameters) -> list[Shard]:
             name = by_id.get(id(member), f"a tensor of shape {tuple(member.shape)}")
         else:
             continue
-        if name not in parameters.shards:
+        if name not in parameters.common_names:
             raise ArgumentError(f"{name} is not one of the parameters that the optimizer trains")
-        if parameters.shards[name].group:
+        if parameters.group_of(name):
             raise ArgumentError(f"{name} is in another group already")
-        shards.append(parameters.shards[name])
-    return shards
+        names.append(name)
+    return names
 
 
 def list_members(groups: list[Group], parameters: Parameters) -> None:

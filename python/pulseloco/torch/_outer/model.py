@@ -1,6 +1,7 @@
 """The model as it is now, whether the optimizer was given the module or only its parameters."""
 
 import collections
+import contextlib
 import functools
 import gc
 import operator
@@ -84,11 +85,12 @@ class Model:
             plain = _plain_names(tuple(named))
             return {plain[name]: each for name, each in named.items()}
         for name, (module, path) in self._owners.items():
-            try:
-                self._given[name] = operator.attrgetter(path)(module)
-            except AttributeError:
-                self._given[name] = torch.empty(0)
-            if not isinstance(self._given[name], torch.nn.Parameter):
+            with contextlib.suppress(AttributeError):
+                if isinstance(found := operator.attrgetter(path)(module), torch.nn.Parameter):
+                    self._given[name] = found
+                    continue
+            # Pruning and parametrizations keep the tensor, under another name.
+            if not any(each is self._given[name] for each in module.parameters()):
                 raise StateError(
                     f"{name} is no longer a parameter of its module. Give the OuterOptimizer the "
                     "module, which it can follow"

@@ -38,6 +38,7 @@ class Parameters:
         self.frozen: Tensors = {}  # the other parameters, which have no state
         self.ties: dict[str, str] = {}  # from any name of a parameter to the one used here
         self.common_names: dict[str, str] = {}
+        self._groups: dict[str, int] = {}  # for parameters that get their state later
         self._has_begun = False
         self._sees_training = False  # so a new tensor is noticed before it is trained
         self._masters = _masters.Masters(masters)
@@ -59,11 +60,24 @@ class Parameters:
         master = shard.master if _masters.needs_master(parameter) else None
         shard.start(parameter, master, self.site.replicas_of(shard.name, parameter))
 
+    def group_of(self, name: str) -> int:
+        return self.shards[name].group if name in self.shards else self._groups.get(name, 0)
+
+    def assign_group(self, names: list[str], group: int) -> None:
+        self._groups |= dict.fromkeys(names, group)
+        for name in filter(self.shards.__contains__, names):
+            self.shards[name].group = group
+
+    def drop_frozen(self) -> None:
+        """While the state is fresh, free that of parameters which have been frozen. Refresh too."""
+        if self.is_fresh:
+            self.shards = {n: x for n, x in self.shards.items() if may_be_trained(x.parameter)}
+        self.refresh()
+
     def begin_training(self) -> None:
         """Take θ from the weights as they are, if the state is still fresh."""
         if self.is_fresh:
-            self.shards = {n: x for n, x in self.shards.items() if may_be_trained(x.parameter)}
-            self.refresh()
+            self.drop_frozen()
             # An Embedding with max_norm has rewritten some rows in the first forward pass already.
             embeddings = (each for each in self.model.modules() if getattr(each, "max_norm", None))
             rewritten = {id(each.weight) for each in embeddings}
@@ -102,6 +116,7 @@ class Parameters:
         for name in filter(wanted.__contains__, common):
             shard = shards[name] = kept.get(name) or Shard(self.site.rank, self._offload)
             parameter, shard.name = current[name], common[name]
+            shard.group = shard.group or self._groups.get(name, 0)
             if name in kept and _fits(shard, parameter) and not shard.theta.is_meta:
                 is_new, old = parameter is not shard.parameter, shard.held()
                 shard.follow(parameter, masters.get(name))

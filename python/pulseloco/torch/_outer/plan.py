@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from pulseloco._native.errors import MismatchError
+from pulseloco._native.errors import ArgumentError, MismatchError
 from pulseloco.torch import _tensors
 from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.parameters import Parameters, is_trainable
@@ -27,6 +27,7 @@ class Plan:
     idle: dict[str, int]  # digests of the others, which must be equal at all sites
     buffers: _tensors.Tensors  # those to average
     weight: float | None  # the whole site's
+    has_inherited: bool  # a departed site's work, which no weight may scale
     has_work: bool  # anything that no round has seen; known only for `finish`
 
 
@@ -59,7 +60,6 @@ def make_plan(
     *,
     weight: float | None,
     averages_buffers: bool,
-    has_work: bool,
 ) -> Plan:
     """Collective over the site. `check` catches up with the model, and returns the rates."""
     site, start = parameters.site, schedule.position
@@ -75,7 +75,10 @@ def make_plan(
         is_last = not result.fragment
         idle = frozen_digests(parameters) if is_last else {}
         buffers = parameters.float_buffers() if averages_buffers and is_last else {}
-        has_work = call == "finish" and (has_work or any(each.has_moved() for each in shards))
+        has_inherited = any(each.has_inherited for each in shards)
+        has_work = call == "finish" and (
+            schedule.clock > 0 or has_inherited or any(each.has_moved() for each in shards)
+        )
         samples = {
             each.name: (each.peers, _tensors.sample(each.held()).cpu())
             for each in shards
@@ -87,5 +90,7 @@ def make_plan(
     _check_replicas(dict(zip(site.ranks, all_samples, strict=True)))
     names = set().union(*all_names)
     idle |= {x.name: _tensors.digest(x.name, x.theta) for x in shards if x.name not in names}
+    if None in weights and any(each is not None for each in weights):
+        raise ArgumentError(f"the weights of this site's ranks are {weights}; give one on each")
     total = None if None in weights else sum(weights)
-    return Plan(call, start, result, rates, names, idle, buffers, total, any(work))
+    return Plan(call, start, result, rates, names, idle, buffers, total, has_inherited, any(work))

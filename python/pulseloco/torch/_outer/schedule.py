@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pulseloco._native.errors import ArgumentError
+from pulseloco._native.errors import ArgumentError, StateError
 from pulseloco.torch._outer.shard import Shard
 
 
@@ -39,10 +39,16 @@ class Schedule:
     def _fragment_count(self, tensors: int) -> int:
         return max(min((self.every or 1) // self.overlap if self.overlap else 1, tensors), 1)
 
-    def steps_since_due(self, tensors: int) -> int:
-        """Inner steps since the next round was due to start, which is negative until it is."""
+    def count_inner_step(self) -> None:
+        if self.every is None:
+            raise StateError("after_inner_step needs every=, the inner steps in an outer step")
+        self.clock += 1
+
+    def is_due(self, tensors: int, *, to_end: bool = False) -> bool:
+        """Whether it is time to start the next round, or to end it."""
         count = self._fragment_count(tensors)
-        return self.clock - min(self.position.fragment + 1, count) * (self.every or 1) // count
+        start = min(self.position.fragment + 1, count) * (self.every or 1) // count
+        return self.clock >= start + (self.overlap if to_end else 0)
 
     def next_fragment(self, shards: Collection[Shard]) -> tuple[list[Shard], Position]:
         """Return its shards, and where its round leads. The division ignores the sharding."""

@@ -30,6 +30,7 @@ class Shard:
 
     name = ""  # the one that all ranks share
     group = 0  # its index in param_groups
+    has_inherited = False  # another site's unsent work, since its last round
     is_overwritten = False  # by weights that training did not lead to
 
     def __init__(self, rank: int, offload: bool) -> None:
@@ -74,7 +75,7 @@ class Shard:
     def forget_progress(self) -> None:
         self.residual.zero_()
         self.weights.copy_(self.theta)
-        self.is_overwritten = False
+        self.is_overwritten = self.has_inherited = False
 
     def part(self, weights: torch.Tensor | None = None) -> Part:
         whole, offsets, _ = self.box

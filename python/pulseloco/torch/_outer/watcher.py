@@ -43,11 +43,13 @@ def _watch_optimizers() -> None:
 def _was_copied_over(shard: Shard, left: torch.Tensor) -> bool:
     """Compare the weights at an inner step with a sample of them as the optimizer left them.
 
-    A loop may decay or normalise its weights by hand. So a change counts only if it is more than
-    one factor, and is not small beside an outer step, whose size the momentum tells.
+    A loop may decay, clip or normalise its weights by hand. So a change counts only if some grow,
+    by more than one factor, and if it is not small beside an outer step, as the momentum tells.
     """
     now = _tensors.sample(shard.weights).cpu()
     if now.shape != left.shape or not _tensors.mostly_differ(now, left):
+        return False
+    if bool((now.abs() <= left.abs()).all()):
         return False
     now, left = now.double(), left.double()
     rest = now - left * (now @ left / (left @ left).clamp(min=1e-300))
@@ -99,7 +101,15 @@ class Watcher:
         shards = sorted(self._parameters.shards.values(), key=lambda each: -each.theta.numel())
         self._samples = {x: _tensors.sample(x.weights).cpu() for x in shards[:SAMPLED_TENSORS]}
 
+    def _is_own(self, shard: Shard) -> bool:
+        return _tensors.digest(shard.name, shard.held()) in self._own.get(shard, ())
+
+    def _forgive_restored(self) -> None:
+        for shard in self._own:
+            shard.is_overwritten = shard.is_overwritten and not self._is_own(shard)
+
     def require_no_load(self) -> None:
+        self._forgive_restored()
         for name, shard in self._parameters.shards.items():
             if shard.is_overwritten:
                 raise StateError(
@@ -128,12 +138,17 @@ class Watcher:
         is_idle = all(group.get("lr") == 0 for group in optimizer.param_groups)
         if is_idle or hasattr(optimizer, "regroup") or not self._trains_ours(optimizer):
             return
+        self._forgive_restored()
         if not self._has_trained and not self._parameters.is_fresh:
             trained = set(self._optimizers[optimizer][0])
             for shard, sample in self._samples.items():
                 if {id(shard.parameter), id(shard.master)} & trained:
                     shard.is_overwritten |= _was_copied_over(shard, sample)
+        was_fresh = self._parameters.is_fresh
         self._parameters.begin_training()
+        if was_fresh:
+            self.refresh()
+            self._samples = {}
         self._has_trained, self._expects_load = True, False
         self._own = {shard: own for shard, own in self._own.items() if shard.is_overwritten}
 
@@ -169,5 +184,6 @@ class Watcher:
                 self._parameters.restart(shard, parameter)
                 continue
             shard.parameter = parameter
-            is_own = _tensors.digest(shard.name, shard.held()) in self._own.get(shard, ())
-            shard.is_overwritten = not (is_own or self._expects_load) and shard.has_moved()
+            shard.is_overwritten = (
+                not (self._expects_load or self._is_own(shard)) and shard.has_moved()
+            )

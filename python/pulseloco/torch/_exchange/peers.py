@@ -14,6 +14,7 @@ from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import RetryableMismatchError, messages
 from pulseloco.torch._exchange.ledger import Ledger
 from pulseloco.torch._exchange.messages import Message
+from pulseloco.torch._outer import buffers as _buffers
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Plan
 from pulseloco.torch._transport import group as _group
@@ -29,7 +30,7 @@ def terms_of(plan: Plan, parameters: Parameters) -> Message:
         "next position": list(plan.result),
         "number of param_groups": len(plan.rates),
         "tensors": messages.describe_tensors(parameters),
-        "buffers": {name: str(tuple(each.shape)) for name, each in plan.buffers.items()},
+        "buffers": _buffers.shapes(plan.buffers),
         "names": sorted(plan.names),
         "idle": sorted(each for each in plan.idle.items() if each[0] not in plan.names),
     }
@@ -45,7 +46,7 @@ def _digest_of_progress(parameters: Parameters) -> int:
     return 0 if torch.equal(weights, theta) else _tensors.digest("", weights)
 
 
-class Sites:
+class Peers:
     """What a site's rounds share. It has a communicator for each round that may run at once."""
 
     def __init__(
@@ -59,7 +60,7 @@ class Sites:
         self._settings = without_rule(settings)
         # A round's name is a hash of all that the sites said when they last conferred, and a count.
         self._mark, self._count = "", 0
-        self._names_differed = False
+        self._confers_again = False
 
     def connect(self, group: Any) -> Communicator:
         tensors = (each.parameter for each in self.parameters.shards.values())
@@ -82,7 +83,10 @@ class Sites:
 
     def must_confer(self, rounds: int) -> bool:
         is_new = not self._mark or len(self.comms) < rounds
-        return is_new or self._names_differed or self.claims.are_in_doubt(self.comms[0].size)
+        return is_new or self._confers_again or self.claims.are_in_doubt(*self.place())
+
+    def place(self) -> tuple[int, int]:
+        return self.membership.place_in(self.group)
 
     def gather(self, kind: str, own: Message, error: Exception | None = None) -> list[Message]:
         """Collective. If any site has an error, it is raised at all."""
@@ -99,6 +103,8 @@ class Sites:
         if plan is not None:
             own |= terms_of(plan, self.parameters)
             own |= {"weight": plan.weight, "has work": plan.has_work}
+            own["inherited"] = any(each.has_inherited for each in self.parameters.shards.values())
+            own["digests"] = _buffers.digests(plan.buffers) if plan.call == "finish" else []
             own["progress"] = _digest_of_progress(self.parameters)
         with self.parameters.site.failing_together():
             found = self.gather("terms", own, error)
@@ -110,8 +116,14 @@ class Sites:
                 messages.warn_if_identical([each["progress"] for each in found])
         self._mark, self._count = f"{_tensors.hash_of(found):016x}", 1
         self.claims.reset()
-        self._names_differed = any(len(each["names"]) < len(names) for each in found)
+        is_weighted = plan.call == "overlapped step" and plan.weight is not None
+        self._confers_again = any(
+            len(each["names"]) < len(names) or (is_weighted and each["inherited"]) for each in found
+        )
         plan.names, plan.has_work = names, any(each["has work"] for each in found)
+        plan.has_inherited = any(each["inherited"] for each in found)
+        if not plan.has_work and any(each["digests"] != found[0]["digests"] for each in found):
+            plan.names, plan.has_work = set(), True  # a last round, of the buffers alone
         return found
 
     def explain(
