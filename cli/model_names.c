@@ -37,7 +37,8 @@ static const char *const pickles[] = {
     "*pytorch_model*.bin", "*pytorch_model.bin.index*.json", "adapter_model.bin", NULL};
 
 static const char *const steps[] = {
-    "checkpoint[-_][0-9]*", "tmp-checkpoint-[0-9]*", "global_step*[0-9]", NULL};
+    "checkpoint[-_][0-9]*", "tmp-checkpoint-[0-9]*", "global_step*[0-9]", "step[-_][0-9]*",
+    "epoch[-_][0-9]*", NULL};
 /* clang-format on */
 
 static bool matches_any(const char *const *patterns, const char *name) {

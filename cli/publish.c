@@ -1,6 +1,8 @@
 /* Implements `pulseloco publish`. */
 #include "sync/publish.h"
 
+#include <inttypes.h>
+
 #include "commands.h"
 #include "messages.h"
 #include "outgoing.h"
@@ -57,16 +59,43 @@ static bool publish_on_chain(job *self, pl_error *error) {
                                                  : pl_fail(error, cause.status, "%s", cause.text);
 }
 
+/* A step has no patch if its publisher did not hold the step before. So if only such steps follow
+ * the base, another run has taken the chain over, and going on would make workers alternate. A run
+ * that resumes from an earlier checkpoint finds its own patches after that. */
+static bool check_no_takeover(job *self, pl_chain *chain, pl_checkpoint *base, pl_error *error) {
+    size_t after = chain->count;
+    while (after > 1 && chain->steps[after - 1].entries[PL_PATCH_FILE].state == PL_ABSENT)
+        after--;
+    if (after == chain->count || self->asked->step != PULSE_ANY_STEP)
+        return true;
+    if (!pl_take_digests(self->sync, base, error))
+        return false;
+    pl_chain_step *latest = &chain->steps[chain->count - 1];
+    pl_chain_step *own = latest;
+    while (own >= &chain->steps[after] && !pl_is_at(chain, own, base))
+        own--;
+    if (own == latest || !pl_is_at(chain, own, base))
+        return true;
+    /* If the latest step is this checkpoint, its publisher was a copy of this run. */
+    return pl_take_digests(self->sync, &self->own.checkpoint, error) &&
+           (pl_is_at(chain, latest, &self->own.checkpoint) ||
+            pl_fail(error, PULSE_ERROR_CONFLICT,
+                    "--base is step %" PRIu64 ", and another publisher has written step %" PRIu64
+                    " since; give each run a chain of its own, or leave --base out to take this "
+                    "one over",
+                    own->number, latest->number));
+}
+
 /* Takes from the base the files that the latest step has, whatever was included at the time. */
-static bool open_base(source *base, const request *asked, pl_error *error) {
+static bool open_base(job *self, source *base, pl_error *error) {
+    const request *asked = self->asked;
     pl_chain chain = {0};
-    bool needs_step = is_folder(asked->base);
-    bool done = !needs_step ||
-                pl_chain_list_near(&chain, asked->paths[0], PL_LIST_LATEST, PULSE_ANY_STEP, error);
+    bool done = pl_chain_list_near(&chain, asked->paths[0], PL_LIST_LATEST, PULSE_ANY_STEP, error);
     pl_chain_step *latest = done && chain.count > 0 ? &chain.steps[chain.count - 1] : NULL;
-    pulse_patch *patch = latest ? pl_step_open(&chain, latest) : NULL;
+    pulse_patch *patch = latest && is_folder(asked->base) ? pl_step_open(&chain, latest) : NULL;
     const selection wanted = {.patch = patch};
-    done = done && pl_had_access(&chain, error) && open_source(base, asked->base, &wanted, error);
+    done = done && pl_had_access(&chain, error) && open_source(base, asked->base, &wanted, error) &&
+           (!latest || check_no_takeover(self, &chain, &base->checkpoint, error));
     pulse_patch_destroy(patch);
     pl_chain_free(&chain);
     return done;
@@ -87,7 +116,7 @@ bool run_publish(pulse_sync *sync, const request *asked, pl_error *error) {
         done = pl_fail(error, PULSE_ERROR_ARGUMENT,
                        "the chain lies inside the checkpoint; give it a folder elsewhere");
     if (done && asked->base)
-        done = open_base(&base, asked, error) && publish_on(&self, &base.checkpoint, error);
+        done = open_base(&self, &base, error) && publish_on(&self, &base.checkpoint, error);
     else if (done)
         done = publish_on_chain(&self, error);
     umask(usual);

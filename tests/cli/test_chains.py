@@ -63,6 +63,19 @@ class Chains(Case):
         self.run_command("publish", "a/chain", "step3", "--step=4", status=8, says="other contents")
         self.pull(4, "step 4")
 
+    def test_two_runs_that_give_their_bases_do_not_alternate(self):
+        self.publish(0)
+        self.publish(1, "--base=step0")
+        self.publish(2, "--base=step0", says="step 2: 0 patches")  # as if it had resumed
+        self.write("step3", folder(3))
+        rival = "publish", "a/chain", "step3", "--base=step1"
+        self.run_command(*rival, status=8, says="another publisher has written step 2")
+        self.run_command("publish", "a/chain", "step2", "--base=step1")  # a copy of the first run
+        self.run_command(*rival, status=8, says="another publisher has written step 3")
+        self.publish(4, "--base=step2", says="step 4: 1 patch")
+        self.publish(5, "--base=step1", says="step 5: 0 patches")
+        self.pull(5, "step 5")
+
     def test_a_failure_to_tidy_up_is_reported_and_the_step_is_written_once(self):
         for obstacle, says in {".recent": ".recent", "000000000000.patch": "pruning"}.items():
             self.remove("a")

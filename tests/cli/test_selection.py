@@ -53,6 +53,8 @@ class Selection(Case):
         }
         for inner in ("", "adapters/first"):
             self.write(f"trainer/{inner}", EXTRAS)
+        for saved in ("step_5", "epoch_0"):
+            self.write(f"trainer/{saved}", folder(1))
         self.write("trainer", files)
         said = self.send()
         self.expect(files)
