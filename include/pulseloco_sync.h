@@ -280,10 +280,6 @@ PULSE_API pulse_status pulse_follower_create(pulse_sync *sync, const char *direc
 PULSE_API pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t step,
                                               pulse_sync_report *report);
 
-/* Hashes the names, types and shapes of all tensors of the prepared step, or returns 0 if there is
- * none. A worker that takes a subset need describe the step again only when this changes. */
-PULSE_API uint64_t pulse_follower_layout(const pulse_follower *follower);
-
 /* Writes the prepared changes, while nothing else uses the slices. If any bit of them has changed
  * since they were prepared, it leaves them as they are and gives PULSE_ERROR_WRONG_BASE. Success or
  * failure uses the changes up, and without any it gives PULSE_ERROR_STATE. It allocates nothing and

@@ -3,6 +3,10 @@
 #include "sync/follower.h"
 #include "sync/publish.h"
 
+uint64_t pulse_python_follower_layout(const pulse_follower *follower) {
+    return follower->next_layout;
+}
+
 pulse_status pulse_python_restore_stripes(pulse_follower *follower) {
     follower->is_snapshot = true;
     return pulse_follower_prepare(follower, PULSE_ANY_STEP, NULL);

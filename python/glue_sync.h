@@ -1,9 +1,12 @@
-/* What the Python package needs of PULSESync beyond the public API: publishing from several ranks.
- * Each rank encodes its *stripes*, which are stretches of whole chunks of one tensor. */
+/* What the Python package needs of PULSESync beyond the public API, mostly to publish from several
+ * ranks. Each rank encodes its *stripes*, which are stretches of whole chunks of one tensor. */
 #ifndef PL_PYTHON_GLUE_SYNC_H
 #define PL_PYTHON_GLUE_SYNC_H
 
 #include "pulseloco_sync.h"
+
+/* Hashes the names, types and shapes of all tensors of the step that was prepared last. */
+PULSE_API uint64_t pulse_python_follower_layout(const pulse_follower *follower);
 
 /* Brings a follower's slices to the latest step, with no second copy. They must be stripes, and
  * hold garbage after a failure. */

@@ -302,10 +302,6 @@ pulse_status pulse_follower_prepare(pulse_follower *follower, uint64_t step,
     return pl_report(&error);
 }
 
-uint64_t pulse_follower_layout(const pulse_follower *follower) {
-    return follower && follower->is_prepared ? follower->next_layout : 0;
-}
-
 pulse_status pulse_follower_commit(pulse_follower *follower) {
     REQUIRE(follower);
     pl_error error = {0};

@@ -168,6 +168,25 @@ def test_views_of_memory_that_the_model_has_left(tmp_path, view, move, mode):
         assert same(model[0].weight[:8], weight)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda worker: worker["w"][0].tensor.t_(),
+        lambda worker: worker["w"][0].offsets.reverse(),
+        lambda worker: worker["w"].append(Slice(blank(4, 4), (0, 0))),
+        lambda worker: worker.update(w=blank(8, 8)),
+    ],
+)
+def test_commit_notices_a_mapping_that_has_changed(tmp_path, change):
+    Trainer(tmp_path, {"w": (8, 8)}).publish()
+    worker = {"w": [Slice(blank(4, 4), [0, 4])]}
+    follower = sync.Follower(tmp_path, worker)
+    follower.prepare()
+    change(worker)
+    with pytest.raises(pulseloco.WrongBaseError, match="moved"):
+        follower.commit()
+
+
 def test_a_mapping_may_outlive_its_model(tmp_path):
     model = make_model().bfloat16()
     worker = model.state_dict()

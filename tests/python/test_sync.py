@@ -244,3 +244,55 @@ def test_a_tensor_without_memory_is_refused_by_name(tmp_path, make):
     ):
         with pytest.raises(pulseloco.ArgumentError, match="hollow"):
             call({"hollow": make()})
+
+
+class Scaled(torch.nn.Linear):
+    """Its state_dict has a copy of its weight, and its scale as extra state."""
+
+    def __init__(self, scale):
+        super().__init__(4, 4, dtype=torch.float64)
+        self.scale = scale
+        self.register_state_dict_post_hook(
+            lambda _, state, *__: state.update(weight=state["weight"].clone())
+        )
+
+    def get_extra_state(self):
+        return torch.tensor(self.scale)
+
+    def set_extra_state(self, state):
+        self.scale = state.item()
+
+
+def test_a_module_whose_state_dict_has_copies_gets_the_weights(tmp_path):
+    trainer = Scaled(5)
+    sync.Publisher(tmp_path).publish(trainer)
+    for update in functools.partial(sync.pull, tmp_path), sync.diff(None, trainer).apply:
+        update(worker := Scaled(1))
+        assert same(worker.weight, trainer.weight) and worker.scale == 5
+        worker.scale, worker.set_extra_state = 1, lambda _: None
+        with pytest.raises(pulseloco.IncompleteError, match="state_dict has copies"):
+            update(worker)
+
+
+def test_packed_weights_are_not_left_out(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    model.register_state_dict_post_hook(
+        lambda _, state, *__: state.update(_packed_params=(state.pop("weight"), None))
+    )
+    for call in sync.Publisher(tmp_path).publish, functools.partial(sync.Follower, tmp_path):
+        with pytest.raises(pulseloco.ArgumentError, match="_packed_params"):
+            call(model)
+
+
+def test_columns_of_one_tensor_must_not_overlap(tmp_path):
+    weights, fused = {"q": np.ones((4, 4)), "k": np.full((4, 4), 2.0)}, np.zeros((4, 8))
+    sync.Publisher(tmp_path).publish(weights)
+    sync.pull(tmp_path, {"q": fused[:, :4], "k": fused[:, 4:]})
+    assert np.array_equal(fused, np.hstack([weights["q"], weights["k"]]))
+    with pytest.raises(pulseloco.IncompleteError, match="overlap"):
+        sync.pull(tmp_path, {"q": fused[:, :4], "k": fused[:, 3:7]})
+
+
+def test_an_empty_name_is_no_chain():
+    with pytest.raises(pulseloco.ArgumentError, match="empty"):
+        sync.Publisher("")

@@ -310,7 +310,7 @@ static int count_tensor(void *count, const pulse_tensor *tensor, const char *typ
     return 0;
 }
 
-Test(chains, a_worker_learns_the_tensors_and_when_they_change) {
+Test(chains, a_worker_learns_the_tensors) {
     static const size_t shape[] = {100, 300};
     size_t count = 0;
     EXPECT_STATUS(pulse_chain_describe(chain, PULSE_ANY_STEP, NULL, count_tensor, &count),
@@ -328,18 +328,6 @@ Test(chains, a_worker_learns_the_tensors_and_when_they_change) {
     EXPECT_STATUS(pulse_chain_describe(chain, PULSE_ANY_STEP, NULL, keep_first, first),
                   PULSE_ERROR_ABORTED, "callback");
     EXPECT(strstr(first, steps->tensors->name) == first && strstr(first, " BF16 100"));
-
-    pulse_follower *follower;
-    EXPECT_OK(pulse_follower_create(sync_, chain, &(pulse_slice){worker.tensors[1]}, 1,
-                                    PULSE_FOLLOWER_SUBSET, &follower));
-    EXPECT(pulse_follower_layout(follower) == 0);
-    uint64_t layouts[3];
-    for (size_t step = 0; step < 3; step++) {
-        EXPECT_OK(pulse_follower_prepare(follower, step, NULL));
-        layouts[step] = pulse_follower_layout(follower);
-    }
-    EXPECT(layouts[0] == layouts[1] && layouts[1] != layouts[2]);
-    pulse_follower_destroy(follower);
     END;
 }
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from typing import Any
 
-from pulseloco import _native, _storage
+from pulseloco import _names, _native, _storage
 from pulseloco._native import ANY_STEP, core
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import (
@@ -17,7 +17,7 @@ from pulseloco._native.errors import (
 )
 from pulseloco.sync import _dtypes
 from pulseloco.sync._dtypes import Published
-from pulseloco.sync._weights import Weights, context, renamed
+from pulseloco.sync._weights import Weights, context
 
 Path = str | os.PathLike[str]
 
@@ -60,7 +60,8 @@ def c_path(path: Path) -> bytes:
 
 def locate(chain: Path, *, absolute: bool = False) -> bytes:
     """Return what C calls a chain: its directory, or its URL without any credentials."""
-    text = os.fsdecode(chain)
+    if not (text := os.fsdecode(chain)):
+        raise ArgumentError('the chain is an empty string; for the current directory, give "."')
     if _storage.is_url(text):
         return os.fsencode(_storage.register(text))
     return os.path.abspath(c_path(chain)) if absolute else c_path(chain)
@@ -129,7 +130,8 @@ def pull(chain: Path, weights: Any, step: int | None = None) -> Report:
     """Update weights in place to a step, by default the latest, whatever they hold now."""
     location = locate(chain)
     theirs = published_if_readable(location, step)
-    own = Weights(renamed(weights, theirs), written=True)
+    own = Weights(weights, written=True)
+    own.rename(_names.matched(own.given, theirs))
     arguments = location, own.table, own.count, whole_number("step", step)
     try:
         return reported(core.pulse_chain_pull, context(own), *arguments)

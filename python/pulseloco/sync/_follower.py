@@ -21,7 +21,7 @@ from pulseloco.sync._chains import Path, Report
 from pulseloco.sync._dtypes import Published, Shape
 from pulseloco.sync._owners import Owners
 from pulseloco.sync._slices import Block
-from pulseloco.sync._weights import Context
+from pulseloco.sync._weights import Context, state_of
 
 Blocks = list[tuple[str, Block]]
 
@@ -47,7 +47,7 @@ class Binding:
 
     def layout(self) -> int:
         """Return a hash of the prepared step's names, types and shapes."""
-        return int(core.pulse_follower_layout(self.handle))
+        return int(core.pulse_python_follower_layout(self.handle))
 
 
 def _check_block(name: str, block: Block, theirs: Published | None) -> None:
@@ -87,6 +87,8 @@ class Follower:
         self._is_busy = False
         self._binding: Binding | None = None
         self._places: list[Any] = []
+        self._marks: dict[str, object] = {}
+        self._targets: Blocks = []
         self._checked_layout: int | None = None
         self._prepared: Report | None = None
         self._owners = Owners()
@@ -113,13 +115,27 @@ class Follower:
     def _collect(self) -> None:
         """List the tensors, tied ones under all their names. A module must not be running."""
         is_module = hasattr(self._weights, "state_dict")
-        found = self._weights.state_dict(keep_vars=True) if is_module else self._weights
+        self._tensors = state_of(self._weights) if is_module else dict(self._weights)
         self._shapes = self._module_shapes()
-        self._tensors = {
-            name: value
-            for name, value in found.items()
-            if not is_module or _buffers.is_tensor(value)
-        }
+
+    def _take_marks(self) -> dict[str, object]:
+        return {name: _slices.mark_of(value) for name, value in self._tensors.items()}
+
+    def _check_places(self) -> None:
+        """Raise unless the weights are where they were prepared."""
+        try:
+            self._collect()
+            if self._take_marks() == self._marks:
+                return
+            self._targets = self._blocks()
+            places = [_slices.place_of(*each) for each in self._targets]
+        except ArgumentError as error:
+            raise WrongBaseError(str(error)) from None
+        if places != self._places:
+            raise WrongBaseError(
+                "the weights have moved since the step was prepared; prepare it again. If a "
+                "module's state_dict makes copies, give the follower the tensors that it uses"
+            )
 
     def _blocks(self) -> Blocks:
         tensors = self._tensors.items()
@@ -222,7 +238,8 @@ class Follower:
             # A module's state_dict may run hooks, so it is read here only if it has been resized.
             if isinstance(self._weights, Mapping) or self._module_shapes() != self._shapes:
                 self._collect()
-            blocks = self._blocks()
+            self._marks = self._take_marks()
+            self._targets = blocks = self._blocks()
             places = [_slices.place_of(*each) for each in blocks]
             if places != self._places:
                 self._binding, self._places = None, places
@@ -240,21 +257,12 @@ class Follower:
             report, self._prepared = self._prepared, None
             if report is None or self._binding is None:
                 raise StateError("nothing is prepared")
-            try:
-                self._collect()
-                blocks = self._blocks()
-                places = [_slices.place_of(*each) for each in blocks]
-            except ArgumentError as error:
-                raise WrongBaseError(str(error)) from None
-            if places != self._places:
-                raise WrongBaseError(
-                    "the weights have moved since the step was prepared; prepare it again"
-                )
+            self._check_places()
             self._owners.check()
             _buffers.finish_stream(self._gpu)
             core.pulse_follower_commit(self._binding.handle)
             self._committed_shapes = self._prepared_shapes
-            for _, block in blocks:
+            for _, block in self._targets:
                 _buffers.note_written(block.tensor)
             return report
 
@@ -262,7 +270,7 @@ class Follower:
         """Free the host memory that it holds, and let go of the weights."""
         with self._lock:
             self._weights = self._binding = self._prepared = None
-            self._tensors = {}
+            self._tensors, self._targets = {}, []
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ from pulseloco._rounds import connection as _connection
 from pulseloco._rounds.communicator import Communicator
 from pulseloco.sync._chains import Path, Report, c_path, reported, whole_number
 from pulseloco.sync._dtypes import LABELS
-from pulseloco.sync._weights import Weights, context, floats, masters, named, renamed
+from pulseloco.sync._weights import Weights, context, floats, masters, named
 
 
 class Changes(NamedTuple):
@@ -75,7 +75,8 @@ class Patch:
     @_signals.deferred
     def apply(self, weights: Any) -> None:
         """Patch the weights in place. Nothing is written until they and the patch are checked."""
-        target = Weights(renamed(weights, self._names()), written=True)
+        target = Weights(weights, written=True)
+        target.rename(_names.matched(target.given, self._names()))
         core.pulse_sync_apply(context(target), self._handle, target.table, target.count)
         target.write_back()
 
@@ -155,7 +156,8 @@ def diff(
     A float32 tensor whose base is bfloat16 is always treated as its cast, whatever `bfloat16` is.
     """
     old = Weights({} if base is None else base)
-    tensors = renamed(weights, old.given)
+    given = named(weights)
+    tensors = {name: given[own] for own, name in _names.matched(given, old.given).items()}
     bfloat16_names = {
         name for name, value in old.given.items() if _buffers.dtype_name(value) == "bfloat16"
     }
@@ -189,9 +191,11 @@ def broadcast(
     `bfloat16` and `keep_float32` take effect only on the root.
     """
     with comm._failing_together():
-        tensors = named(weights)
-        cast = masters(tensors, bfloat16, keep_float32) if comm.rank == root else set()
-        own = Weights(tensors, written=comm.rank != root, cast=cast)
+        if comm.rank == root:
+            tensors = named(weights)
+            own = Weights(tensors, cast=masters(tensors, bfloat16, keep_float32))
+        else:
+            own = Weights(weights, written=True)
         scratch = context(own)
     arguments = patch and patch._handle, own.table, own.count, root, comm._handle
     report = reported(comm._connection.call, core.pulse_sync_broadcast, scratch, *arguments)

@@ -186,6 +186,26 @@ def place_of(name: str, block: Block) -> tuple[Any, ...]:
     return name, _buffers.address_of(tensor), *layout
 
 
+def mark_of(value: Any) -> object:
+    """Return what stays equal only if all that `place_of` finds in a value does. It checks nothing,
+    and so is cheap enough for a commit's pause. Other kinds of value get a mark that equals none.
+    """
+    if isinstance(value, (list, tuple)):
+        return list(map(mark_of, value))
+    try:
+        if isinstance(value, Slice):
+            whole = value.whole_shape
+            return mark_of(value.tensor), tuple(value.offsets), whole is None or tuple(whole)
+        if isinstance(value, np.ndarray):
+            return value.__array_interface__
+        if _buffers.is_tensor(value) and not is_dtensor(value):
+            base = None if value._base is None else value._base.data_ptr()
+            return value.data_ptr(), value.shape, value.stride(), value.dtype, base
+    except (RuntimeError, TypeError):  # the full check says what is wrong
+        pass
+    return object()
+
+
 def c_slice(name: str, block: Block) -> _native.Slice:
     tensor = block.tensor
     dtype = _buffers.dtype_name(tensor)

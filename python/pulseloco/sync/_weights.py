@@ -13,9 +13,22 @@ import numpy as np
 from pulseloco import _names, _native, _storage
 from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
-from pulseloco._native.errors import ArgumentError, StateError
+from pulseloco._native.errors import ArgumentError, IncompleteError, StateError
 from pulseloco._rounds import connection as _connection
 from pulseloco.sync import _dtypes, _slices
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    """Return the tensors of a module's state_dict, tied ones under all their names."""
+    state = module.state_dict(keep_vars=True)
+    for name, value in state.items():
+        is_packed = isinstance(value, (tuple, list)) and any(map(_buffers.is_tensor, value))
+        if is_packed and not name.endswith("_extra_state"):
+            raise ArgumentError(
+                f"{name} packs several tensors, as a quantised layer does; give a dict of plain "
+                "tensors instead of the module"
+            )
+    return {name: value for name, value in state.items() if _buffers.is_tensor(value)}
 
 
 def named(weights: Any) -> dict[str, Any]:
@@ -28,15 +41,9 @@ def named(weights: Any) -> dict[str, Any]:
     first_names: dict[int, str] = {}
     return {
         name: value
-        for name, value in weights.state_dict(keep_vars=True).items()
-        if _buffers.is_tensor(value) and first_names.setdefault(id(value), name) == name
+        for name, value in state_of(weights).items()
+        if first_names.setdefault(id(value), name) == name
     }
-
-
-def renamed(weights: Any, published: Collection[str]) -> dict[str, Any]:
-    """Return a worker's tensors by their published names."""
-    tensors = named(weights)
-    return {new: tensors[own] for own, new in _names.matched(tensors, published).items()}
 
 
 def floats(tensors: Mapping[str, Any]) -> set[str]:
@@ -82,6 +89,7 @@ class Weights:
     def __init__(self, weights: Any, *, written: bool = False, cast: Collection[str] = ()) -> None:
         self.given: Mapping[str, Any] = named(weights)
         self.is_written = written
+        self._module = weights if hasattr(weights, "load_state_dict") else None
         for name in (name for name, value in self.given.items() if _slices.is_part(value)):
             raise ArgumentError(
                 f"{name} is a {type(self.given[name]).__name__}, and this call takes whole "
@@ -110,7 +118,15 @@ class Weights:
         core.pulse_sync_digest(context(self), self.table, self.count, ctypes.byref(result))
         return result.value
 
-    def write_back(self) -> None:
+    def _are_copies(self) -> bool:
+        """A hook, or get_extra_state, may give state_dict tensors that the module never reads."""
+        again = self.given if self._module is None else named(self._module)
+        return any(
+            _buffers.address_of(again[name]) != _buffers.address_of(value)
+            for name, value in self.given.items()
+        )
+
+    def _copy_back(self) -> None:
         for value, buffer in zip(self.given.values(), self.buffers, strict=True):
             if isinstance(value, np.ndarray):
                 if value is not buffer.owner:
@@ -118,6 +134,27 @@ class Weights:
             elif not value.is_contiguous():
                 value.data.copy_(buffer.owner)
             _buffers.note_written(value)
+
+    def write_back(self) -> None:
+        """Bring the result to the caller's weights, and check that if C wrote it to copies."""
+        are_copies = self._are_copies()
+        if not are_copies and all(map(_buffers.is_contiguous, self.given.values())):
+            return self._copy_back()
+        written = zip(self.given, self.buffers, strict=True)
+        result = Weights({name: buffer.owner for name, buffer in written}).digest()
+        self._copy_back()
+        module: Any = self._module
+        if are_copies and Weights(module).digest() != result:
+            state = module.state_dict()
+            state.update(self.given)
+            module.load_state_dict(state, strict=False)
+        if Weights(module if are_copies else self.given).digest() != result:
+            raise IncompleteError(
+                "the module's state_dict has copies of its weights, and load_state_dict does not "
+                "take them back; give a dict of the tensors that it really uses"
+                if are_copies
+                else "some of the tensors overlap in memory, and their published values differ"
+            )
 
 
 class Context:
