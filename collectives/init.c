@@ -82,7 +82,7 @@ void pulse_comm_interrupt(pulse_comm *comm) {
         atomic_store(&comm->channel.link.interrupted, true);
 }
 
-pulse_status pulse_comm_set_names(pulse_comm *comm, const char *const *names, size_t count) {
+pulse_status pulse_comm_set_tensor_names(pulse_comm *comm, const char *const *names, size_t count) {
     pulse_status status = pl_check_idle(comm);
     if (status != PULSE_OK)
         return status;

@@ -262,12 +262,12 @@ PULSE_API pulse_status pulse_comm_release_workspace(pulse_comm *comm);
 /* Local, between rounds. Names the tensors of the rounds that take a list, until it is called
  * again; a count of 0 removes the names. They are copied. Error messages then use them, and a round
  * fails unless it has `count` tensors, and all ranks have the same names in the same order. */
-PULSE_API pulse_status pulse_comm_set_names(pulse_comm *comm, const char *const *names,
-                                            size_t count);
+PULSE_API pulse_status pulse_comm_set_tensor_names(pulse_comm *comm, const char *const *names,
+                                                   size_t count);
 
-/* Local, from any thread or a signal handler. Ends the wait for other ranks that is under way, and
- * every later one, with PULSE_ERROR_TRANSPORT, which is fatal. It cannot end a transport's callback
- * that blocks. NULL is ignored. */
+/* Permanently stops the communicator from waiting for other ranks. The wait that is under way, and
+ * every later one, ends with PULSE_ERROR_TRANSPORT, which is fatal. Local, from any thread or a
+ * signal handler. It cannot end a transport's callback that blocks. NULL is ignored. */
 PULSE_API void pulse_comm_interrupt(pulse_comm *comm);
 
 /* ---- Rounds ---------------------------------------------------------------------------------- */
@@ -349,11 +349,11 @@ PULSE_API pulse_status pulse_outer_step_begin(const pulse_outer_step_tensor *ten
                                               size_t tensor_count, float lr, float mu,
                                               pulse_comm *comm, pulse_round **round);
 
-/* Collective. Begins a round that gives every rank the bytes of all, as sites need to exchange
- * updates (pulseloco_update.h). `data` is in host memory, and is frozen until the round ends. Sizes
- * may differ between ranks, and may be 0. The round advances, fails and ends as those above do. It
- * is not counted as a round, and the ranks' rules, codecs and algorithms are not compared. The
- * bytes of all ranks count as workspace. */
+/* Collective. Begins an all-gather, which gives every rank the bytes of all, as sites need to
+ * exchange updates (pulseloco_update.h). `data` is in host memory, and is frozen until commit or
+ * abort. Sizes may differ between ranks, and may be 0. *round advances, fails and ends as those
+ * above do. An all-gather leaves the round number as it is, and does not compare the ranks' rules,
+ * codecs or algorithms. The bytes of all ranks count as workspace. */
 PULSE_API pulse_status pulse_allgather_begin(const void *data, size_t size, pulse_comm *comm,
                                              pulse_round **round);
 

@@ -181,7 +181,7 @@ static void use_names(member *self) {
                                            {t.grad + 9, t.out + 9, .count = 9}};
     char name[400] = "bias";
     const char *names[] = {"weight", name, "weight", NULL};
-    EXPECT_OK(pulse_comm_set_names(self->comm, names + self->rank, 2));
+    EXPECT_OK(pulse_comm_set_tensor_names(self->comm, names + self->rank, 2));
     EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_MISMATCH,
                   "names or sizes differs");
     EXPECT(strstr(pulse_last_error(), "; rank 0 lists weight, bias") ||
@@ -190,18 +190,19 @@ static void use_names(member *self) {
     EXPECT_STATUS(pulse_allreduce_list(list, 1, PULSE_SUM, self->comm), PULSE_ERROR_ARGUMENT,
                   "1 tensors, and 2 names");
 
-    EXPECT_OK(pulse_comm_set_names(self->comm, names, 2));
-    EXPECT_STATUS(pulse_comm_set_names(self->comm, names, 4), PULSE_ERROR_ARGUMENT, "names[3]");
+    EXPECT_OK(pulse_comm_set_tensor_names(self->comm, names, 2));
+    EXPECT_STATUS(pulse_comm_set_tensor_names(self->comm, names, 4), PULSE_ERROR_ARGUMENT,
+                  "names[3]");
     memset(name, 'x', sizeof name - 1);
     EXPECT_OK(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm));
     t.grad[12] = self->rank ? NAN : 0;
     EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
                   "rank 1: bias.grad[3] is NaN");
 
-    EXPECT_OK(pulse_comm_set_names(self->comm, names, 2));
+    EXPECT_OK(pulse_comm_set_tensor_names(self->comm, names, 2));
     EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
                   "xx.grad[3] is NaN");
-    EXPECT_OK(pulse_comm_set_names(self->comm, NULL, 0));
+    EXPECT_OK(pulse_comm_set_tensor_names(self->comm, NULL, 0));
     EXPECT_STATUS(pulse_allreduce_list(list, 2, PULSE_SUM, self->comm), PULSE_ERROR_RANGE,
                   "tensors[1].grad[3]");
     free_trainer(&t);
@@ -288,7 +289,7 @@ Test(errors, null_communicator) {
     cr_assert_eq(pulse_comm_rank(NULL), -1);
     cr_assert_str_eq(pulse_status_name(PULSE_ERROR_STATE), "PULSE_ERROR_STATE");
     cr_assert_str_eq(pulse_status_name((pulse_status)-1), "unknown status");
-    cr_assert_eq(pulse_comm_set_names(NULL, NULL, 0), PULSE_ERROR_ARGUMENT);
+    cr_assert_eq(pulse_comm_set_tensor_names(NULL, NULL, 0), PULSE_ERROR_ARGUMENT);
     pulse_comm_interrupt(NULL);
     pulse_comm_destroy(NULL);
 }

@@ -1,4 +1,4 @@
-/* The names that the caller has given a list's tensors, with pulse_comm_set_names. */
+/* The names that the caller has given a list's tensors, with pulse_comm_set_tensor_names. */
 #ifndef PL_NAMES_H
 #define PL_NAMES_H
 

@@ -206,7 +206,7 @@ CORE_FUNCTIONS = {
     "comm_size": "p:i",
     "comm_get_config": "pp",
     "comm_set_config": "pp",
-    "comm_set_names": "ppz",
+    "comm_set_tensor_names": "ppz",
     "comm_interrupt": "p:",
     "comm_get_stats": "pp",
     "allreduce_begin": "pzipp",

@@ -102,7 +102,7 @@ class Connection:
         encoded = [str(name).encode(errors="backslashreplace") for name in names]
         array = (ctypes.c_char_p * len(encoded))(*encoded)
         with self._using():
-            core.pulse_comm_set_names(self._handle, array, len(array))
+            core.pulse_comm_set_tensor_names(self._handle, array, len(array))
 
     def call(self, function: Any, *arguments: Any) -> None:
         """Make a C call that waits for the other ranks."""
