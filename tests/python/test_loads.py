@@ -83,6 +83,15 @@ def test_a_roll_back_needs_the_optimizers_state_too(how, by_name, tmp_path):
     assert outer.step() and outer.steps == 2
 
 
+def test_a_compiled_inner_step_begins_training_too():
+    model, loaded = make_model(), make_model(seed=1)
+    outer, inner = OuterOptimizer(model), torch.optim.SGD(model.parameters(), 1e-3)
+    inner.step = torch.compile(inner.step, backend="eager")
+    put("copy", model, loaded, None)
+    inner_step(model, inner)
+    assert all(same(outer.theta[name], each) for name, each in loaded.named_parameters())
+
+
 def test_a_load_of_one_element_is_noticed():
     model = make_model()
     outer = OuterOptimizer(model)

@@ -73,7 +73,9 @@ def _fitted(parameters: Parameters, what: str, saved: Tensors) -> Tensors:
     for name in sorted(pieces.keys() - shards.keys()):
         raise ArgumentError(f"the state_dict's {what} has an unknown {name}")
     for name in sorted(shards.keys() - pieces.keys()):
-        raise ArgumentError(f"the state_dict's {what} lacks {name}")
+        raise ArgumentError(
+            f"the state_dict's {what} lacks {name}. If that was frozen, freeze it before loading"
+        )
     fitted = {}
     for name, each in pieces.items():
         fitted[name] = format.assemble(

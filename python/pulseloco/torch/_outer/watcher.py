@@ -37,7 +37,7 @@ def _hook(event: str) -> Callable[..., None]:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_hook("before_inner_step"))
+    register_optimizer_step_pre_hook(torch.compiler.disable(_hook("before_inner_step")))
 
 
 def _was_copied_over(shard: Shard, left: torch.Tensor) -> bool:
