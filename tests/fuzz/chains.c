@@ -110,8 +110,12 @@ static void use_chain(uint8_t choice) {
 
     const weights *next = &versions[choice / 8 % 2];
     const pulse_chain_config config = {sizeof config, 3, choice % 3};
-    pulse_status status = pulse_chain_publish(sync_, folder, own.tensors, next->tensors, own.count,
-                                              PULSE_ANY_STEP, &config, &report);
+    /* An earlier input's publisher would take this input's files for a rival's, and stop. */
+    pulse_sync *publisher;
+    REQUIRE(pulse_sync_create(1, &publisher) == PULSE_OK);
+    pulse_status status = pulse_chain_publish(publisher, folder, own.tensors, next->tensors,
+                                              own.count, PULSE_ANY_STEP, &config, &report);
+    pulse_sync_destroy(publisher);
     uint64_t published = report.step;
     uint64_t latest;
     REQUIRE(pulse_chain_latest(folder, &latest) == PULSE_OK);
