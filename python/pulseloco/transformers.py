@@ -171,7 +171,7 @@ class _Rounds(transformers.TrainerCallback):
         assert self.outer is not None
         if self._publisher is None or self.outer.steps <= steps or self._sites.rank() != 0:
             return
-        is_sharded = any(hasattr(each, "to_local") for each in model.state_dict().values())
+        is_sharded = any(hasattr(each, "to_local") for each in model.parameters())
         if is_sharded or self._rank == 0:
             self._publisher.publish(model)
 

@@ -58,8 +58,9 @@ def frozen_differ(overlap, rank, _):
             for _ in range(1 + overlap):
                 outer.after_inner_step()
         assert all(map(same, theta.values(), outer.theta.values()))
+        progress = model[2].weight.clone()
         outer.regroup(None)
-        assert model[0].weight[5, 7] == sound
+        assert model[0].weight[5, 7] == sound and same(model[2].weight, progress)
         outer.step()
         assert are_equal_at_all_sites(model)
 

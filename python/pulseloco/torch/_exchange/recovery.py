@@ -64,7 +64,7 @@ def regroup(
 ) -> Message:
     """Collective. `own` has the "position" and "rates". Returns that of the rank furthest on.
 
-    Nothing is written before the broadcast, and no other site is waited for after it.
+    No state is written before θ's broadcast, and no other site is waited for after it.
     """
     exchange.abandon()
     peers, ledger, parameters = exchange.peers, exchange.peers.ledger, exchange.peers.parameters
@@ -98,7 +98,8 @@ def regroup(
         shared = {
             f"{x}.{each.name}": getattr(each, x) for x in ("theta", "momentum") for each in shards
         }
-        shared |= {f"frozen.{name}": _tensors.local(frozen[name]) for name in sorted(differ)}
+        if differ:  # apart from θ, since a rank that had other frozen weights is not behind
+            sync.broadcast(comm, {x: _tensors.local(frozen[x]) for x in sorted(differ)}, root=root)
         if ahead["averages buffers"]:
             sync.broadcast(comm, copies, root=root)
         is_stale = sync.broadcast(comm, shared, root=root).anchors > 0 and comm.rank != root

@@ -160,8 +160,9 @@ class Watcher:
         if not self._parameters.is_fresh and not shard.is_overwritten:
             self._own.setdefault(shard, set()).add(_tensors.digest(shard.name, shard.held()))
 
-    def before_save(self, module: Module, *_: object) -> None:
-        for shard in self._shards_of(module).values():
+    def before_save(self, module: Module, _: str, keep_vars: bool) -> None:
+        # A Publisher lists the parameters themselves at every step, and must not pay for a hash.
+        for shard in () if keep_vars else self._shards_of(module).values():
             self._remember(shard)
 
     def before_load(self, module: Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
