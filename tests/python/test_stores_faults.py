@@ -374,6 +374,8 @@ def test_ctrl_c_ends_a_transfer(bucket, direction):
 
         bucket.proxy.inject("GET .*body-", hang_on_records, ALWAYS)
     code = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
 os.environ["PULSELOCO_STORE_TIMEOUT"] = "900"
 weights = model(3, {LARGE})
 try:

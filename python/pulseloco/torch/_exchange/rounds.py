@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
+import torch
 
 from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, RangeError
 from pulseloco._rounds.communicator import Round, Stats
@@ -127,7 +127,8 @@ class Blocking(Attempt):
             if self._scale != 1:
                 self._updater.rebase(parts, scale=self._scale)
         # C compares the tensors' names, so an empty tensor carries the hash of the terms.
-        terms = Part(f"({self._terms:x})", (0,), (0,), *[np.empty(0, np.float32)] * 4)
+        empty = torch.empty(0, dtype=torch.float32, device="cpu")
+        terms = Part(f"({self._terms:x})", (0,), (0,), empty, empty, empty, empty)
         names, _, _, *columns = map(list, zip(*parts, terms, strict=True))
         comm._settings = rates.rule
         pending = comm.begin_outer_step(*columns, lr=rates.lr, mu=rates.momentum, names=names)
