@@ -15,7 +15,7 @@ import torch.distributed as dist
 from pulseloco import sync
 from pulseloco.torch import OuterOptimizer, Reducer, connect
 from ranks import Definition, make_group, meet, noise, run, same
-from test_optimizer import Trainer
+from test_optimizer import Trainer, make_parameters
 from test_reducer import Loop, check
 from test_sync import is_cast_of, make_model, train
 
@@ -55,6 +55,26 @@ def exact(backend, rank, folder):
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_outer_steps_are_exact(backend):
     run(functools.partial(exact, backend), 2, world=backend == "gloo")
+
+
+def overlapped(rank, _):
+    def train_on(device, **options):
+        weights = make_parameters(device)
+        outer = OuterOptimizer(weights, every=4, overlap=2, dither=1, **options)
+        for step in range(9):
+            for each in weights.values():
+                each.data -= noise(10 * step + rank, each.shape, 1e-4).to(device)
+            outer.after_inner_step(weight=1 + rank)
+        outer.finish(weight=1 + rank)
+        return weights.values()
+
+    gpu, wanted = take_gpu(rank), train_on("cpu")
+    for offload in False, True:
+        assert all(map(same, train_on(gpu, offload=offload), wanted))
+
+
+def test_overlapped_steps_give_the_hosts_bits():
+    run(overlapped, 2)
 
 
 def in_background(rank, folder):
