@@ -138,7 +138,7 @@ def test_a_load_does_not_walk_the_model_for_each_module(monkeypatch):
     model = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(50))
     outer, walks = OuterOptimizer(model), []
     refresh = Parameters.refresh
-    monkeypatch.setattr(Parameters, "refresh", lambda *all: walks.append(refresh(*all)))
+    monkeypatch.setattr(Parameters, "refresh", lambda *all: walks.append(0) or refresh(*all))
     for assign in False, True, False, True:
         model.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
         assert not walks

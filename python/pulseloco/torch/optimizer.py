@@ -313,6 +313,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         if self._exchange.is_busy and self._under_way is None:
             raise StateError("a round is open; commit or abort it first")
         self._parameters.drop_frozen()
+        self._refresh()
         self._refresh(_checkpoint.names_in(state, self._parameters))
         return [_checkpoint.read(self._parameters, state, each) for each in sites]
 

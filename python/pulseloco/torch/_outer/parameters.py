@@ -39,6 +39,7 @@ class Parameters:
         self.ties: dict[str, str] = {}  # from any name of a parameter to the one used here
         self.common_names: dict[str, str] = {}
         self._groups: dict[str, int] = {}  # for parameters that get their state later
+        self._seen: object = None  # the parameters at the last refresh
         self._has_begun = False
         self._sees_training = False  # so a new tensor is noticed before it is trained
         self._masters = _masters.Masters(masters)
@@ -69,15 +70,15 @@ class Parameters:
             self.shards[name].group = group
 
     def drop_frozen(self) -> None:
-        """While the state is fresh, free that of parameters which have been frozen. Refresh too."""
+        """While the state is fresh, free that of parameters which have been frozen."""
         if self.is_fresh:
             self.shards = {n: x for n, x in self.shards.items() if may_be_trained(x.parameter)}
-        self.refresh()
 
     def begin_training(self) -> None:
         """Take θ from the weights as they are, if the state is still fresh."""
         if self.is_fresh:
             self.drop_frozen()
+            self.refresh()
             # An Embedding with max_norm has rewritten some rows in the first forward pass already.
             embeddings = (each for each in self.model.modules() if getattr(each, "max_norm", None))
             rewritten = {id(each.weight) for each in embeddings}
@@ -86,12 +87,20 @@ class Parameters:
                     self.restart(shard, shard.parameter)
         self._has_begun = self._sees_training = True
 
-    def refresh(self, include: Container[str] = ()) -> None:
+    def refresh(self, include: Container[str] = ()) -> bool:
         """Catch up with parameters that were replaced, renamed, moved, added or unfrozen.
 
-        Those whose names are in `include` get state even if they are frozen.
+        Those whose names are in `include` get state even if they are frozen. Returns False if
+        nothing has changed, as in most rounds.
         """
         current = self.model.parameters()
+        seen = [
+            (name, id(x), x.dtype, may_be_trained(x), _tensors.memory_of(x))
+            for name, x in current.items()
+        ]
+        has_masters = any(_masters.needs_master(each.parameter) for each in self.shards.values())
+        if (seen, len(self.shards)) == self._seen and not include and not has_masters:
+            return False
         ties = _tensors.ties_of(current)
         common = self.common_names
         if ties != self.ties:
@@ -126,6 +135,8 @@ class Parameters:
                 shard.start(parameter, masters.get(name), self.site.replicas_of(name, parameter))
         self.shards, self.ties, self.common_names = shards, ties, common
         self.frozen = {name: current[name] for name in common if name not in shards}
+        self._seen = seen, len(shards)
+        return True
 
     def _check(
         self, name: str, parameter: torch.Tensor, master: torch.Tensor | None, kept: Shard | None

@@ -73,7 +73,7 @@ class Watcher:
         self._optimizers: weakref.WeakKeyDictionary[Any, tuple[list[int], bool]] = (
             weakref.WeakKeyDictionary()
         )
-        self.refresh()
+        self._watch()
         _watchers.add(self)
         _watch_optimizers()
 
@@ -82,7 +82,10 @@ class Watcher:
 
     def refresh(self, include: Container[str] = ()) -> None:
         """Catch up with the model, as Parameters.refresh does, and watch any new modules."""
-        self._parameters.refresh(include)
+        if self._parameters.refresh(include):
+            self._watch()
+
+    def _watch(self) -> None:
         self._by_id = {id(each.parameter): each for each in self._parameters.shards.values()}
         for module in self._parameters.model.modules():
             hooks = module._load_state_dict_post_hooks.values()
@@ -147,7 +150,7 @@ class Watcher:
         was_fresh = self._parameters.is_fresh
         self._parameters.begin_training()
         if was_fresh:
-            self.refresh()
+            self._watch()
             self._samples = {}
         self._has_trained, self._expects_load = True, False
         self._own = {shard: own for shard, own in self._own.items() if shard.is_overwritten}
