@@ -130,6 +130,15 @@ def test_a_newcomer_does_not_replace_a_site_that_has_trained():
     run(joins_in_the_first_round, 2)
 
 
+def test_regroup_keeps_progress_that_was_made_by_hand_and_then_frozen():
+    model = make_model()
+    outer = OuterOptimizer(model)
+    nudge(model, 0)
+    model[0].requires_grad_(False)
+    outer.regroup(None)
+    assert outer.step().elements == 4229
+
+
 def test_a_newcomer_gets_parameters_that_were_trained_and_then_frozen():
     run(joins_after_freezing, 2)
 

@@ -70,7 +70,9 @@ class Site:
         self.outer.close()
 
     def freeze(self):
-        """At one site or at both. Some parameter is always left to train."""
+        """At one site or at both, once a step has made the sites agree on what may be trained."""
+        if not self.outer.steps:
+            self.step()
         parameter, sites = self.model[self.random.choice("acd")], self.random.choice([[0], [0, 1]])
         if self.rank in sites:
             parameter.requires_grad_(not parameter.requires_grad)

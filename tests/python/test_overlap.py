@@ -230,6 +230,26 @@ def test_a_weight_does_not_scale_inherited_work():
     run(inherits, 2)
 
 
+def unfrozen_at_one_site(rank, _):
+    """The round that is resumed has no bias, which site 0 has unfrozen since."""
+    model = torch.nn.Linear(4, 4)
+    outer = OuterOptimizer(model, every=2, overlap=2)
+    outer.regroup(None)
+    outer.step()
+    model.bias.requires_grad_(False)
+    for _ in range(2):
+        outer.after_inner_step()
+    model.bias.requires_grad_(rank == 0)
+    dist.barrier()
+    outer.close()
+    outer.step()
+    assert outer.steps == 3
+
+
+def test_a_round_resumes_after_one_site_has_unfrozen_a_parameter():
+    run(unfrozen_at_one_site, 2)
+
+
 def freezes(rank, _):
     def train(model, outer, steps):
         for step in steps:

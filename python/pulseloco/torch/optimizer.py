@@ -259,7 +259,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         schedule, exchange, self._under_way = self._schedule, self._exchange, None
         assert isinstance(exchange, Collective)
         with self._parameters.site.failing_together():
-            self._parameters.drop_frozen()
+            self._parameters.drop_frozen(keep_moved=True)  # in case no optimizer moved them
             self._refresh()
             rates = [_groups.rates_of(each, self._rule()) for each in self.param_groups]
             own = {"position": list(schedule.position), "clock": schedule.clock, "rates": rates}

@@ -92,16 +92,16 @@ def require_same_offers(offers: list[Message]) -> None:
     require_equal(settings, "{key} differs: {values}")
 
 
-def require_same_values(digests: Sequence[Mapping[str, int]], but: set[str]) -> None:
+def require_same_values(digests: Sequence[Mapping[str, int]], names: set[str]) -> None:
     require_equal(
-        [{name: each for name, each in own.items() if name not in but} for own in digests],
+        [{name: own[name] for name in sorted(names)} for own in digests],
         "{key} is frozen, and the ranks do not hold the same values of it. Load the same weights "
         "at all sites. If training changes it, as a moving average does or merging an adapter, "
         "give the OuterOptimizer only the parameters that are trained",
     )
 
 
-def require_same_terms(terms: list[Message], taking_part: set[str]) -> None:
+def require_same_terms(terms: list[Message], idle: set[str]) -> None:
     def column(*keys: str) -> list[Message]:
         return [{key: each[key] for key in keys} for each in terms]
 
@@ -114,7 +114,7 @@ def require_same_terms(terms: list[Message], taking_part: set[str]) -> None:
     require_same_tensors([each["tensors"] for each in terms])
     require_equal(column("next position"), "ranks differ in `every` or `overlap`")
     require_same_buffers([each["buffers"] for each in terms])
-    require_same_values([dict(each["idle"]) for each in terms], taking_part)
+    require_same_values([dict(each["idle"]) for each in terms], idle)
 
 
 def scales_of(weights: list[float | None]) -> list[float] | None:

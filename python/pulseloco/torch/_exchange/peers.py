@@ -110,7 +110,9 @@ class Peers:
             found = self.gather("terms", own, error)
             assert plan is not None
             names = set().union(*(each["names"] for each in found))
-            messages.require_same_terms(found, names)
+            # An offer that is made again leaves out parameters that have been unfrozen since.
+            idle = set.intersection(*({name for name, _ in each["idle"]} for each in found))
+            messages.require_same_terms(found, idle)
             Claims.require_all([Claims(**each["claims"]) for each in found])
             if not self._count:
                 messages.warn_if_identical([each["progress"] for each in found])
@@ -121,6 +123,7 @@ class Peers:
             len(each["names"]) < len(names) or (is_weighted and each["inherited"]) for each in found
         )
         plan.names, plan.has_work = names, any(each["has work"] for each in found)
+        plan.idle = {name: plan.idle[name] for name in idle}
         plan.has_inherited = any(each["inherited"] for each in found)
         if not plan.has_work and any(each["digests"] != found[0]["digests"] for each in found):
             plan.names, plan.has_work = set(), True  # a last round, of the buffers alone

@@ -52,7 +52,8 @@ def _agree(comm: Communicator, own: Message) -> tuple[int, Message, set[str]]:
     counts = [{"number of param_groups": len(each["rates"])} for each in found]
     messages.require_equal(counts, "ranks differ in their {key}: {values}")
     copyable = set.intersection(*(set(each["copyable"]) for each in found)) - trained
-    messages.require_same_values([each["frozen"] for each in found], trained | copyable)
+    others = ahead["frozen"].keys() - copyable
+    messages.require_same_values([each["frozen"] for each in found], others)
     level = [Claims(**each["claims"]) for each in found if each["position"] == ahead["position"]]
     Claims.require_all(level, may_be_lost=True)
     differ = {x for x in copyable if len({each["frozen"][x] for each in found}) > 1}

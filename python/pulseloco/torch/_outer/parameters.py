@@ -69,10 +69,14 @@ class Parameters:
         for name in filter(self.shards.__contains__, names):
             self.shards[name].group = group
 
-    def drop_frozen(self) -> None:
+    def drop_frozen(self, *, keep_moved: bool = False) -> None:
         """While the state is fresh, free that of parameters which have been frozen."""
         if self.is_fresh:
-            self.shards = {n: x for n, x in self.shards.items() if may_be_trained(x.parameter)}
+            self.shards = {
+                name: each
+                for name, each in self.shards.items()
+                if may_be_trained(each.parameter) or (keep_moved and each.has_moved())
+            }
 
     def begin_training(self) -> None:
         """Take θ from the weights as they are, if the state is still fresh."""
