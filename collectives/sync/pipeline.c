@@ -2,11 +2,9 @@
 
 #include <stdlib.h>
 
-#include "base/cores.h"
+#include "kernels/local_settings.h"
 
 enum {
-    MAX_THREADS = 1024,
-    MAX_DEFAULT_THREADS = 8,
     JOBS_PER_THREAD = 4,
     CHUNK_WORDS = PL_CHUNK_BYTES / PL_WORD
 };
@@ -61,21 +59,9 @@ static bool allocate_scratch(pulse_sync *sync, int threads) {
 }
 
 pulse_sync *pl_make_sync(int threads, const pl_sync_backend *backend, pl_error *error) {
-    const char *isa = getenv("PULSELOCO_ISA");
-    const char *why;
-    const pl_kernels *kernels = pl_kernels_find(isa, &why);
+    const pl_kernels *kernels = pl_local_settings(&threads, error);
     if (!kernels)
-        pl_fail(error, PULSE_ERROR_ARGUMENT, "PULSELOCO_ISA is \"%.64s\"; %s", isa, why);
-    if (threads < 0 || threads > MAX_THREADS)
-        pl_fail(error, PULSE_ERROR_ARGUMENT, "threads is %d; it must be from 0 to %d", threads,
-                MAX_THREADS);
-    if (error->status != PULSE_OK)
         return NULL;
-    if (threads == 0) {
-        const pl_affinity affinity = pl_own_affinity();
-        int cores = pl_cores_usable(&affinity, 1, 0);
-        threads = PL_MIN(cores, MAX_DEFAULT_THREADS);
-    }
     pulse_sync *sync = calloc(1, sizeof *sync);
     if (sync) {
         sync->kernels = kernels;

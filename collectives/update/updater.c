@@ -2,12 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/cores.h"
-
-enum {
-    MAX_THREADS = 1024,
-    MAX_DEFAULT_THREADS = 8
-};
+#include "kernels/local_settings.h"
 
 static bool start_workers(pulse_updater *updater, int threads) {
     if (!(updater->pool = pl_pool_create(threads)))
@@ -22,21 +17,9 @@ static bool start_workers(pulse_updater *updater, int threads) {
 }
 
 pulse_updater *pl_make_updater(int threads, const pl_update_backend *backend, pl_error *error) {
-    const char *isa = getenv("PULSELOCO_ISA");
-    const char *why;
-    const pl_kernels *kernels = pl_kernels_find(isa, &why);
+    const pl_kernels *kernels = pl_local_settings(&threads, error);
     if (!kernels)
-        pl_fail(error, PULSE_ERROR_ARGUMENT, "PULSELOCO_ISA is \"%.64s\"; %s", isa, why);
-    if (threads < 0 || threads > MAX_THREADS)
-        pl_fail(error, PULSE_ERROR_ARGUMENT, "threads is %d; it must be from 0 to %d", threads,
-                MAX_THREADS);
-    if (error->status != PULSE_OK)
         return NULL;
-    if (threads == 0) {
-        const pl_affinity affinity = pl_own_affinity();
-        int cores = pl_cores_usable(&affinity, 1, 0);
-        threads = PL_MIN(cores, MAX_DEFAULT_THREADS);
-    }
     pulse_updater *updater = calloc(1, sizeof *updater);
     if (updater) {
         updater->backend = backend;
