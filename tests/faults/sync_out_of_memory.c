@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "faults/malloc_faults.h"
+#include "faults/insist.h"
 #include "support/memory_store.h"
 #include "support/weights.h"
 
@@ -17,21 +17,6 @@ enum {
 static char folder[48];
 static weights steps[STEPS];
 static malloc_faults plan;
-
-/* Makes the call with allocations failing. If it fails, `intact` must hold, and it is made again
- * with memory to spare.
- */
-#define INSIST(call, intact)                                                                       \
-    do {                                                                                           \
-        inject_malloc_faults(has_failed_malloc(&plan) ? NULL : &plan);                             \
-        pulse_status status = (call);                                                              \
-        inject_malloc_faults(NULL);                                                                \
-        if (status != PULSE_OK) {                                                                  \
-            EXPECT_STATUS(status, PULSE_ERROR_MEMORY, "memory");                                   \
-            EXPECT(intact);                                                                        \
-            EXPECT_OK(call);                                                                       \
-        }                                                                                          \
-    } while (0)
 
 static bool is_a_step(const weights *own) {
     for (size_t step = 0; step < STEPS; step++)

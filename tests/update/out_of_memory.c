@@ -3,22 +3,10 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "faults/malloc_faults.h"
+#include "faults/insist.h"
 #include "update/site.h"
 
 static malloc_faults plan;
-
-#define INSIST(call, intact)                                                                       \
-    do {                                                                                           \
-        inject_malloc_faults(has_failed_malloc(&plan) ? NULL : &plan);                             \
-        pulse_status status = (call);                                                              \
-        inject_malloc_faults(NULL);                                                                \
-        if (status != PULSE_OK) {                                                                  \
-            EXPECT_STATUS(status, PULSE_ERROR_MEMORY, "memory");                                   \
-            EXPECT(intact);                                                                        \
-            EXPECT_OK(call);                                                                       \
-        }                                                                                          \
-    } while (0)
 
 static bool same_work(const site *a, const site *b) {
     for (size_t i = 0; i < SITE_COUNT; i++)
