@@ -19,8 +19,6 @@ from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Plan
 from pulseloco.torch._transport import group as _group
 
-SAMPLED_TENSORS = 16
-
 
 def terms_of(plan: Plan, parameters: Parameters) -> Message:
     """Return all that sites must agree on in a round, but for its rates."""
@@ -38,9 +36,9 @@ def terms_of(plan: Plan, parameters: Parameters) -> Message:
 
 def _digest_of_progress(parameters: Parameters) -> int:
     """A hash of some local weights, or 0 if they have not left θ."""
-    shards = sorted(parameters.shards.values(), key=lambda each: -each.theta.numel())
+    shards = parameters.largest()
     weights, theta = (
-        torch.cat([_tensors.sample(getattr(x, kind)).cpu() for x in shards[:SAMPLED_TENSORS]])
+        torch.cat([_tensors.sample(getattr(x, kind)).cpu() for x in shards])
         for kind in ("weights", "theta")
     )
     return 0 if torch.equal(weights, theta) else _tensors.digest("", weights)

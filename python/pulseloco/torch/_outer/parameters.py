@@ -166,6 +166,10 @@ class Parameters:
             elif _masters.needs_master(shard.parameter):
                 raise _masters.missing(name, shard.parameter)
 
+    def largest(self) -> list[Shard]:
+        """The few shards that stand for the model where it is sampled."""
+        return sorted(self.shards.values(), key=lambda each: -each.theta.numel())[:16]
+
     def by_group(self, names: Container[str], groups: int) -> list[list[Shard]]:
         """Return the shards with these common names."""
         chosen = [each for each in self.shards.values() if each.name in names]

@@ -19,8 +19,6 @@ from pulseloco.torch import _tensors
 from pulseloco.torch._outer.parameters import Parameters, may_be_trained
 from pulseloco.torch._outer.shard import Shard
 
-SAMPLED_TENSORS = 16
-
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 
 
@@ -101,8 +99,7 @@ class Watcher:
         """
         self._has_trained, self._expects_load = expects_load, expects_load
         self._own = {shard: own for shard, own in self._own.items() if shard.is_overwritten}
-        shards = sorted(self._parameters.shards.values(), key=lambda each: -each.theta.numel())
-        self._samples = {x: _tensors.sample(x.weights).cpu() for x in shards[:SAMPLED_TENSORS]}
+        self._samples = {x: _tensors.sample(x.weights).cpu() for x in self._parameters.largest()}
 
     def _is_own(self, shard: Shard) -> bool:
         return _tensors.digest(shard.name, shard.held()) in self._own.get(shard, ())
