@@ -29,3 +29,7 @@ pulse_status pulse_python_wait_briefly(pulse_round *round, int *done) {
 void pulse_python_request_abort(pulse_comm *comm) {
     atomic_store(&comm->abort_asked, true);
 }
+
+bool pulse_python_interrupted(void) {
+    return pl_interrupted();
+}

@@ -14,6 +14,9 @@ typedef bool (*pulse_python_interrupt_check)(void *unused);
 /* Until it is called with NULL, waits on this thread give up once `check` returns true. */
 PULSE_API void pulse_python_set_interrupt_check(pulse_python_interrupt_check check);
 
+/* pl_interrupted, for a store's callback on one of the library's own threads. */
+PULSE_API bool pulse_python_interrupted(void);
+
 /* pulse_round_test, but it waits for up to 20 ms. Python runs signal handlers between calls. */
 PULSE_API pulse_status pulse_python_wait_briefly(pulse_round *round, int *done);
 

@@ -1,4 +1,4 @@
-"""Chains in buckets and on web servers."""
+"""Chains and runs in buckets and on web servers."""
 
 from pulseloco._storage.clients import SETTING_PREFIXES
 from pulseloco._storage.stores import handler_depth, register

@@ -19,6 +19,15 @@ def http_status(error: BaseException) -> int | None:
     return int(digits) if digits.isdecimal() else None
 
 
+def lacks_bucket(error: BaseException) -> bool:
+    return any(f"<Code>{code}<" in str(error) for code in ("NoSuchBucket", "ContainerNotFound"))
+
+
+def is_permanent(error: BaseException) -> bool:
+    """Whether the store would refuse the same request again."""
+    return http_status(error) in (401, 403) or lacks_bucket(error)
+
+
 def _cause(error: BaseException) -> str:
     text = str(error)
     if status := http_status(error):

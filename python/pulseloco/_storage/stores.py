@@ -1,13 +1,13 @@
-"""Serves chains' URLs to the C library, through obstore, which also signs and retries requests."""
+"""Serves URLs to the C library, through obstore, which also signs and retries requests."""
 
-import contextlib
 import ctypes
 import os
+import queue
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pulseloco import _native
 from pulseloco._native import signals as _signals
@@ -19,7 +19,7 @@ from pulseloco._native.errors import (
     FileError,
     NotFoundError,
 )
-from pulseloco._storage import errors, urls
+from pulseloco._storage import errors, threads, urls
 from pulseloco._storage.clients import Clients
 
 PART_BYTES = 8 << 20
@@ -27,29 +27,34 @@ PARTS_IN_FLIGHT = 4
 MOST_PARTS = 10_000
 _SMALL_UPLOAD = 1 << 18
 _POLL_SECONDS = 0.05
-_CONDITIONAL_WRITES = (
-    "conditional writes (If-None-Match); if the chain has only one publisher, set "
-    "AWS_CONDITIONAL_PUT=disabled"
-)
+_CONDITIONAL_WRITES = "conditional writes (If-None-Match)"
+_FOR_CHAINS = "; if the chain has only one publisher, set AWS_CONDITIONAL_PUT=disabled"
+_FOR_RUNS = ", which a run needs"
 _STATUS: dict[type, int] = {kind: status for status, kind in BY_STATUS.items()}
+
+# These calls keep the GIL. They are brief, and to get it back from a busy thread takes 5 ms.
+_LISTED_WITH_GIL = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
+_is_interrupted = ctypes.PYFUNCTYPE(ctypes.c_bool)(("pulse_python_interrupted", _native.core))
 
 Result = TypeVar("Result")
 
 
-class _Chain:
+class _Place:
+    """A registered URL: a chain or a run."""
+
     def __init__(self, address: urls.Address, name: str) -> None:
         self.address = address
         self.name = name
         self.clients = Clients(address)
+        self.is_run = False
         self.is_stopped: Callable[[], object] | None = None
         # When the main thread's call is interrupted, this tells the threads that work for it.
         self.interruptions = 0
 
 
 # C may call back for as long as the process lives, so nothing is ever removed from these.
-_chains: dict[urls.Address, _Chain] = {}
-_by_context: dict[int, _Chain] = {}
-_names_taken: dict[str, urls.Address] = {}
+_by_address: dict[urls.Address, _Place] = {}
+_by_name: dict[str, _Place] = {}
 # A threading.local would not do: on C's threads, it lasts only for one callback.
 _last_errors: dict[int, "ctypes.Array[ctypes.c_char]"] = {}
 _handler_depth = 0
@@ -57,6 +62,11 @@ _handler_depth = 0
 
 def _on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+def _on_c_thread() -> bool:
+    """The C library's own threads block signals."""
+    return signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 def handler_depth() -> int:
@@ -75,27 +85,31 @@ def _run_signal_handlers() -> bool:
 
 
 class _Request:
-    """One callback's work."""
+    """One callback's work. `name` is a path below the registered URL, or empty for that itself."""
 
-    def __init__(self, chain: _Chain) -> None:
-        self.chain = chain
-        self.clients = chain.clients = chain.clients.renewed()
-        # The C library's own threads block signals.
-        self._is_c_thread = not _on_main_thread() and signal.SIGINT in signal.pthread_sigmask(
-            signal.SIG_BLOCK, ()
-        )
-        self._interruptions = chain.interruptions
+    def __init__(self, place: _Place, name: str) -> None:
+        self.place, self.name = place, name
+        self.clients = place.clients = place.clients.renewed()
+        self._interruptions = place.interruptions
         self.is_abandoned = False
 
+    def client(self, *, is_upload: bool = False, is_part: bool = False) -> Any:
+        """C retries a run's requests: one that obstore retried might land after a later write.
+
+        The parts of a large transfer are the exception, since C would start that afresh.
+        """
+        return self.clients.client(is_upload=is_upload, retries=is_part or not self.place.is_run)
+
     def _check(self) -> None:
-        chain = self.chain
-        if chain.is_stopped is not None:
-            self.is_abandoned = bool(chain.is_stopped())
-        elif self._is_c_thread:
-            self.is_abandoned = chain.interruptions != self._interruptions
-        else:
+        place = self.place
+        if place.is_stopped is not None:
+            self.is_abandoned = bool(place.is_stopped())
+        elif _on_main_thread():
             self.is_abandoned = _run_signal_handlers()
-            chain.interruptions += self.is_abandoned
+            place.interruptions += self.is_abandoned
+        else:
+            works_for_main = not place.is_run and place.interruptions != self._interruptions
+            self.is_abandoned = works_for_main or _is_interrupted()
         if self.is_abandoned:
             raise AbortedError("interrupted")
 
@@ -104,54 +118,47 @@ class _Request:
 
         It must therefore touch nothing that C owns.
         """
-        if not self._is_c_thread and not _on_main_thread():
+        if not (self.place.is_run or _on_main_thread() or _on_c_thread()):
             return work()
-        results: list[Result] = []
-        failures: list[BaseException] = []
-
-        def run() -> None:
-            try:
-                results.append(work())
-            except BaseException as error:
-                failures.append(error)
-
         self._check()
-        thread = threading.Thread(target=run, name="pulseloco-request", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # some versions of Python start no thread once the program is ending
-            return work()
-        thread.join(_POLL_SECONDS)
-        while thread.is_alive():
+        outcomes = threads.Outcomes()
+        threads.start(work, outcomes)
+        while True:
+            try:
+                result, error = outcomes.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                pass
+            else:
+                break
             self._check()
-            thread.join(_POLL_SECONDS)
-        if failures:
-            raise failures.pop()
-        return results.pop()
+        if error is None:
+            return cast(Result, result)
+        try:
+            raise error
+        finally:
+            del error  # its traceback leads back to this frame
 
 
-def _name_in(url: bytes) -> str:
-    return url.rpartition(b"/")[2].decode()
-
-
-def _names(request: _Request, after: str) -> list[str]:
-    client = request.clients.client()
-    if not after:
-        return [found["path"] for found in client.list_with_delimiter()["objects"]]
+def _paths(request: _Request, after: str) -> list[str]:
+    client, folder = request.client(), request.name
+    if not after or folder:
+        return [found["path"] for found in client.list_with_delimiter(folder or None)["objects"]]
     # A listing that starts at a name also has all that is in subfolders. A chain's files start with
     # digits, so it can end at the first letter, except in S3's unsorted directory buckets.
-    is_sorted = not request.chain.address.host.endswith("--x-s3")
-    names = []
+    is_sorted = not request.place.address.host.endswith("--x-s3")
+    paths = []
     for page in client.list(offset=after, chunk_size=50):
-        names += [found["path"] for found in page]
-        if request.is_abandoned or (is_sorted and names[-1][:1] > "9"):
+        paths += [found["path"] for found in page]
+        if request.is_abandoned or (is_sorted and paths[-1][:1] > "9"):
             break
-    return names
+    return paths
 
 
-def _list(request: _Request, _folder: bytes, after: bytes, listed: Any, listing: int) -> None:
-    for name in request.wait_for(lambda: _names(request, after.decode())):
-        if name and "/" not in name and listed(listing, name.encode()):
+def _list(request: _Request, after: bytes, listed: Any, listing: int) -> None:
+    receive = _LISTED_WITH_GIL(ctypes.cast(listed, ctypes.c_void_p).value or 0)
+    for path in request.wait_for(lambda: _paths(request, after.decode())):
+        folder, _, name = path.rpartition("/")
+        if name and folder == request.name and receive(listing, name.encode()):
             break
 
 
@@ -178,12 +185,14 @@ def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
     return reply.bytes(), whole
 
 
-def _read(request: _Request, url: bytes, offset: int, size: int, buffer: int, whole: Any) -> None:
+def _read(request: _Request, offset: int, size: int, buffer: int, whole: Any) -> None:
     try:
         data, whole[0] = request.wait_for(
-            lambda: _fetch(request.clients.client(), _name_in(url), offset, size)
+            lambda: _fetch(request.client(is_part=offset > 0), request.name, offset, size)
         )
-    except FileNotFoundError:  # or no such bucket, which a listing then reports
+    except FileNotFoundError as error:
+        if errors.lacks_bucket(error):
+            raise
         raise NotFoundError("there is no such object") from None
     if len(data) != min(size, max(whole[0] - offset, 0)):
         raise FileError("the server sent another number of bytes than it was asked for")
@@ -195,7 +204,7 @@ def part_size(size: int) -> int:
     return max(PART_BYTES, -(-size // MOST_PARTS))
 
 
-def _is_created(clients: Clients, name: str, data: bytes, *, retries: bool = False) -> bool:
+def _is_created(request: _Request, data: bytes, *, retries: bool = False) -> bool:
     """Write an object unless it exists.
 
     The first attempt is made alone. obstore would retry a store that has no conditional writes for
@@ -203,9 +212,10 @@ def _is_created(clients: Clients, name: str, data: bytes, *, retries: bool = Fal
     """
     from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionError
 
+    clients, is_run = request.clients, request.place.is_run
     client = clients.client(is_upload=len(data) > _SMALL_UPLOAD, retries=retries)
     try:
-        client.put(name, data, mode="create")
+        client.put(request.name, data, mode="create")
     except (AlreadyExistsError, PreconditionError):
         # That includes S3's 409 for writes that race, after which the object may not be there. The
         # caller looks, and tries again.
@@ -214,23 +224,26 @@ def _is_created(clients: Clients, name: str, data: bytes, *, retries: bool = Fal
     except GenericError as error:
         if errors.http_status(error) in (400, 501) and not clients.has_seen_conflict:
             cause = errors.describe(error, clients.secrets)
-            raise FileError(f"{cause}; the store may lack {_CONDITIONAL_WRITES}") from None
-        if retries:
+            advice = _FOR_RUNS if is_run else _FOR_CHAINS
+            raise FileError(f"{cause}; the store may lack {_CONDITIONAL_WRITES}{advice}") from None
+        if retries or is_run:
             raise
-        return _is_created(clients, name, data, retries=True)
+        return _is_created(request, data, retries=True)
     return True
 
 
-def _create(clients: Clients, name: str, data: bytes) -> None:
-    if not _is_created(clients, name, data):
+def _create(request: _Request, data: bytes) -> None:
+    if not _is_created(request, data):
         raise ConflictError("the object exists")
+    if request.place.is_run or request.clients.has_seen_conflict:  # a run makes its own check
+        return
     # A store that ignores the condition would let one publisher overwrite another's step. So the
     # first write, which is a claim, is repeated: twice, since a rival may remove it in between.
-    if not clients.has_seen_conflict and all(_is_created(clients, name, data) for _ in range(2)):
-        raise FileError(f"the store ignores {_CONDITIONAL_WRITES}")
+    if all(_is_created(request, data) for _ in range(2)):
+        raise FileError(f"the store ignores {_CONDITIONAL_WRITES}{_FOR_CHAINS}")
 
 
-def _upload(request: _Request, name: str, descriptor: int, size: int, if_absent: bool) -> None:
+def _upload(request: _Request, descriptor: int, size: int, if_absent: bool) -> None:
     def read(offset: int, count: int) -> bytes:
         if request.is_abandoned:  # obstore then discards the parts that it has sent
             raise AbortedError("interrupted")
@@ -244,43 +257,69 @@ def _upload(request: _Request, name: str, descriptor: int, size: int, if_absent:
             yield read(offset, min(part, size - offset))
 
     if if_absent and request.clients.has_conditional_writes:
-        _create(request.clients, name, read(0, size))
+        _create(request, read(0, size))
         return
-    client, part = request.clients.client(is_upload=size > _SMALL_UPLOAD), part_size(size)
+    if if_absent and request.place.is_run:
+        raise ArgumentError(
+            f"AWS_CONDITIONAL_PUT=disabled forbids {_CONDITIONAL_WRITES}{_FOR_RUNS}"
+        )
+    name, part = request.name, part_size(size)
     if size <= part:
-        # .recent is the only file that changes, and Google's caches would keep it for an hour.
-        attributes = {"Cache-Control": "no-cache"} if name == ".recent" else {}
+        # Google's caches would keep a file for an hour. Of a chain's, only .recent changes.
+        may_change = name == ".recent" or request.place.is_run
+        attributes = {"Cache-Control": "no-cache"} if may_change else {}
+        client = request.client(is_upload=size > _SMALL_UPLOAD)
         client.put(name, read(0, size), attributes=attributes, use_multipart=False)
     else:
+        client = request.client(is_upload=True, is_part=True)
         client.put(name, parts(), chunk_size=part, max_concurrency=PARTS_IN_FLIGHT)
 
 
-def _put(request: _Request, url: bytes, descriptor: int, size: int, if_absent: int) -> None:
+def _put(request: _Request, descriptor: int, size: int, if_absent: int) -> None:
     def upload() -> None:
-        _upload(request, _name_in(url), duplicate, size, bool(if_absent))
+        _upload(request, duplicate, size, bool(if_absent))
 
     duplicate = os.dup(descriptor)  # an upload that is left behind may outlast the original
     weakref.finalize(upload, os.close, duplicate).atexit = False
     request.wait_for(upload)
 
 
-def _remove(request: _Request, url: bytes) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        request.wait_for(lambda: request.clients.client().delete(_name_in(url)))
+def _remove(request: _Request) -> None:
+    try:
+        request.wait_for(lambda: request.client().delete(request.name))
+    except FileNotFoundError as error:
+        if errors.lacks_bucket(error):
+            raise
+
+
+def _find(url: str) -> tuple[_Place, str]:
+    """Return the nearest registered folder, and the rest of the URL.
+
+    C matches prefixes by characters, so its choice could be s3://b/run for s3://b/run2.
+    """
+    folder = url
+    while folder and folder not in _by_name:
+        folder = folder.rpartition("/")[0]
+    if not folder:
+        raise ArgumentError("the URL has not been registered")
+    return _by_name[folder], url.removeprefix(folder).strip("/")
 
 
 def _callback(call: Callable[..., None]) -> Callable[..., int]:
     """Turn every exception into a status, since ctypes would print it and report success."""
 
-    def guarded(context: int, *arguments: Any) -> int:
-        chain = _by_context[context]
+    def guarded(_context: int, url: bytes, *arguments: Any) -> int:
+        place = None
         try:
-            call(_Request(chain), *arguments)
+            place, name = _find(url.decode())
+            call(_Request(place, name), *arguments)
         except KeyboardInterrupt:
             status, text = _STATUS[AbortedError], "interrupted"
         except BaseException as error:
-            status = _STATUS.get(type(error), _STATUS[FileError])
-            text = errors.describe(error, chain.clients.secrets)
+            # ArgumentError tells a run that it is no use to try again.
+            kind = ArgumentError if errors.is_permanent(error) else type(error)
+            status = _STATUS.get(kind, _STATUS[FileError])
+            text = errors.describe(error, place.clients.secrets if place else ())
         else:
             return 0
         message = ctypes.create_string_buffer(text.encode(errors="replace"))
@@ -306,19 +345,19 @@ _EVERYTHING = _READING | {
 }
 
 
-def _chain_at(address: urls.Address) -> _Chain:
-    """Two URLs that differ only in their secrets may be two chains, so each gets its own name."""
-    if address not in _chains:
+def _place_at(address: urls.Address) -> _Place:
+    """Two URLs that differ only in their secrets may be two places, so each gets its own name."""
+    if address not in _by_address:
         name, number = address.public, 1
-        while _names_taken.setdefault(name, address) != address:
+        while _by_name.setdefault(name, _Place(address, name)).address != address:
             number += 1
             name = f"{address.public}#{number}"
-        _chains.setdefault(address, _Chain(address, name))
-    return _chains[address]
+        _by_address[address] = _by_name[name]
+    return _by_address[address]
 
 
-def _check_settings(chain: _Chain) -> None:
-    clients = chain.clients = chain.clients.renewed()
+def _check_settings(place: _Place) -> None:
+    clients = place.clients = place.clients.renewed()
     try:
         clients.client()
     except Exception as error:
@@ -326,28 +365,32 @@ def _check_settings(chain: _Chain) -> None:
     else:
         return
     # Raised here, it has no link to obstore's exception.
-    raise ArgumentError(f"cannot use {chain.name}: {cause}")
+    raise ArgumentError(f"cannot use {place.name}: {cause}")
 
 
 def register(
-    url: str, library: Any = _native.core, is_stopped: Callable[[], object] | None = None
+    url: str,
+    library: Any = _native.core,
+    is_stopped: Callable[[], object] | None = None,
+    *,
+    is_run: bool = False,
 ) -> str:
-    """Have a copy of the C library serve a chain's URL. Return what that library is to call it.
+    """Have a copy of the C library serve a URL, and all below it. Return what it is to call it.
 
     That is the URL without its secrets, or a directory. Requests give up when a signal handler
-    raises, or else once `is_stopped` returns true.
+    raises or their C thread is interrupted, or else once `is_stopped` returns true. A run's failed
+    requests are not retried here, since C does that.
     """
     if (directory := urls.directory_of(url)) is not None:
         return directory
-    chain = _chain_at(urls.parse(url))
-    _by_context[id(chain)] = chain
-    chain.is_stopped = is_stopped
-    _check_settings(chain)
-    callbacks = _READING if chain.address.is_web else _EVERYTHING
+    place = _place_at(urls.parse(url))
+    place.is_run |= is_run
+    place.is_stopped = is_stopped
+    _check_settings(place)
+    callbacks = _READING if place.address.is_web else _EVERYTHING
     calls = _native.Store(
         size=ctypes.sizeof(_native.Store),
-        context=id(chain),
         **{name: ctypes.cast(each, ctypes.c_void_p) for name, each in callbacks.items()},
     )
-    library.pulse_store_register(chain.name.encode(), ctypes.byref(calls))
-    return chain.name
+    library.pulse_store_register(place.name.encode(), ctypes.byref(calls))
+    return place.name

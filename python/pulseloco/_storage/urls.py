@@ -1,4 +1,4 @@
-"""Parses a chain's URL, and sets its secrets apart. No error here quotes a URL."""
+"""Parses the URL of a chain or a run, and sets its secrets apart. No error here quotes a URL."""
 
 import base64
 import dataclasses
@@ -103,7 +103,7 @@ def parse(url: str) -> Address:
     scheme = scheme.lower()
     if scheme not in _BUCKET_SCHEMES + _WEB_SCHEMES:
         raise ArgumentError(
-            "a chain's URL must start with s3://, gs://, az://, https://, http:// or file://, with "
+            "the URL must start with s3://, gs://, az://, https://, http:// or file://, with "
             "nothing before that. Pass it as a string, since pathlib drops one of the slashes"
         )
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
