@@ -17,7 +17,7 @@ static void launch_addition(pl_gpu *gpu, pl_geometry geometry, pl_range chunks,
                &(pl_check_args){geometry, (unsigned long long *)first_bad});
 }
 
-static void add_departed(pl_update_gpu *self, const pl_shards *departed) {
+static void add_departed(pl_update_gpu *self, const pl_shards *departed, const char *what) {
     pl_gpu *gpu = &self->gpu;
     for (size_t i = 0; i < departed->tensors.count; i++) {
         pl_arrays *arrays = &self->spec.tensors.items[i].arrays;
@@ -32,17 +32,16 @@ static void add_departed(pl_update_gpu *self, const pl_shards *departed) {
     pl_bad_element bad;
     if (pl_find_bad_element(gpu, &bad)) {
         float unsent = (bad.values[PL_THETA] - bad.values[PL_INPUT]) + bad.values[PL_OUTPUT];
-        pl_blame_bad_element(self, bad, "with the departed work, residual",
-                             bad.values[PL_RESIDUAL] + unsent);
+        pl_blame_bad_element(self, bad, what, bad.values[PL_RESIDUAL] + unsent);
     }
     pl_enqueue_writes(self, all, 0, PL_USES_RESIDUAL, launch_addition, NULL);
 }
 
 static bool add_residual(pulse_updater *updater, const pl_shards *shards, const pl_shards *departed,
-                         pl_error *error) {
+                         const char *what, pl_error *error) {
     pl_update_gpu *self = updater->device;
     if (pl_begin_update(self, shards) && pl_add_sources(self, departed, "the departed "))
-        add_departed(self, departed);
+        add_departed(self, departed, what);
     return pl_end_update(self, error);
 }
 
@@ -54,7 +53,7 @@ static void destroy(pulse_updater *updater) {
 }
 
 static const pl_update_backend backend = {pl_select_on_gpu, pl_apply_steps_on_gpu, pl_rebase_on_gpu,
-                                          add_residual, destroy};
+                                          add_residual, .destroy = destroy};
 
 /* Makes no CUDA call, since the first call's buffers decide which GPU to open. */
 static bool attach_gpu(pulse_updater *updater, pulse_cuda_allocator allocator,

@@ -33,6 +33,10 @@ INLINE uints swap_lanes(uints x, unsigned distance) {
     return (uints)_mm256_permute2x128_si256((__m256i)x, (__m256i)x, 1);
 }
 
+INLINE longs multiply_low(longs x, uint32_t factor) {
+    return (longs)_mm256_mul_epu32((__m256i)x, (__m256i)splat_bits(factor));
+}
+
 INLINE floats round_down(floats x) {
     return _mm256_floor_ps(x);
 }

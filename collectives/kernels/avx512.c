@@ -27,6 +27,10 @@ INLINE uints swap_lanes(uints x, unsigned distance) {
     return (uints)_mm512_permutexvar_epi32((__m512i)(lane ^ distance), (__m512i)x);
 }
 
+INLINE longs multiply_low(longs x, uint32_t factor) {
+    return (longs)_mm512_mul_epu32((__m512i)x, (__m512i)splat_bits(factor));
+}
+
 INLINE floats round_down(floats x) {
     return _mm512_floor_ps(x);
 }

@@ -162,7 +162,7 @@ typedef struct pl_kernels {
     size_t (*unpack_values)(pl_packing packing, pl_span symbols, pl_span loose, size_t count,
                             float *values);
 
-    /* The next four are for select and apply. */
+    /* The next five are for select and apply. */
 
     /* Whether every magnitude is below 2^100. */
     bool (*all_in_range)(const float *values, size_t count);
@@ -176,6 +176,8 @@ typedef struct pl_kernels {
     /* Takes Nesterov's step on `count` elements, given dense `sums`, which it clears. If there are
      * local weights, it moves their progress beyond `own` onto the new theta, and clears `own`. */
     void (*take_step)(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums, float *own);
+    /* Adds up the pl_digest_term of `count` elements of `width` bytes, from number `index` on. */
+    uint64_t (*digest)(const void *elements, size_t count, size_t width, uint64_t index);
 
     /* The kernels below are PULSESync's. Their elements may have any alignment. */
 

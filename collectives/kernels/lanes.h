@@ -11,6 +11,7 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uints __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 typedef unsigned lanes;
@@ -23,6 +24,8 @@ INLINE uints maximum(uints a, uints b);
 INLINE uints minimum(uints a, uints b);
 /* Lane i gets lane i ^ distance. The distance is a constant power of two, below LANES. */
 INLINE uints swap_lanes(uints x, unsigned distance);
+/* The low half of each long, times `factor`, in 64 bits. */
+INLINE longs multiply_low(longs x, uint32_t factor);
 INLINE floats round_down(floats x);
 /* Whether any bit is set. */
 INLINE bool any(uints x);

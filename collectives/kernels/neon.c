@@ -32,6 +32,10 @@ INLINE uints swap_lanes(uints x, unsigned distance) {
                                  : vextq_u32((uint32x4_t)x, (uint32x4_t)x, 2));
 }
 
+INLINE longs multiply_low(longs x, uint32_t factor) {
+    return (longs)vmull_n_u32(vmovn_u64((uint64x2_t)x), factor);
+}
+
 INLINE floats round_down(floats x) {
     return (floats)vrndmq_f32((float32x4_t)x);
 }

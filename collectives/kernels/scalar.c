@@ -1,6 +1,7 @@
 /* The kernels in plain C: the definition that the others must match. */
 #include <math.h>
 
+#include "kernels/digest.h"
 #include "kernels/momentum.h"
 #include "kernels/portable.h"
 #include "kernels/step.h"
@@ -270,6 +271,7 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->withdraw = withdraw;
     kernels->list_places = list_places;
     kernels->take_step = take_step;
+    kernels->digest = pl_digest_elements;
     kernels->accumulate = accumulate;
     kernels->gather = gather;
     kernels->classify = classify;

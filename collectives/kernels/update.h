@@ -3,6 +3,7 @@
 #define PL_UPDATE_KERNELS_H
 
 #include "kernels/commit.h"
+#include "kernels/digest.h"
 #include "kernels/select.h"
 #include "kernels/set_bits.h"
 #include "kernels/step.h"
@@ -176,6 +177,46 @@ static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float
         take_step_as(false, *rule, arrays, count / PL_WORD, sums, own);
     for (size_t i = count - count % PL_WORD; i < count; i++)
         pl_step_element(rule, arrays, i, sums, own);
+}
+
+/* A vector of longs holds 8 / width elements in each, and the first of each are hashed together,
+ * then the second, and so on. */
+INLINE uint64_t digest_as(size_t width, const uint8_t *elements, size_t count, uint64_t index) {
+    const size_t per_long = 8 / width;
+    const size_t per_line = 64 / width;
+    longs keys;
+    for (size_t lane = 0; lane < LANES / 2; lane++)
+        keys[lane] = (index + 1 + lane * per_long) * PL_DIGEST_STRIDE;
+    longs sums = {0};
+    size_t i = 0;
+    for (; i + per_line <= count; i += per_line) {
+        pl_fetch_ahead(elements + i * width);
+#pragma GCC unroll 4
+        for (size_t at = 0; at < 64; at += sizeof(longs)) {
+            longs packed;
+            memcpy(&packed, elements + i * width + at, sizeof packed);
+#pragma GCC unroll 8
+            for (size_t k = 0; k < per_long; k++) {
+                longs x = (packed >> 8 * width * k & UINT64_MAX >> (64 - 8 * width)) + keys +
+                          k * PL_DIGEST_STRIDE;
+#pragma GCC unroll 4
+                for (int round = 0; round < PL_DIGEST_ROUNDS; round++)
+                    x = (longs)swap_lanes((uints)(x ^ multiply_low(x, PL_DIGEST_FACTOR)), 1);
+                sums += x;
+            }
+            keys += sizeof(longs) / width * PL_DIGEST_STRIDE;
+        }
+    }
+    uint64_t sum = pl_digest_elements(elements + i * width, count - i, width, index + i);
+    for (size_t lane = 0; lane < LANES / 2; lane++)
+        sum += sums[lane];
+    return sum;
+}
+
+static uint64_t digest(const void *elements, size_t count, size_t width, uint64_t index) {
+#define DIGEST(width) digest_as(width, elements, count, index)
+    return width == 1 ? DIGEST(1) : width == 2 ? DIGEST(2) : width == 4 ? DIGEST(4) : DIGEST(8);
+#undef DIGEST
 }
 
 #endif

@@ -86,8 +86,6 @@ enum {
     BITS_PER_PASS = 6 /* mask bits between checks of whether all words are done */
 };
 
-typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
-
 INLINE longs load_words(const uint64_t *from, size_t left) {
     longs x = {0};
     if (left >= BATCH)
@@ -156,6 +154,7 @@ static void install_vector(pl_kernels *kernels) {
     kernels->withdraw = withdraw;
     kernels->list_places = list_places;
     kernels->take_step = take_step;
+    kernels->digest = digest;
     kernels->accumulate = accumulate;
     kernels->gather = gather;
     kernels->classify = classify;

@@ -1,4 +1,5 @@
-/* Entry points of pulseloco_update.h, which check their arguments and call the back end. */
+/* Entry points of pulseloco_update.h and upkeep.h that check their arguments and call the back end.
+ */
 #include <fenv.h>
 #include <math.h>
 
@@ -7,6 +8,7 @@
 #include "update/format.h"
 #include "update/host_backend.h"
 #include "update/route.h"
+#include "update/upkeep.h"
 
 enum {
     SLAB_BYTES = 2 << 20,
@@ -33,14 +35,21 @@ static bool begin_call(call *self, pulse_updater *updater, const pulse_shard *sh
     return pl_accept_shards(shards, count, "shards", usage, &self->shards, &self->error);
 }
 
-static pulse_status end_call(call *self) {
+static bool end_inner_call(call *self, pl_error *error) {
     pl_free_shards(&self->shards);
     pl_free_shards(&self->sources);
     fesetenv(&self->callers_modes);
+    const pl_error *cause = &self->error;
     /* The workspace's own message names a rank, and an updater has none. */
-    return self->error.status == PULSE_ERROR_MEMORY && strstr(self->error.text, "rank 0")
-               ? pl_refuse(PULSE_ERROR_MEMORY, "out of memory")
-               : pl_report(&self->error);
+    if (cause->status == PULSE_ERROR_MEMORY && strstr(cause->text, "rank 0"))
+        return pl_lacks_memory(error);
+    return cause->status == PULSE_OK || pl_fail(error, cause->status, "%s", cause->text);
+}
+
+static pulse_status end_call(call *self) {
+    pl_error error = {0};
+    end_inner_call(self, &error);
+    return pl_report(&error);
 }
 
 pulse_status pulse_updater_create(int threads, pulse_updater **updater) {
@@ -212,6 +221,53 @@ pulse_status pulse_add_residual(pulse_updater *updater, const pulse_shard *shard
     const pl_usage usage = {.needed = PL_USES_RESIDUAL, .written = PL_USES_RESIDUAL};
     call self;
     if (begin_call(&self, updater, shards, count, usage) && accept_departed(&self, departed))
-        updater->backend->add_residual(updater, &self.shards, &self.sources, &self.error);
+        updater->backend->add_residual(updater, &self.shards, &self.sources,
+                                       "with the departed work, residual", &self.error);
     return end_call(&self);
+}
+
+bool pl_digest_shards(pulse_updater *updater, const pulse_shard *shards, size_t count,
+                      uint64_t *digests, pl_error *error) {
+    for (size_t i = 0; i < count; i++)
+        digests[i] = 0;
+    call self;
+    if (begin_call(&self, updater, shards, count, (pl_usage){.needed = PL_USES_THETA}))
+        updater->backend->digest(updater, &self.shards, digests, &self.error);
+    return end_inner_call(&self, error);
+}
+
+bool pl_copy_floats(pulse_updater *updater, float *to, const float *from, size_t count,
+                    pl_error *error) {
+    return count == 0 || updater->backend->copy(updater, to, from, count, error);
+}
+
+/* The site's own progress joins its residual as a departed site's would. */
+static bool settle(call *self, const pulse_shard *shards, size_t count) {
+    const pl_usage progress = {.needed = PL_USES_THETA, .optional = PL_USES_LOCAL};
+    if (!pl_check_overlap(&self->shards, NULL, NULL, &self->error) ||
+        !pl_accept_shards(shards, count, "shards", progress, &self->sources, &self->error))
+        return false;
+    pl_tensor *tensors = self->shards.tensors.items;
+    for (pl_tensor *t = tensors; t < tensors + count; t++)
+        if (!t->arrays.input)
+            t->arrays.residual = NULL;
+    if (!self->updater->backend->add_residual(self->updater, &self->shards, &self->sources,
+                                              "with the unsent work, residual", &self->error))
+        return false;
+    for (const pl_tensor *t = tensors; t < tensors + count; t++)
+        if (t->arrays.input && !pl_copy_floats(self->updater, t->arrays.input, t->arrays.theta,
+                                               t->count, &self->error))
+            return false;
+    return true;
+}
+
+bool pl_settle_shards(pulse_updater *updater, const pulse_shard *shards, size_t count,
+                      pl_error *error) {
+    const pl_usage usage = {.needed = PL_USES_THETA,
+                            .optional = PL_USES_LOCAL | PL_USES_RESIDUAL,
+                            .written = PL_USES_LOCAL | PL_USES_RESIDUAL};
+    call self;
+    if (begin_call(&self, updater, shards, count, usage))
+        settle(&self, shards, count);
+    return end_inner_call(&self, error);
 }

@@ -164,10 +164,20 @@ bool pl_take_record(pl_span *index, const char **name, pl_block *block, pl_error
     return !fault || pl_fail(error, PULSE_ERROR_CORRUPT, "tensor \"%.160s\" %s", *name, fault);
 }
 
+bool pl_count_words(const pl_block *block, size_t *words, pl_error *error) {
+    *words += pl_ceil_div(pl_block_count(block), PL_WORD);
+    return !(*words * PL_WORD >> PL_SIZE_BITS) ||
+           pl_malformed(error, "it has 2^56 elements or more");
+}
+
 bool pl_take_packet(pl_span *chunks, pl_span *packet, pl_error *error) {
     size_t size;
     return (pl_take_varint(chunks, &size) && pl_take(chunks, size, packet)) ||
            pl_malformed(error, "its chunks are cut short");
+}
+
+bool pl_check_no_more_chunks(pl_span chunks, pl_error *error) {
+    return chunks.size == 0 || pl_malformed(error, "it has bytes after its last chunk");
 }
 
 bool pl_read_entries(pl_codec *codec, size_t words, pl_span packet, pl_sparse *entries,
@@ -181,4 +191,15 @@ bool pl_read_entries(pl_codec *codec, size_t words, pl_span packet, pl_sparse *e
     for (size_t i = 0; i < entries->count; i++)
         impossible |= (pl_bits(entries->values[i]) & 0x7FFFFFFF) - 1 >= PL_LIMIT_BITS;
     return !impossible || pl_malformed(error, "it has a value that is zero, NaN or above 2^100");
+}
+
+bool pl_blame_chunk(size_t chunk, const char *first_tensor, const pl_error *fault,
+                    pl_error *error) {
+    return pl_fail(error, fault->status, "chunk %zu, which starts in tensor \"%.120s\": %s", chunk,
+                   first_tensor, pl_without_rank(fault->text));
+}
+
+bool pl_blame_padding(const char *tensor, pl_error *error) {
+    return pl_fail(error, PULSE_ERROR_CORRUPT, "it has an entry past the end of tensor \"%.160s\"",
+                   tensor);
 }

@@ -87,9 +87,8 @@ static bool match_records(const pl_shards *shards, pl_span index, bool *named, l
         named[shard] = true;
         size_t count = pl_block_count(&block);
         into->records[into->count++] = (record){block, into->words * PL_WORD, count, shard};
-        into->words += pl_ceil_div(count, PL_WORD);
-        if (into->words * PL_WORD >> PL_SIZE_BITS)
-            return pl_fail(error, PULSE_ERROR_CORRUPT, "it has 2^56 elements or more");
+        if (!pl_count_words(&block, &into->words, error))
+            return false;
     }
     return true;
 }
@@ -144,8 +143,7 @@ static bool open_update(router *self, size_t step, size_t update, pl_error *erro
             (found.packet.size > 0 && !add_source(self, found, error)))
             return false;
     }
-    return parts.chunks.size == 0 ||
-           pl_fail(error, PULSE_ERROR_CORRUPT, "it has bytes after its last chunk");
+    return pl_check_no_more_chunks(parts.chunks, error);
 }
 
 /* Returns the last record that starts at or before an element. */
@@ -209,8 +207,7 @@ static bool route_entries(const router *self, source *from, pl_update_worker *wo
         const record *sender = record_at(from->layout, element);
         const pl_shard_place *reader = &self->shards->places[sender->shard];
         if (element - sender->first >= sender->count)
-            return pl_fail(error, PULSE_ERROR_CORRUPT,
-                           "it has an entry past the end of tensor \"%.160s\"", reader->name);
+            return pl_blame_padding(reader->name, error);
         pl_stretch stretch =
             pl_find_stretch(&sender->block, element - sender->first, &reader->block);
         size_t place = stretch.target % PL_CHUNK_ELEMENTS;
@@ -250,8 +247,7 @@ static bool route_source(void *context, pl_update_worker *worker, size_t job) {
             return true;
     } else {
         const record *first = record_at(from->layout, from->chunk * PL_CHUNK_ELEMENTS);
-        pl_fail(&cause, fault.status, "chunk %zu, which starts in tensor \"%.120s\": %s",
-                from->chunk, self->shards->places[first->shard].name, fault.text);
+        pl_blame_chunk(from->chunk, self->shards->places[first->shard].name, &fault, &cause);
     }
     return blame_update(self, from->step, from->update, &cause, &worker->error);
 }

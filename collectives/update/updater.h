@@ -36,8 +36,8 @@ typedef struct pl_selected {
     uint64_t fingerprint;
 } pl_selected;
 
-/* Each function but `destroy` is the rest of a public call, and has its contract. It runs in the
- * default floating-point modes. */
+/* Each function but `destroy` is the rest of a public call, or one of upkeep.h, and has its
+ * contract. It runs in the default floating-point modes. */
 typedef struct pl_update_backend {
     /* It writes the buffers of shards->written, in those shards that have a residual. */
     bool (*select)(pulse_updater *updater, const pl_shards *shards, const pl_rule *rule,
@@ -47,8 +47,14 @@ typedef struct pl_update_backend {
     /* The new weights are the theta of `onto`. `taken` has one step. */
     bool (*rebase)(pulse_updater *updater, const pl_shards *shards, const pl_shards *onto,
                    float scale, const pl_routed *taken, pl_error *error);
+    /* It leaves out shards that have no residual. A message calls the new residual `what`. */
     bool (*add_residual)(pulse_updater *updater, const pl_shards *shards, const pl_shards *departed,
-                         pl_error *error);
+                         const char *what, pl_error *error);
+    /* `digests` starts as zeros. */
+    bool (*digest)(pulse_updater *updater, const pl_shards *shards, uint64_t *digests,
+                   pl_error *error);
+    bool (*copy)(pulse_updater *updater, float *to, const float *from, size_t count,
+                 pl_error *error);
     void (*destroy)(pulse_updater *updater); /* frees `device`, and is called only if that is set */
 } pl_update_backend;
 

@@ -1,6 +1,7 @@
 /* Updates. The first byte picks the reader's sharding and instruction set. If it is odd, the rest
  * is an update, whose checksum is repaired. Otherwise it is the size of an index, that index before
- * compression, and the chunks. The library must read it as the tests' own decoder does. */
+ * compression, and the chunks. The library must read it as the tests' own decoder does, and
+ * pl_visit_update must accept just what pulse_apply does. */
 #include <zstd.h>
 
 #include "fuzz/target.h"

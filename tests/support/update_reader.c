@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 #include "support/update_decoder.h"
+#include "update/upkeep.h"
 
 const model_layout golden_model = {.tensors = 5,
                                    .elements = 67879,
@@ -32,6 +33,44 @@ static void place_values(const decoded_shard *shard, float *values) {
     }
 }
 
+/* The tensors of the golden model that an update has yet to name, as bits. */
+typedef struct visitor {
+    unsigned unnamed;
+    size_t elements;
+} visitor;
+
+/* Checks what pl_visit_update leaves to its caller, as pulse_apply would. */
+static bool check_record(void *context, const char *name, const pl_block *block, pl_error *error) {
+    visitor *self = context;
+    size_t t = 0;
+    while (t < golden_model.tensors && strcmp(golden_model.all[t].name, name) != 0)
+        t++;
+    if (!(self->unnamed >> t & 1))
+        return pl_fail(error, PULSE_ERROR_MISMATCH, "an unknown tensor, or one named twice");
+    self->unnamed &= ~(1U << t);
+    self->elements += pl_block_count(block);
+    pl_block wanted = {.ndim = PL_MAX(golden_model.all[t].ndim, 1), .whole = {1}};
+    memcpy(wanted.whole, golden_model.all[t].shape,
+           (size_t)golden_model.all[t].ndim * sizeof(size_t));
+    return pl_same_whole(block, &wanted) || pl_fail(error, PULSE_ERROR_MISMATCH, "another shape");
+}
+
+/* Expects pl_visit_update to accept just what pulse_apply did. Returns the elements that it saw. */
+static size_t visit_both_ways(const pl_kernels *kernels, pulse_update update, size_t tensors,
+                              pulse_status applied) {
+    visitor seen;
+    for (int decodes = 0; decodes < 2; decodes++) {
+        seen = (visitor){(1U << tensors) - 1};
+        pl_error error = {0};
+        bool valid = pl_visit_update(kernels, update, decodes, check_record, &seen, &error);
+        EXPECT(valid == (error.status == PULSE_OK));
+        EXPECT_THAT(applied == PULSE_OK ? valid : !(valid && decodes),
+                    "apply gave %d, and a visit \"%s\"", applied, error.text);
+        EXPECT(valid || error.status == applied || error.status == PULSE_ERROR_MISMATCH);
+    }
+    return seen.elements;
+}
+
 pulse_status read_both_ways(pulse_updater *updater, const trial_place *place, pulse_update update,
                             uint64_t seed, uint64_t *digest) {
     const size_t tensors = golden_model.tensors - (seed >= FIRST_QUICK_SEED);
@@ -54,13 +93,18 @@ pulse_status read_both_ways(pulse_updater *updater, const trial_place *place, pu
         status = own;
     }
 
+    size_t visited = visit_both_ways(updater->kernels, update, tensors, status);
+
     /* An update of another model may be too large to decode densely. */
     if (status != PULSE_ERROR_MISMATCH) {
         decoded_update decoded;
         bool valid = decode_update(update, &decoded);
         EXPECT_STATUS(status, valid ? PULSE_OK : PULSE_ERROR_CORRUPT, "");
-        for (size_t i = 0; valid && i < decoded.count; i++)
+        for (size_t i = 0; valid && i < decoded.count; i++) {
             place_values(&decoded.shards[i], values);
+            visited -= decoded.shards[i].count;
+        }
+        EXPECT(!valid || visited == 0);
         free_decoded(&decoded);
     }
     for (size_t i = 0; i < count; i++)

@@ -13,8 +13,8 @@ enum {
 };
 
 /* Applies the update in a sharding that is drawn from the seed, and returns the status. Expects the
- * verdict and the values of update_decoder.h, and that a failure writes nothing. If `digest` is not
- * NULL, it gets a hash of the whole model's values. */
+ * verdict and the values of update_decoder.h, that a failure writes nothing, and that
+ * pl_visit_update agrees. If `digest` is not NULL, it gets a hash of the whole model's values. */
 pulse_status read_both_ways(pulse_updater *updater, const trial_place *place, pulse_update update,
                             uint64_t seed, uint64_t *digest);
 

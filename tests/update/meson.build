@@ -1,5 +1,6 @@
 test('updates',
   executable('update_test', 'test_conformance.c', 'test_errors.c', 'test_format.c', 'test_invariant.c',
+    'test_upkeep.c',
     dependencies: [support, criterion],
   ),
   args: ['--jobs=2', '--verbose'],
