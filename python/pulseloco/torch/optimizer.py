@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Unpack
 
+from pulseloco import sync
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import ArgumentError, PulseError, StateError
 from pulseloco._rounds.communicator import Round, Stats
@@ -111,6 +112,14 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
     def theta(self) -> Mapping[str, torch.Tensor]:
         """This rank's part of the shared weights, as of the last step. Do not write to them."""
         return {name: shard.theta for name, shard in self._parameters.shards.items()}
+
+    @property
+    def theta_slices(self) -> Mapping[str, sync.Slice]:
+        """`theta`, with each part's place in its whole tensor, as a Publisher takes it."""
+        return {
+            name: sync.Slice(shard.theta, shard.box.offsets, whole_shape=shard.box.whole)
+            for name, shard in self._parameters.shards.items()
+        }
 
     @property
     def steps(self) -> int:
