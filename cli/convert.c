@@ -116,7 +116,7 @@ bool run_apply(pulse_sync *sync, const request *asked, pl_error *error) {
     /* In place, each file keeps the limits of its own mode. */
     if (!is_in_place)
         narrow_to_checkpoint(&out.readers, &base.checkpoint, asked->paths[0]);
-    done = push_patch(&stack, patch, error) && lay_out_result(&stack, asked->output, error) &&
+    done = push_patch(&stack, patch, error) && lay_out_result(&stack, NULL, asked->output, error) &&
            write_output(sync, &out, error);
     if (done)
         print_info(asked, "%s: step %" PRIu64, asked->output, patch->header.step);

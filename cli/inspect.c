@@ -3,10 +3,11 @@
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "commands.h"
 #include "paths.h"
-#include "sync/chain.h"
+#include "sync/notes.h"
 
 /* Bytes that are not UTF-8, which JSON cannot hold, become question marks. */
 static json_t *text(const char *bytes) {
@@ -130,17 +131,53 @@ static void print_patch(const pulse_patch *patch) {
     }
 }
 
-static json_t *describe_entry(pl_chain *chain, pl_entry *entry, bool prints) {
+/* What a step's note says. A step without one keeps the training step of the step before. */
+typedef struct progress {
+    bool is_noted;
+    bool goes_back;
+    uint64_t training_step;
+    char time[32];
+} progress;
+
+static progress progress_at(const pl_chain *chain, uint64_t step, uint64_t earlier) {
+    progress now = {.training_step = earlier};
+    pl_note note;
+    struct tm parts;
+    if (pl_read_note(chain, step, &note) && gmtime_r(&(time_t){(time_t)note.time}, &parts)) {
+        now = (progress){true, note.training_step < earlier, note.training_step};
+        strftime(now.time, sizeof now.time, "%Y-%m-%dT%H:%M:%SZ", &parts);
+    }
+    return now;
+}
+
+/* This spares a bucket a request for each step of a chain that has no notes. */
+static bool has_notes(const pl_chain *chain) {
+    const pl_extra_file *extras = (const pl_extra_file *)chain->extras.data;
+    for (size_t i = 0; i < chain->extras.size / sizeof *extras; i++)
+        if (pl_is_note(&extras[i]))
+            return true;
+    pl_note note;
+    return pl_is_unlisted(chain) && pl_read_note(chain, chain->steps->number, &note);
+}
+
+static json_t *describe_entry(pl_chain *chain, pl_entry *entry, const progress *made, bool prints) {
     const pl_header *header = pl_entry_header(chain, entry);
     const char *kind = entry->kind == PL_PATCH_FILE ? "patch" : "anchor";
     if (prints && header)
-        printf("%12" PRIu64 "  %-8s%14" PRIu64 "  %016" PRIx64 "\n", entry->step, kind,
-               header->size, header->digest);
+        printf("%12" PRIu64 "  %-8s%14" PRIu64 "  %016" PRIx64, entry->step, kind, header->size,
+               header->digest);
     else if (prints)
-        printf("%12" PRIu64 "  %-8s%14s\n", entry->step, kind, "unreadable");
-    return json_pack("{s:o,s:s,s:o,s:o}", "step", number(entry->step), "kind", kind, "bytes",
-                     header ? number(header->size) : json_null(), "digest",
-                     header ? digest(header->digest) : json_null());
+        printf("%12" PRIu64 "  %-8s%14s", entry->step, kind, "unreadable");
+    if (prints && header && made->is_noted)
+        printf("%15" PRIu64 "  %s%s", made->training_step, made->time,
+               made->goes_back ? "  (goes back)" : "");
+    if (prints)
+        putchar('\n');
+    return json_pack("{s:o,s:s,s:o,s:o,s:o,s:s?}", "step", number(entry->step), "kind", kind,
+                     "bytes", header ? number(header->size) : json_null(), "digest",
+                     header ? digest(header->digest) : json_null(), "training_step",
+                     made->is_noted ? number(made->training_step) : json_null(), "time",
+                     made->is_noted ? made->time : NULL);
 }
 
 /* False for an entry that is absent, or that was pruned while the chain was being read. */
@@ -152,16 +189,23 @@ static bool is_there(pl_chain *chain, pl_entry *entry) {
 static json_t *inspect_chain(const char *directory, bool prints, pl_error *error) {
     pl_chain chain;
     json_t *entries = NULL;
+    bool is_noted = false;
     if (pl_chain_list(&chain, directory, error) && pl_chain_find(&chain, PULSE_ANY_STEP, error)) {
         entries = json_array();
+        is_noted = has_notes(&chain);
         if (prints)
-            printf("%12s  %-8s%14s  %s\n", "step", "kind", "bytes", "digest");
+            printf("%12s  %-8s%14s  %s\n", "step", "kind", "bytes",
+                   is_noted ? "digest            training step  time" : "digest");
     }
-    for (size_t i = 0; entries && i < chain.count; i++)
-        for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS; kind++)
-            if (is_there(&chain, &chain.steps[i].entries[kind]))
-                json_array_append_new(
-                    entries, describe_entry(&chain, &chain.steps[i].entries[kind], prints));
+    progress made = {0};
+    for (size_t i = 0; entries && i < chain.count; i++) {
+        pl_chain_step *step = &chain.steps[i];
+        if (is_noted)
+            made = progress_at(&chain, step->number, made.training_step);
+        for (pl_entry *entry = step->entries; entry < step->entries + PL_ENTRY_KINDS; entry++)
+            if (is_there(&chain, entry))
+                json_array_append_new(entries, describe_entry(&chain, entry, &made, prints));
+    }
     pl_had_access(&chain, error);
     pl_chain_free(&chain);
     return json_pack("{s:o}", "entries", entries);

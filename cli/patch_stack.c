@@ -55,6 +55,7 @@ void free_patch_stack(patch_stack *self) {
     free_keys(&self->removed);
     pl_store_close(&self->scratch);
     close_source(&self->result);
+    pulse_patch_destroy(self->side_files);
 }
 
 static bool check_fit(const pulse_patch *patch, const pl_checkpoint *base, pl_error *error) {

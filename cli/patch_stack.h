@@ -27,7 +27,8 @@ typedef struct patch_stack {
     bool cannot_flatten;
 
     source result;
-    bool has_new_header; /* No layout fitted, so the result is one newly laid out file. */
+    pulse_patch *side_files; /* The chain's, if the result has any of them. */
+    bool has_new_header;     /* No layout fitted, so the result is one newly laid out file. */
 } patch_stack;
 
 /* `bottom` has digests, or is NULL. */

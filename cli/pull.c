@@ -35,9 +35,11 @@ static readers readers_of(const pl_chain *chain, pl_route route, const char *out
         return allowed;
     narrow_to_path(&allowed, chain->directory);
     narrow_to_parents(&allowed, chain->directory, output);
+    char path[PATH_MAX];
+    if (chain->has_side_files && join_path(path, chain->directory, PL_SIDE_FILES))
+        narrow_to_path(&allowed, path);
     for (size_t i = 0; i < route.count; i++) {
         const pl_entry *entry = route.entries[i];
-        char path[PATH_MAX];
         if (join_path(path, chain->directory, pl_entry_name(entry->step, entry->kind).text))
             narrow_to_path(&allowed, path);
     }
@@ -53,7 +55,7 @@ static bool write_route(void *context, pl_chain *chain, pl_chain_step *goal, pl_
     out.readers = readers_of(chain, route, out.path);
     pl_error cause = {0};
     bool done = route.count == 0 || (push_route(self->sync, &stack, chain, route, error) &&
-                                     lay_out_result(&stack, out.path, error) &&
+                                     lay_out_result(&stack, chain, out.path, error) &&
                                      (write_output(self->sync, &out, &cause) ||
                                       mark_bad_entries(&stack, chain, route, &cause, error)));
     for (size_t i = 0; done && i < route.count; i++)

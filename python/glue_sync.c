@@ -1,6 +1,7 @@
 #include "glue_sync.h"
 
 #include "sync/follower.h"
+#include "sync/notes.h"
 #include "sync/publish.h"
 
 uint64_t pulse_python_follower_layout(const pulse_follower *follower) {
@@ -114,5 +115,22 @@ pulse_status pulse_python_publish_stripes(pulse_sync *sync, const char *director
     }
     pl_checkpoint_free(&base);
     pl_checkpoint_free(&next);
+    return pl_report(&error);
+}
+
+pulse_status pulse_python_publish_files(pulse_sync *sync, const char *directory,
+                                        const pulse_tensor *files, size_t count) {
+    pl_error error = {0};
+    pl_checkpoint checkpoint = {0};
+    if (pl_accept_tensors(sync, files, count, "files", &checkpoint, &error))
+        pl_write_side_files(sync, directory, &checkpoint, &error);
+    pl_checkpoint_free(&checkpoint);
+    return pl_report(&error);
+}
+
+pulse_status pulse_python_write_note(const char *directory, uint64_t step, uint64_t training_step,
+                                     uint64_t *earlier) {
+    pl_error error = {0};
+    pl_write_note(directory, step, training_step, earlier, &error);
     return pl_report(&error);
 }

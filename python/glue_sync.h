@@ -31,4 +31,12 @@ PULSE_API pulse_status pulse_python_publish_stripes(pulse_sync *sync, const char
                                                     uint64_t step, const pulse_chain_config *config,
                                                     pulse_sync_report *report);
 
+/* Replaces a chain's side files. Each is given as a U8 tensor with the file's name. */
+PULSE_API pulse_status pulse_python_publish_files(pulse_sync *sync, const char *directory,
+                                                  const pulse_tensor *files, size_t count);
+
+/* pl_write_note. */
+PULSE_API pulse_status pulse_python_write_note(const char *directory, uint64_t step,
+                                               uint64_t training_step, uint64_t *earlier);
+
 #endif

@@ -8,10 +8,9 @@
 
 pl_chain_step *pl_chain_find(const pl_chain *chain, uint64_t step, pl_error *error) {
     if (chain->count == 0) {
-        bool cannot_list = chain->location.is_remote && !chain->location.store.list;
         pl_fail(error, PULSE_ERROR_NOT_FOUND, "nothing has been published in %s%s",
                 pl_brief(chain->directory),
-                cannot_list ? ", or its file .recent is not served" : "");
+                pl_is_unlisted(chain) ? ", or its file .recent is not served" : "");
         return NULL;
     }
     pl_chain_step *last = &chain->steps[chain->count - 1];

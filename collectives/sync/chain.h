@@ -35,7 +35,7 @@ typedef struct pl_file_name {
     char text[48];
 } pl_file_name;
 
-/* A file that belongs to a step, and is not an entry. claim.h explains both kinds. */
+/* A file that belongs to a step, and is not an entry. claim.h and notes.h explain them. */
 typedef struct pl_extra_file {
     uint64_t step;
     pl_file_name name;
@@ -46,10 +46,11 @@ typedef struct pl_chain {
     pl_location location;
     pl_chain_step *steps; /* in ascending order */
     size_t count;
-    pl_store extras;  /* an array of pl_extra_file */
-    bool is_partial;  /* earlier steps may be missing from `steps` */
-    pl_error fault;   /* why the first bad entry or missing step was unusable */
-    bool lost_access; /* `fault` says nothing about a file; see pl_had_access */
+    pl_store extras;     /* an array of pl_extra_file */
+    bool has_side_files; /* the listing had PL_SIDE_FILES */
+    bool is_partial;     /* earlier steps may be missing from `steps` */
+    pl_error fault;      /* why the first bad entry or missing step was unusable */
+    bool lost_access;    /* `fault` says nothing about a file; see pl_had_access */
 } pl_chain;
 
 /* How much of an object store is listed. A directory is always listed whole. */
@@ -69,6 +70,11 @@ bool pl_chain_list_near(pl_chain *chain, const char *directory, pl_listing exten
 bool pl_write_recent(pl_chain *chain, pl_error *error);
 void pl_chain_free(pl_chain *chain);
 
+/* True for a store that cannot list, such as a web server. */
+static inline bool pl_is_unlisted(const pl_chain *chain) {
+    return chain->location.is_remote && !chain->location.store.list;
+}
+
 /* Finds a step, or the latest for PULSE_ANY_STEP. Returns NULL, with PULSE_ERROR_NOT_FOUND, if
  * there is none. */
 pl_chain_step *pl_chain_find(const pl_chain *chain, uint64_t step, pl_error *error);
@@ -79,6 +85,9 @@ int pl_by_step_number(const void *left, const void *right);
 pl_file_name pl_entry_name(uint64_t step, pl_entry_kind kind);
 pl_file_name pl_claim_name(uint64_t step);
 pl_file_name pl_body_name(const pl_header *header);
+pl_file_name pl_note_name(uint64_t step);
+/* It sorts after the steps' names, so that a listing of the recent ones has it too. */
+#define PL_SIDE_FILES "side-files"
 
 /* These two return NULL for an entry that is absent or unreadable, and mark an unreadable one as
  * bad. */

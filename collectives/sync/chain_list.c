@@ -29,6 +29,10 @@ pl_file_name pl_claim_name(uint64_t step) {
     return name_with(step, ".claim");
 }
 
+pl_file_name pl_note_name(uint64_t step) {
+    return name_with(step, ".note");
+}
+
 pl_file_name pl_body_name(const pl_header *header) {
     char suffix[32];
     snprintf(suffix, sizeof suffix, ".body-%016" PRIx64, header->check);
@@ -37,7 +41,7 @@ pl_file_name pl_body_name(const pl_header *header) {
 
 typedef struct listing {
     pl_store steps; /* a pl_chain_step for each file */
-    pl_store *extras;
+    pl_chain *chain;
 } listing;
 
 static bool add_entry(listing *found, uint64_t number, pl_entry_kind kind, pl_error *error) {
@@ -53,13 +57,15 @@ static bool add_file(void *context, const char *file, pl_error *error) {
     for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS && number != PULSE_ANY_STEP; kind++)
         if (strcmp(pl_entry_name(number, kind).text, file) == 0)
             return add_entry(found, number, kind, error);
+    found->chain->has_side_files |= strcmp(file, PL_SIDE_FILES) == 0;
     const char *dash = strrchr(file, '-');
     const pl_extra_file extra = {
         number,
         dash ? pl_body_name(&(pl_header){.step = number, .check = strtoull(dash + 1, NULL, 16)})
-             : pl_claim_name(number)};
+        : strstr(file, ".note") ? pl_note_name(number)
+                                : pl_claim_name(number)};
     return strcmp(extra.name.text, file) != 0 ||
-           pl_store_append(found->extras, &extra, sizeof extra, error);
+           pl_store_append(&found->chain->extras, &extra, sizeof extra, error);
 }
 
 int pl_by_step_number(const void *left, const void *right) {
@@ -131,7 +137,7 @@ static bool read_recent(const pl_location *at, recent_entries *recent, pl_error 
 static bool find_steps(pl_chain *chain, recent_entries recent, size_t trusted, uint64_t from,
                        pl_error *error) {
     const pl_location *at = &chain->location;
-    listing found = {.extras = &chain->extras};
+    listing found = {.chain = chain};
     bool done = true;
     for (size_t i = 0; done && i < trusted; i++)
         done = add_entry(&found, recent.headers[i].step, kind_of(&recent.headers[i]), error);

@@ -257,6 +257,8 @@ CORE_FUNCTIONS = {
     "python_restore_stripes": "p",
     "python_encode_stripe": "pppzpp",
     "python_publish_stripes": "pspzipupp",
+    "python_publish_files": "pspz",
+    "python_write_note": "suup",
 }
 COMMAND_FUNCTIONS = {"python_main": "ip:i", "store_register": "sp"}
 MPI_FUNCTIONS = {"comm_from_mpi": "ppp"}

@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import sys
 import threading
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,11 @@ from typing_extensions import Self
 from pulseloco import _names
 from pulseloco._native import ANY_STEP, core
 from pulseloco._native import signals as _signals
-from pulseloco._native.errors import ConflictError, PulseError, StateError
+from pulseloco._native.errors import ArgumentError, ConflictError, PulseError, StateError
 from pulseloco.sync import _chains, _slices
 from pulseloco.sync._chains import Path, Report, whole_number
 from pulseloco.sync._destination import Destination
-from pulseloco.sync._weights import Weights, claim, masters, named
+from pulseloco.sync._weights import Weights, claim, context, masters, named
 
 if TYPE_CHECKING:
     from pulseloco.sync._sharded.publisher import ShardedPublisher
@@ -160,6 +161,36 @@ class Publisher:
         """
         with self._turn():
             return self._begin(weights, named(weights), step)
+
+    @_signals.deferred
+    def publish_files(self, files: Mapping[str, bytes]) -> None:
+        """Replace the side files, such as config.json, that `pulseloco pull` gives a new worker.
+
+        Call it on one rank, before the first step.
+        """
+        for name in files:
+            if not name or "/" in name or name[0] == "." or ".safetensors" in name:
+                raise ArgumentError(f"{name!r} is not the plain name of a side file")
+        given = Weights({name: np.frombuffer(data, np.uint8) for name, data in files.items()})
+        core.pulse_python_publish_files(context(given), self._to.location, given.table, given.count)
+
+    @_signals.deferred
+    def note(self, step: int, *, training_step: int) -> None:
+        """Record a published step's place in training, and the time, for `pulseloco inspect`.
+
+        Call it on one rank. It warns if the step before was further on, as after a resume.
+        """
+        numbers = whole_number("step", step), whole_number("training_step", training_step)
+        if ANY_STEP in numbers:
+            raise ArgumentError("a note needs both a step and a training_step")
+        earlier = ctypes.c_uint64()
+        core.pulse_python_write_note(self._to.location, *numbers, ctypes.byref(earlier))
+        if training_step < earlier.value:
+            warnings.warn(
+                f"the chain's step {step} takes its workers back from training step "
+                f"{earlier.value} to {training_step}",
+                stacklevel=3,
+            )
 
     def close(self) -> None:
         """Wait for the last step, and free the snapshot. A later step starts as after a restart."""
