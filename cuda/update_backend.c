@@ -5,6 +5,7 @@
 #include "update_call.h"
 #include "update_select.h"
 #include "update_steps.h"
+#include "update_upkeep.h"
 
 enum {
     WINDOW_CHUNKS = 512, /* as in a round, since each window costs some launches and a wait */
@@ -52,8 +53,9 @@ static void destroy(pulse_updater *updater) {
     free(self);
 }
 
-static const pl_update_backend backend = {pl_select_on_gpu, pl_apply_steps_on_gpu, pl_rebase_on_gpu,
-                                          add_residual, .destroy = destroy};
+static const pl_update_backend backend = {
+    pl_select_on_gpu,       pl_apply_steps_on_gpu, pl_rebase_on_gpu, add_residual,
+    pl_digest_theta_on_gpu, pl_copy_on_gpu,        destroy};
 
 /* Makes no CUDA call, since the first call's buffers decide which GPU to open. */
 static bool attach_gpu(pulse_updater *updater, pulse_cuda_allocator allocator,

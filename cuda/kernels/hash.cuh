@@ -131,9 +131,7 @@ PL_KERNEL(4) sample_kernel(const pl_sample_args args) {
     for (uint64_t i = warp * stride + threadIdx.x % PL_LANES; i < count;
          i += stride * args.tiles * PL_WARPS)
         sum += pl_sample_hash(tensor->first + i, __float_as_uint(tensor->arrays[PL_GPU_OUTPUT][i]));
-    PL_UNROLL
-    for (int distance = 1; distance < PL_LANES; distance *= 2)
-        sum += __shfl_xor_sync(PL_ALL_LANES, sum, distance);
+    sum = warp_sum_wide(sum);
     if (threadIdx.x % PL_LANES == 0 && sum != 0)
         atomicAdd(args.fingerprint, sum);
 }

@@ -13,6 +13,7 @@
 #include "codec/packing_fit.h"
 #include "codec/plain.h"
 #include "kernels/exponent_bucket.h"
+#include "kernels/strides.h"
 #include "kernels/sync_launch.h"
 
 enum {
@@ -201,7 +202,8 @@ typedef struct pl_step_list {
     float mu;
 } pl_step_list;
 
-/* Each chunk must lie within one tensor, here and in add_residual_kernel. */
+/* Each chunk must lie within one tensor, here, in add_residual_kernel and in digest_theta_kernel.
+ */
 typedef struct pl_step_args {
     pl_geometry geometry;
     uint64_t first_chunk;
@@ -209,6 +211,19 @@ typedef struct pl_step_args {
     const pl_step_list *lists;
     float progress_scale; /* rebase_kernel's */
 } pl_step_args;
+
+/* Where a shard lies in its whole tensor, and its digest. */
+typedef struct pl_shard_digest {
+    pl_strides place;
+    uint64_t first; /* its first element's index there */
+    unsigned long long sum;
+} pl_shard_digest;
+
+typedef struct pl_digest_theta_args {
+    pl_geometry geometry;
+    uint64_t first_chunk;
+    pl_shard_digest *digests; /* for each entry of the tensor table */
+} pl_digest_theta_args;
 
 typedef struct pl_add_up_args {
     pl_geometry geometry;
@@ -321,6 +336,7 @@ typedef struct pl_sample_args {
     X(PL_STEP_KERNEL, step_kernel, pl_step_args)                                                   \
     X(PL_REBASE_KERNEL, rebase_kernel, pl_step_args)                                               \
     X(PL_ADD_RESIDUAL_KERNEL, add_residual_kernel, pl_check_args)                                  \
+    X(PL_DIGEST_THETA_KERNEL, digest_theta_kernel, pl_digest_theta_args)                           \
     PL_FOR_SYNC_KERNELS(X)
 
 #define PL_KERNEL_NUMBER(number, function, args) number,

@@ -3,6 +3,7 @@
 #define PL_CUDA_UPDATING_CUH
 
 #include "kernels/arithmetic.cuh"
+#include "kernels/digest.h"
 
 enum {
     STEP_ROWS = 2,  /* of each array, that a warp loads before it uses any */
@@ -217,7 +218,32 @@ PL_KERNEL(4) add_residual_kernel(const pl_check_args args) {
     if (is_past_tensor(&args.geometry, own))
         return;
     dense_tile dense = find_dense(&args.geometry, own);
-    WITH_CONSTANT_ACCESS(add_residual, dense, own, args.first_bad);
+    if (dense.tensor->arrays[PL_GPU_RESIDUAL])
+        WITH_CONSTANT_ACCESS(add_residual, dense, own, args.first_bad);
+}
+
+PL_KERNEL(4) digest_theta_kernel(const pl_digest_theta_args args) {
+    warp_tile own =
+        own_warp_tile(&args.geometry, args.first_chunk + launch_index(args.geometry.tiles));
+    if (is_past_tensor(&args.geometry, own))
+        return;
+    const unsigned index = args.geometry.first_tensors[own.chunk];
+    const pl_gpu_tensor *tensor = args.geometry.tensors + index;
+    pl_shard_digest *digest = args.digests + index;
+    float theta[PL_HELD];
+    load_theta(&args.geometry, own, theta);
+    unsigned long long sum = 0;
+    PL_UNROLL
+    for (unsigned i = 0; i < PL_HELD; i++) {
+        uint64_t element = own.first + offset_of(own, i);
+        if (element < tensor->end)
+            sum += pl_digest_term(digest->first +
+                                      pl_strided_offset(&digest->place, element - tensor->first),
+                                  __float_as_uint(theta[i]));
+    }
+    sum = warp_sum_wide(sum);
+    if (own.lane == 0)
+        atomicAdd(&digest->sum, sum);
 }
 
 #endif

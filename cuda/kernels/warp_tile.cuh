@@ -78,4 +78,11 @@ PL_DEVICE unsigned warp_sum(unsigned value) {
     return value;
 }
 
+PL_DEVICE unsigned long long warp_sum_wide(unsigned long long value) {
+    PL_UNROLL
+    for (int distance = 1; distance < PL_LANES; distance *= 2)
+        value += __shfl_xor_sync(PL_ALL_LANES, value, distance);
+    return value;
+}
+
 #endif

@@ -30,6 +30,12 @@ test('emulated GPU, planted faults', find_program('planted.sh'),
   suite: 'cuda',
 )
 
+test('emulated GPU, upkeep',
+  executable('emulated_upkeep', 'upkeep.c', dependencies: [support, fixture, emulated_cuda_dep]),
+  timeout: 300,
+  suite: 'cuda',
+)
+
 # The same emulator, with kernels whose accesses are known.
 probe_args = ['-DKERNEL_SOURCE="probes.cuh"', '-Wno-unused-function']
 counters = executable('counters', 'counters.c', emulated_kernels,

@@ -101,3 +101,18 @@ pulse_update host_update(const twins *self) {
     EXPECT_OK(pulse_select(self->host.updater, self->host.shards, CUT_SHARDS, &rule, &selection));
     return selection.update;
 }
+
+void *allocate_anywhere(size_t size) {
+    static rng random;
+    if (random_below(&random, 3) == 0)
+        return on_gpu.allocate(size);
+    void *memory = NULL;
+    EXPECT_CUDA(cudaHostAlloc(&memory, size, 0));
+    return memory;
+}
+
+void release_anywhere(void *memory) {
+    struct cudaPointerAttributes where;
+    EXPECT_CUDA(cudaPointerGetAttributes(&where, memory));
+    EXPECT_CUDA(where.type == cudaMemoryTypeHost ? cudaFreeHost(memory) : cudaFree(memory));
+}

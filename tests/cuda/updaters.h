@@ -32,6 +32,10 @@ void send_twin(twins *self);
 void fetch_twin(twins *self);
 bool twins_match(twins *self);
 
+/* Device memory or pinned memory, at random. */
+void *allocate_anywhere(size_t size);
+void release_anywhere(void *memory);
+
 /* Makes a GPU's updater work on at most two chunks, and few entries, at a time. */
 void shrink_windows(pulse_updater *updater);
 

@@ -29,21 +29,6 @@ static bool on_the_device(void) {
     return run_trials(&on_gpu, 0);
 }
 
-static void *allocate_anywhere(size_t size) {
-    static rng random;
-    if (random_below(&random, 3) == 0)
-        return on_gpu.allocate(size);
-    void *memory = NULL;
-    EXPECT_CUDA(cudaHostAlloc(&memory, size, 0));
-    return memory;
-}
-
-static void release_anywhere(void *memory) {
-    struct cudaPointerAttributes where;
-    EXPECT_CUDA(cudaPointerGetAttributes(&where, memory));
-    EXPECT_CUDA(where.type == cudaMemoryTypeHost ? cudaFreeHost(memory) : cudaFree(memory));
-}
-
 static bool with_pinned_buffers(void) {
     const trial_place mixed = {sizeof(float), allocate_anywhere, release_anywhere, on_gpu.copy};
     return run_trials(&mixed, 2 * DATA_KINDS + DATA_HALF);
