@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 early_exit_hooks = []
@@ -132,6 +133,78 @@ def steps_in_an_early_exit_hook(rank, pipe):
         kept.append(outer.begin())
 
     early_exit_hooks.append(last_steps)
+
+
+def compute(seconds):
+    """Stay in PyTorch for this much processor time."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        torch.ones(100, 100) @ torch.ones(100, 100)
+
+
+def gloo_frees_a_tensor(rank, pipe):
+    """Gloo's worker thread has the last reference to a collective's tensor."""
+    store, is_freeing = dist.distributed_c10d._get_default_store(), threading.Event()
+    kept.append(dist.group.WORLD)  # as a mesh does
+    tensor = torch.ones(9)
+    if rank == 1:
+        store.wait(["dropped"])
+        dist.all_reduce(tensor)
+        wait_for_rank_0(pipe)
+    kept.append(weakref.ref(tensor, lambda _: is_freeing.set() or compute(0.1)))
+    dist.all_reduce(tensor, async_op=True)
+    del tensor
+    store.set("dropped", "")
+    is_freeing.wait()
+    dist.destroy_process_group()
+
+
+def daemon_in_pytorch(rank, pipe):
+    is_inside = threading.Event()
+
+    class Slow(torch.nn.Linear):
+        def state_dict(self, *args, **kwargs):
+            is_inside.set()
+            compute(0.1)
+            return super().state_dict(*args, **kwargs)
+
+    def digest_for_ever(model):
+        while True:
+            sync.digest(model)
+
+    threading.Thread(target=digest_for_ever, args=[Slow(3, 3)], daemon=True).start()
+    is_inside.wait()
+
+
+def sharded(rank):
+    """A publisher that has connected its ranks, its weights, and its chain."""
+    chain = f"{dist.distributed_c10d._get_default_store().underlying_store.path}.chain"
+    publisher = sync.Publisher(chain)
+    weights = {"w": sync.Slice(torch.ones(9), [9 * rank], whole_shape=[18])}
+    publisher.publish(weights)
+    return publisher, weights, chain
+
+
+def daemon_in_a_sharded_publish(rank, pipe):
+    publisher, weights, _ = sharded(rank)
+    if rank == 1:
+        wait_for_rank_0(pipe)
+    threading.Thread(target=publisher.publish, args=[weights], daemon=True).start()
+    time.sleep(0.2)
+
+
+def publishes_in_an_exit_hook(rank, pipe):
+    publisher, weights, _ = sharded(rank)
+    early_exit_hooks.append(lambda: publisher.begin_publish(weights).result(timeout=0))
+
+
+def forks_with_a_sharded_publisher(rank, pipe):
+    publisher, weights, chain = sharded(rank)
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert publisher.publish(weights).step == 1 == sync.latest(chain)
 
 
 def forks(rank, pipe):

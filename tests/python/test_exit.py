@@ -23,6 +23,11 @@ ENDINGS = {
     "daemon_in_a_wait": 0,
     "steps_in_an_early_exit_hook": 0,
     "forks": 0,
+    "gloo_frees_a_tensor": 0,
+    "daemon_in_pytorch": 0,
+    "daemon_in_a_sharded_publish": 0,
+    "publishes_in_an_exit_hook": 0,
+    "forks_with_a_sharded_publisher": 0,
 }
 
 UNDER_MPI = """
@@ -69,7 +74,7 @@ def test_every_ending_on_gloo(tmp_path):
     )
     statuses = json.loads(done.stdout.splitlines()[-1])
     assert statuses == {name: [status, 0] for name, status in ENDINGS.items()}, done.stderr
-    assert "Exception ignored" not in done.stderr
+    assert "Exception ignored" not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(

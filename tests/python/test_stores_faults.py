@@ -466,6 +466,39 @@ threading.Thread(target=lambda: (main.join(), print("ended", flush=True))).start
     assert finish(child) == (0, "", "") and pulls(bucket.url, model(0, LARGE))
 
 
+def test_a_program_ends_while_a_daemon_waits_for_the_store(bucket):
+    """The replies come while the interpreter shuts down."""
+    publish(bucket.url, [0], LARGE)
+    reached, ending = threading.Event(), threading.Event()
+
+    def hold_records(request):
+        first, last = request.range
+        if last - first > 100_000:
+            reached.set()
+            ending.wait(60)
+        return bucket.proxy.backend(request)
+
+    bucket.proxy.inject("GET .*body-", hold_records, ALWAYS)
+    code = f"""
+import threading, time
+
+class SlowShutdown:
+    def __del__(self, write=os.write, sleep=time.sleep):
+        write(1, b"ending\\n")
+        sleep(0.5)
+
+sys.slow_shutdown = SlowShutdown()
+threading.Thread(target=sync.pull, args=(url, model(3, {LARGE})), daemon=True).start()
+input()
+"""
+    child = python(code, bucket.url)
+    assert reached.wait(60)
+    print(file=child.stdin, flush=True)
+    assert child.stdout.readline() == "ending\n"
+    ending.set()
+    assert finish(child) == (0, "", "")
+
+
 def test_chaos(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.server.environment()["AWS_ENDPOINT_URL"])
     code = "import store_chaos; store_chaos.main(*sys.argv[1:])"

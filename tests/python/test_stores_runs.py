@@ -18,6 +18,12 @@ from pulseloco._native.errors import BY_STATUS
 ALWAYS = 10**9
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine, a slow request would bring probes, which would be counted."""
+    monkeypatch.setenv("PULSELOCO_STORE_TIMEOUT", "900")
+
+
 class Store:
     """Calls what a run registers, as C does."""
 
@@ -118,8 +124,7 @@ def test_sixteen_requests_go_at_once_and_keep_their_connections(bucket):
     assert 16 <= len(set(served_by)) <= 32
 
 
-def test_an_interrupted_thread_gives_up(bucket, monkeypatch):
-    monkeypatch.setenv("PULSELOCO_STORE_TIMEOUT", "900")
+def test_an_interrupted_thread_gives_up(bucket):
     store, reached = Store(bucket.url), threading.Event()
     bucket.proxy.inject("", lambda request: reached.set() or bucket.proxy.hang(request), ALWAYS)
     check = _native.INTERRUPT_CHECK(lambda _: reached.is_set())
@@ -142,6 +147,46 @@ def test_a_passing_failure_is_left_to_the_caller(bucket):
     assert len(bucket.proxy.requests) == 5
 
 
+@pytest.fixture
+def eager(monkeypatch):
+    """Probes come at once, while a silent request still takes minutes to time out."""
+    monkeypatch.setattr(_storage.clients.Clients, "seconds_between_probes", 0.05)
+
+
+def test_a_brief_request_on_a_dead_connection_is_sent_again(bucket, eager):
+    store = Store(bucket.url)
+    store.put("/rounds/1.json", b"{}")
+    for call in store.every_call():
+        hits = bucket.proxy.inject("^(?!HEAD)", bucket.proxy.hang)
+        call()
+        assert hits
+    assert bucket.names() == ["rounds/1.json", "rounds/2.json", "sites/a"]
+
+    bucket.proxy.inject("PUT", lambda each: bucket.proxy.backend(each) and bucket.proxy.hang(each))
+    with pytest.raises(pulseloco.FileError, match="may be this one"):
+        store.put("/rounds/3.json", b"{}", True)
+
+
+def test_an_upload_is_sent_again_after_an_outage_and_not_for_being_slow(bucket, eager):
+    store, data, proxy = Store(bucket.url), bytes(1 << 20), bucket.proxy
+    probes, stalled = threading.Semaphore(0), threading.Event()
+
+    def slow(request):
+        assert all(probes.acquire(timeout=60) for _ in range(4))
+        return proxy.backend(request)
+
+    proxy.inject("HEAD", lambda request: probes.release() or proxy.backend(request), ALWAYS)
+    writes = proxy.inject("PUT", slow, ALWAYS)
+    store.put("/slow", data)
+    assert len(writes) == 1
+
+    proxy.faults.clear()
+    proxy.inject("PUT", lambda request: stalled.set() or proxy.hang(request))
+    lost = proxy.inject("HEAD", lambda _: stalled.wait(60) and None, 3)
+    store.put("/stalled", data)
+    assert len(lost) == 3 and bucket.read("stalled") == data
+
+
 def test_a_permanent_failure_has_its_own_status(bucket, monkeypatch):
     for call in Store("s3://absent/run").every_call()[:2]:  # SeaweedFS makes a bucket for a write
         with pytest.raises(pulseloco.ArgumentError, match="NoSuchBucket"):
@@ -155,7 +200,7 @@ def test_a_permanent_failure_has_its_own_status(bucket, monkeypatch):
 
 def test_a_run_needs_conditional_writes(bucket, monkeypatch):
     bucket.proxy.inject("PUT", lambda _: Reply(501))
-    with pytest.raises(pulseloco.PulseError, match="may lack conditional .* a run needs$"):
+    with pytest.raises(pulseloco.ArgumentError, match="may lack conditional .* a run needs$"):
         Store(bucket.url).put("/run.json", b"{}", True)
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
     with pytest.raises(pulseloco.ArgumentError, match="disabled forbids .* a run needs$"):

@@ -23,6 +23,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from pulseloco import _native
+from pulseloco._native import exits
 
 # Cutting a collective short disrupts the other ranks, so an interrupted call gives up in stages.
 # These are seconds since the handler raised.
@@ -140,12 +141,18 @@ def _never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 def deferred(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a call so that signal handlers run only in `interrupted`, or once it ends."""
+    """Decorate a call so that signal handlers run only in `interrupted`, or once it ends.
+
+    On other threads than the main one, the program's exit waits for the call.
+    """
 
     @functools.wraps(function)
     def with_signals_deferred(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         global _current
-        if _current is not None or not _on_main_thread():
+        if not _on_main_thread():
+            with exits.awaited_at_exit():
+                return function(*args, **kwargs)
+        if _current is not None:
             return function(*args, **kwargs)
         call = _Call()
         try:

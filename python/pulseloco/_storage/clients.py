@@ -1,4 +1,4 @@
-"""Makes obstore's clients, from a chain's address and the environment."""
+"""Makes obstore's clients, from an address and the environment."""
 
 import contextlib
 import importlib
@@ -7,6 +7,7 @@ import math
 import os
 import re
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,14 @@ def _timeout(settings: dict[str, str]) -> timedelta:
 
 
 class Clients:
-    """One chain's clients, for as long as the settings stay the same."""
+    """One address's clients, for as long as the settings stay the same."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
         self._settings, self._files = _settings(), _aws_files()
         self._made: dict[tuple[bool, bool], Any] = {}
+        self._made_at = time.monotonic()
+        self._probing: Any = None
         self.has_conditional_writes = (
             address.scheme != "s3" or self._settings.get("AWS_CONDITIONAL_PUT") != "disabled"
         )
@@ -179,7 +182,8 @@ class Clients:
 
     def client(self, *, is_upload: bool = False, retries: bool = True) -> Any:
         """An upload is a request that takes long to send."""
-        if (is_upload, retries) not in self._made:
+        made = self._made  # `reconnect` may replace it
+        if (is_upload, retries) not in made:
             timeout = _timeout(self._settings)
             if is_upload:
                 # A server is silent while a request is sent, so only the whole time can be limited.
@@ -196,5 +200,20 @@ class Clients:
                 "retry_timeout": patience,
                 "backoff": {"init_backoff": first_pause, "max_backoff": timeout / 12, "base": 2},
             }
-            self._made[is_upload, retries] = self._make(options, policy)
-        return self._made[is_upload, retries]
+            made.setdefault((is_upload, retries), self._make(options, policy))
+        return made[is_upload, retries]
+
+    def reconnect(self, since: float) -> None:
+        """Have later requests use no connection that is older than this time."""
+        if self._made_at < since:
+            self._made, self._made_at = {}, time.monotonic()
+
+    @property
+    def seconds_between_probes(self) -> float:
+        return _timeout(self._settings).total_seconds() / 30
+
+    def probing_client(self) -> Any:
+        if self._probing is None:
+            options = {"timeout": _timeout(self._settings) / 20}
+            self._probing = self._make(options, {"max_retries": 0})
+        return self._probing

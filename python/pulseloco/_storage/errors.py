@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pulseloco._native.errors import PulseError
 
 _SHORTEST_SECRET = 4  # to hide a shorter value, such as the 1 of v=1, would only garble the message
+_BAD_SETTINGS = ("AuthorizationHeaderMalformed", "InvalidBucketName", "InvalidToken")
 
 
 def http_status(error: BaseException) -> int | None:
@@ -19,19 +20,25 @@ def http_status(error: BaseException) -> int | None:
     return int(digits) if digits.isdecimal() else None
 
 
+def _code(error: BaseException) -> str:
+    return str(error).partition("<Code>")[2].partition("</Code>")[0]
+
+
 def lacks_bucket(error: BaseException) -> bool:
-    return any(f"<Code>{code}<" in str(error) for code in ("NoSuchBucket", "ContainerNotFound"))
+    return _code(error) in ("NoSuchBucket", "ContainerNotFound")
 
 
 def is_permanent(error: BaseException) -> bool:
     """Whether the store would refuse the same request again."""
-    return http_status(error) in (401, 403) or lacks_bucket(error)
+    if http_status(error) in (401, 403):
+        return _code(error) != "RequestTimeTooSkewed"  # as after the process was paused
+    return lacks_bucket(error) or _code(error) in _BAD_SETTINGS
 
 
 def _cause(error: BaseException) -> str:
     text = str(error)
     if status := http_status(error):
-        code = text.partition("<Code>")[2].partition("</Code>")[0]
+        code = _code(error)
         reason = code[:48] if code.isalpha() else http.client.responses.get(status, "")
         advice = "; check the credentials and their permissions" if status in (401, 403) else ""
         return f"HTTP {status} {reason}{advice}"

@@ -5,11 +5,13 @@ import os
 import queue
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from pulseloco import _native
+from pulseloco._native import exits as _exits
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import (
     BY_STATUS,
@@ -19,13 +21,14 @@ from pulseloco._native.errors import (
     FileError,
     NotFoundError,
 )
-from pulseloco._storage import errors, threads, urls
+from pulseloco._storage import errors, outages, threads, urls
 from pulseloco._storage.clients import Clients
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 MOST_PARTS = 10_000
 _SMALL_UPLOAD = 1 << 18
+_BRIEF_UPLOAD = 1 << 14
 _POLL_SECONDS = 0.05
 _CONDITIONAL_WRITES = "conditional writes (If-None-Match)"
 _FOR_CHAINS = "; if the chain has only one publisher, set AWS_CONDITIONAL_PUT=disabled"
@@ -47,6 +50,7 @@ class _Place:
         self.name = name
         self.clients = Clients(address)
         self.is_run = False
+        self.prober = outages.Prober()
         self.is_stopped: Callable[[], object] | None = None
         # When the main thread's call is interrupted, this tells the threads that work for it.
         self.interruptions = 0
@@ -92,6 +96,9 @@ class _Request:
         self.clients = place.clients = place.clients.renewed()
         self._interruptions = place.interruptions
         self.is_abandoned = False
+        self.is_brief = True  # it has little to send, and no reply has begun
+        self.may_repeat = place.is_run
+        self.is_repeated = False
 
     def client(self, *, is_upload: bool = False, is_part: bool = False) -> Any:
         """C retries a run's requests: one that obstore retried might land after a later write.
@@ -108,20 +115,26 @@ class _Request:
             self.is_abandoned = _run_signal_handlers()
             place.interruptions += self.is_abandoned
         else:
-            works_for_main = not place.is_run and place.interruptions != self._interruptions
-            self.is_abandoned = works_for_main or _is_interrupted()
+            is_main_interrupted = not place.is_run and place.interruptions != self._interruptions
+            self.is_abandoned = (
+                (is_main_interrupted and _on_c_thread()) or _is_interrupted() or _exits.is_exiting()
+            )
         if self.is_abandoned:
             raise AbortedError("interrupted")
+
+    def _is_to_repeat(self, began: float) -> bool:
+        if not self.may_repeat or self.is_repeated:
+            return False
+        return self.place.prober.is_overtaken(self.clients, began, is_brief=self.is_brief)
 
     def wait_for(self, work: Callable[[], Result]) -> Result:
         """Nothing can interrupt obstore, so the work gets a thread, which can be left behind.
 
-        It must therefore touch nothing that C owns.
+        It must therefore touch nothing that C owns. If a run's connection seems dead, the work is
+        started a second time, and the first to end counts.
         """
-        if not (self.place.is_run or _on_main_thread() or _on_c_thread()):
-            return work()
         self._check()
-        outcomes = threads.Outcomes()
+        outcomes, began = threads.Outcomes(), time.monotonic()
         threads.start(work, outcomes)
         while True:
             try:
@@ -131,6 +144,10 @@ class _Request:
             else:
                 break
             self._check()
+            if self._is_to_repeat(began):
+                self.is_repeated = True
+                self.clients.reconnect(began)
+                threads.start(work, outcomes)
         if error is None:
             return cast(Result, result)
         try:
@@ -162,10 +179,11 @@ def _list(request: _Request, after: bytes, listed: Any, listing: int) -> None:
             break
 
 
-def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
+def _fetch(request: _Request, offset: int, size: int) -> tuple[Any, int]:
     """Return a range's bytes, and the object's size."""
     from obstore.exceptions import NotSupportedError
 
+    client, name = request.client(is_part=offset > 0), request.name
     if size == 0:
         return b"", client.head(name)["size"]
     try:
@@ -181,15 +199,14 @@ def _fetch(client: Any, name: str, offset: int, size: int) -> tuple[Any, int]:
         if offset > 0 or whole > size:
             raise FileError("the server does not support range requests") from None
         reply = client.get(name)
+    request.is_brief = False
     whole = reply.meta["size"]
     return reply.bytes(), whole
 
 
 def _read(request: _Request, offset: int, size: int, buffer: int, whole: Any) -> None:
     try:
-        data, whole[0] = request.wait_for(
-            lambda: _fetch(request.client(is_part=offset > 0), request.name, offset, size)
-        )
+        data, whole[0] = request.wait_for(lambda: _fetch(request, offset, size))
     except FileNotFoundError as error:
         if errors.lacks_bucket(error):
             raise
@@ -225,7 +242,8 @@ def _is_created(request: _Request, data: bytes, *, retries: bool = False) -> boo
         if errors.http_status(error) in (400, 501) and not clients.has_seen_conflict:
             cause = errors.describe(error, clients.secrets)
             advice = _FOR_RUNS if is_run else _FOR_CHAINS
-            raise FileError(f"{cause}; the store may lack {_CONDITIONAL_WRITES}{advice}") from None
+            kind = ArgumentError if errors.http_status(error) == 501 else FileError
+            raise kind(f"{cause}; the store may lack {_CONDITIONAL_WRITES}{advice}") from None
         if retries or is_run:
             raise
         return _is_created(request, data, retries=True)
@@ -234,6 +252,8 @@ def _is_created(request: _Request, data: bytes, *, retries: bool = False) -> boo
 
 def _create(request: _Request, data: bytes) -> None:
     if not _is_created(request, data):
+        if request.is_repeated:
+            raise FileError("no reply came, so the object that exists may be this one")
         raise ConflictError("the object exists")
     if request.place.is_run or request.clients.has_seen_conflict:  # a run makes its own check
         return
@@ -279,6 +299,8 @@ def _put(request: _Request, descriptor: int, size: int, if_absent: int) -> None:
     def upload() -> None:
         _upload(request, duplicate, size, bool(if_absent))
 
+    request.is_brief = size <= _BRIEF_UPLOAD
+    request.may_repeat &= bool(if_absent) or size <= PART_BYTES  # parts are retried singly
     duplicate = os.dup(descriptor)  # an upload that is left behind may outlast the original
     weakref.finalize(upload, os.close, duplicate).atexit = False
     request.wait_for(upload)

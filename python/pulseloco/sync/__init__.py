@@ -10,6 +10,10 @@ cast, unless it is named in `keep_float32`. Only a Publisher does that by defaul
 never cast.
 """
 
+import atexit as _atexit
+
+from pulseloco._native import exits as _exits
+from pulseloco._rounds import connection as _connection
 from pulseloco.sync._chains import Report, latest, list_tensors, prune, pull
 from pulseloco.sync._dtypes import Published
 from pulseloco.sync._follower import Follower
@@ -33,3 +37,6 @@ __all__ = [
     "prune",
     "pull",
 ]
+
+# It is added only at exit, so that it comes after whatever the transports add.
+_atexit.register(_connection.after_closing_at_exit.append, _exits.rest_other_threads)

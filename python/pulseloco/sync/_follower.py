@@ -13,6 +13,7 @@ from typing_extensions import Self
 from pulseloco import _names, _native
 from pulseloco._native import buffers as _buffers
 from pulseloco._native import core
+from pulseloco._native import exits as _exits
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import ArgumentError, MismatchError, StateError, WrongBaseError
 from pulseloco._rounds import connection as _connection
@@ -95,10 +96,11 @@ class Follower:
         # The published shapes that slices were cut from, by their names, offsets and shapes.
         self._committed_shapes: dict[tuple[Any, ...], Shape | None] = {}
         self._prepared_shapes = self._committed_shapes
-        self._collect()
-        if not self._tensors:
-            raise ArgumentError("the weights have no tensors")
-        self._gpu = self._gpu_of(self._blocks())
+        with _exits.awaited_at_exit():
+            self._collect()
+            if not self._tensors:
+                raise ArgumentError("the weights have no tensors")
+            self._gpu = self._gpu_of(self._blocks())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy follows its own copy of the weights, unless those are in shared memory."""

@@ -14,6 +14,7 @@ from typing_extensions import Self
 
 from pulseloco import _names
 from pulseloco._native import ANY_STEP, core
+from pulseloco._native import exits as _exits
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import ArgumentError, ConflictError, PulseError, StateError
 from pulseloco.sync import _chains, _slices
@@ -116,7 +117,7 @@ class Publisher:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        with self._lock:
+        with _exits.awaited_at_exit(), self._lock:
             if self._is_busy:
                 raise StateError(
                     "a signal handler cannot use the publisher that it has interrupted"

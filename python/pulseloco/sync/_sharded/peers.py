@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import ctypes
 import datetime
 import hashlib
 import json
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pulseloco._native import exits as _exits
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import BY_STATUS, ArgumentError, PulseError
 from pulseloco.sync import _slices
@@ -24,6 +27,27 @@ _ERRORS = {kind.__name__: kind for kind in BY_STATUS.values()}
 _TIMEOUT = datetime.timedelta(hours=12)
 # For each world, how many publishers each set of its ranks has connected.
 _connected = weakref.WeakKeyDictionary[Any, collections.Counter[tuple[int, ...]]]()
+_backends = weakref.WeakKeyDictionary["Peers", Any]()
+
+
+def _disconnect() -> None:
+    """Fail all of gloo's waits. They cannot be cancelled, but one timeout closes every socket."""
+    for gloo in list(_backends.values()):
+        with contextlib.suppress(RuntimeError):
+            other, unused_tag = (gloo.rank() + 1) % gloo.size(), 1
+            work = gloo.recv([torch.empty(1, device="cpu")], other, unused_tag)
+            work.wait(datetime.timedelta(milliseconds=1))
+
+
+def _leave_to_parent() -> None:
+    """Destroying a gloo group in a forked child hangs, so leak a reference to each."""
+    for gloo in _backends.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
+    _backends.clear()
+
+
+_exits.wakers.append(_disconnect)
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 class Peers:
@@ -44,6 +68,7 @@ class Peers:
             shared = dist.distributed_c10d._get_default_store()
             store = dist.PrefixStore(f"pulseloco/{name}", shared)  # type: ignore[attr-defined]
             self._gloo: Any = dist.ProcessGroupGloo(store, self.index, len(self.ranks), _TIMEOUT)
+            _backends[self] = self._gloo
 
     def gather(self, value: Any) -> list[Any]:
         """Collective. Values travel as JSON, since unpickling would run what another rank sends."""

@@ -121,6 +121,7 @@ class ShardedPublisher:
             self._snapshot.update(held, diffs=has_base)
         return number
 
+    @_signals.deferred
     def _finish(self, step: int, outcome: Outcome) -> None:
         try:
             report = Relay(self._snapshot).publish(self._to, step)
@@ -139,6 +140,10 @@ class ShardedPublisher:
         outcome.set_running_or_notify_cancel()  # one rank alone must not cancel it
         self.last = outcome
         self.is_idle.clear()
+        main = threading.main_thread()
+        if main is threading.current_thread() and not main.is_alive():
+            self._finish(*arguments)  # in an exit hook, it is too late for Python to join a thread
+            return outcome
         try:
             # It is no daemon, so a program that ends first still publishes its last step.
             threading.Thread(
