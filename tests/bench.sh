@@ -13,6 +13,7 @@ expect 0 '^# Size +Avg Latency\(us\) +Min Latency\(us\) +Max Latency\(us\) +Iter
 expect 0 "Pass$number$number +100\.00.* split$number$" "$launch" 3 "$bench" -c -m 64K:64K -i 1 -x 0 \
   --fused --tensors 50 --density 1 --mantissa-bits 3 --codec fast --algorithm split --threads 2
 expect 0 "^524288($number){6} +Pass$" "$launch" 3 "$bench" --updates -c -m 512K:512K -i 1 -x 0 --tensors 20 --dither 1
+expect 0 "^524288 +40($number){4} +Pass$" "$launch" 1 "$bench" --replay 40 -c -m 512K:512K -i 1 -x 0 --tensors 20 --dither 1
 "$launch" 2 "$bench" --json -c -m 128K:256K -i 2 --density 20% --tensors 7 | python3 -c '
 import json, sys
 rows = json.load(sys.stdin)["results"]

@@ -1,4 +1,5 @@
-/* Times pulse_select and pulse_apply against the fused step, in processor time. */
+/* Times pulse_select and pulse_apply, or a replay of many rounds, against the fused step, in
+ * processor time. */
 #ifndef BENCH_HALVES_H
 #define BENCH_HALVES_H
 

@@ -102,7 +102,7 @@ static int run(const options *settings, bool speaks) {
     if (!where)
         return refuse("it was built without CUDA", speaks);
     if (settings->updates && settings->cuda)
-        return refuse("--updates needs buffers on the host", speaks);
+        return refuse("--updates and --replay need buffers on the host", speaks);
     if (where->connect(&settings->config, &comm) != PULSE_OK)
         return refuse(pulse_last_error(), speaks);
     if (speaks)

@@ -38,6 +38,8 @@ static const char usage[] =
     "                                Nesterov\n"
     "      --updates                 pulse_select and pulse_apply, against pulse_outer_step, in\n"
     "                                processor time\n"
+    "      --replay ROUNDS           one pulse_apply of so many rounds of two sites, in outer\n"
+    "                                steps' worth of processor time\n"
     "      --tensors N               a list of N tensors of mixed sizes, also timed against\n"
     "                                one flat buffer\n"
     "  -h, --help\n"
@@ -54,6 +56,7 @@ enum {
     THREADS,
     FUSED,
     UPDATES,
+    REPLAY,
     TENSORS
 };
 
@@ -74,6 +77,7 @@ static const struct option known[] = {
     {"threads", required_argument, NULL, THREADS},
     {"fused", no_argument, NULL, FUSED},
     {"updates", no_argument, NULL, UPDATES},
+    {"replay", required_argument, NULL, REPLAY},
     {"tensors", required_argument, NULL, TENSORS},
     {"help", no_argument, NULL, 'h'},
     {"version", no_argument, NULL, 'v'},
@@ -167,6 +171,10 @@ static const char *set_option(int key, const char *text, options *parsed) {
     case THREADS:
         config->threads = whole(text, 0, 1024);
         return unless(config->threads >= 0, "a whole number from 0 to 1024");
+    case REPLAY:
+        parsed->fused = parsed->updates = true;
+        parsed->replay = whole(text, 1, 100000);
+        return unless(parsed->replay > 0, "a whole number from 1 to 100000");
     case TENSORS:
         parsed->tensors = (size_t)whole(text, 1, 10000000);
         return unless(parsed->tensors != SIZE_MAX, "a whole number from 1 to 10000000");

@@ -15,6 +15,7 @@ typedef struct options {
     bool json;
     bool fused;
     bool updates; /* select and apply, against the fused step */
+    int replay;   /* if not 0, an apply of so many rounds is timed instead */
     bool cuda;
     size_t tensors; /* 0 for one flat buffer */
     double density;

@@ -22,7 +22,10 @@ void print_head(const options *settings, const pulse_comm *comm, const char *bas
     printf("# pulseloco Allreduce Latency Test v%s\n# Datatype: MPI_FLOAT.\n"
            "# %s against %s\n"
            "# ranks %d, isa %s, threads %d, codec %s, mantissa_bits %d, gate_scale %g, dither %g\n",
-           pulse_version(), call, settings->updates ? "pulse_select + pulse_apply" : baseline,
+           pulse_version(), call,
+           settings->replay    ? "pulse_apply"
+           : settings->updates ? "pulse_select + pulse_apply"
+                               : baseline,
            pulse_comm_size(comm), stats.isa, stats.threads, codec_names[config->codec],
            config->mantissa_bits, config->gate_scale, config->dither);
     if (settings->updates)
