@@ -93,8 +93,10 @@ static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsign
     return (size_t)(pl_bits_end(&writer) - (uint8_t *)unary);
 }
 
-static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
-                      pl_span low_bits, uint64_t *set, size_t size) {
+/* Writes `places` if it `lists`, and otherwise `set`. */
+INLINE bool read_gaps_as(bool lists, const uint64_t *unary, size_t words, size_t count,
+                         unsigned parameter, pl_span low_bits, uint64_t *set, uint16_t *places,
+                         size_t size) {
     lister ones;
     start_listing(&ones, unary, words, count);
     size_t at = SIZE_MAX; /* the last member's position, which starts at -1 */
@@ -117,15 +119,29 @@ static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigne
 #pragma GCC unroll 4
         for (size_t i = 0; i < block; i++) {
             at += steps[i];
-            ((uint8_t *)set)[at / 8] |= (uint8_t)(1U << at % 8);
+            if (lists)
+                places[first + i] = (uint16_t)at;
+            else
+                ((uint8_t *)set)[at / 8] |= (uint8_t)(1U << at % 8);
         }
     }
     return true;
 }
 
+static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                      pl_span low_bits, uint64_t *set, size_t size) {
+    return read_gaps_as(false, unary, words, count, parameter, low_bits, set, NULL, size);
+}
+
+static bool read_places(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                        pl_span low_bits, uint16_t *places, size_t size) {
+    return read_gaps_as(true, unary, words, count, parameter, low_bits, NULL, places, size);
+}
+
 static void install_gaps(pl_kernels *kernels) {
     kernels->write_gaps = write_gaps;
     kernels->read_gaps = read_gaps;
+    kernels->read_places = read_places;
 }
 
 #endif

@@ -152,6 +152,9 @@ typedef struct pl_kernels {
      * `set` must be clear. Returns false if a position is not below `size`. */
     bool (*read_gaps)(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
                       pl_span low_bits, uint64_t *set, size_t size);
+    /* Like `read_gaps`, but lists the positions. `size` is at most 65,536. */
+    bool (*read_places)(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                        pl_span low_bits, uint16_t *places, size_t size);
     pl_value_range (*survey_values)(const float *values, size_t count);
     /* Splits each value into a symbol of pl_symbol_bits and loose bits, given a packing that covers
      * the values' range. Returns the bytes of loose bits, at most 4 * count. Up to 8 bytes past
@@ -162,7 +165,7 @@ typedef struct pl_kernels {
     size_t (*unpack_values)(pl_packing packing, pl_span symbols, pl_span loose, size_t count,
                             float *values);
 
-    /* The next five are for select and apply. */
+    /* The next six are for select and apply. */
 
     /* Whether every magnitude is below 2^100. */
     bool (*all_in_range)(const float *values, size_t count);
@@ -176,6 +179,9 @@ typedef struct pl_kernels {
     /* Takes Nesterov's step on `count` elements, given dense `sums`, which it clears. If there are
      * local weights, it moves their progress beyond `own` onto the new theta, and clears `own`. */
     void (*take_step)(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums, float *own);
+    /* Does `take_step` for each of at least one rule, with `sums` and `own` all zero. It prefetches
+     * the `count` elements that follow. */
+    void (*coast)(const pl_rule *rules, size_t steps, pl_arrays arrays, size_t count);
     /* Adds up the pl_digest_term of `count` elements of `width` bytes, from number `index` on. */
     uint64_t (*digest)(const void *elements, size_t count, size_t width, uint64_t index);
 

@@ -156,8 +156,11 @@ static void list_places(const uint64_t *mask, size_t words, size_t count, uint16
 
 static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float *sums,
                       float *own) {
-    for (size_t i = 0; i < count; i++)
-        pl_step_element(rule, arrays, i, sums, own);
+    pl_step_elements(rule, arrays, 0, count, sums, own);
+}
+
+static void coast(const pl_rule *rules, size_t steps, pl_arrays arrays, size_t count) {
+    pl_coast_elements(rules, steps, arrays, 0, count);
 }
 
 static void accumulate(float *dense, size_t words, const uint64_t *mask, const float *values) {
@@ -243,9 +246,9 @@ static size_t write_gaps(const uint64_t *set, size_t words, size_t count, unsign
     return pl_ceil_div(length, 8);
 }
 
-static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
-                      pl_span low_bits, uint64_t *set, size_t size) {
-    (void)count;
+/* Writes `places` if it `lists`, and otherwise `set`. */
+static inline bool read_gaps_as(bool lists, const uint64_t *unary, size_t words, unsigned parameter,
+                                pl_span low_bits, uint64_t *set, uint16_t *places, size_t size) {
     bit_setter setter = {.words = set};
     size_t seen = 0;
     size_t lows = 0;
@@ -256,10 +259,25 @@ static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigne
             size_t at = (zeros << parameter) + lows + seen;
             if (at >= size)
                 return false;
-            set_bit(&setter, at);
+            if (lists)
+                places[seen] = (uint16_t)at;
+            else
+                set_bit(&setter, at);
         }
     }
     return true;
+}
+
+static bool read_gaps(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                      pl_span low_bits, uint64_t *set, size_t size) {
+    (void)count;
+    return read_gaps_as(false, unary, words, parameter, low_bits, set, NULL, size);
+}
+
+static bool read_places(const uint64_t *unary, size_t words, size_t count, unsigned parameter,
+                        pl_span low_bits, uint16_t *places, size_t size) {
+    (void)count;
+    return read_gaps_as(true, unary, words, parameter, low_bits, NULL, places, size);
 }
 
 void pl_install_scalar(pl_kernels *kernels) {
@@ -271,6 +289,7 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->withdraw = withdraw;
     kernels->list_places = list_places;
     kernels->take_step = take_step;
+    kernels->coast = coast;
     kernels->digest = pl_digest_elements;
     kernels->accumulate = accumulate;
     kernels->gather = gather;
@@ -279,4 +298,5 @@ void pl_install_scalar(pl_kernels *kernels) {
     kernels->deposit = deposit;
     kernels->write_gaps = write_gaps;
     kernels->read_gaps = read_gaps;
+    kernels->read_places = read_places;
 }

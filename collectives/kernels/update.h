@@ -175,8 +175,7 @@ static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float
         take_step_as(true, *rule, arrays, count / PL_WORD, sums, own);
     else
         take_step_as(false, *rule, arrays, count / PL_WORD, sums, own);
-    for (size_t i = count - count % PL_WORD; i < count; i++)
-        pl_step_element(rule, arrays, i, sums, own);
+    pl_step_elements(rule, arrays, count - count % PL_WORD, count, sums, own);
 }
 
 /* A vector of longs holds 8 / width elements in each, and the first of each are hashed together,

@@ -2,6 +2,7 @@
 #ifndef PL_VECTOR_H
 #define PL_VECTOR_H
 
+#include "kernels/coast.h"
 #include "kernels/commit.h"
 #include "kernels/gaps.h"
 #include "kernels/portable.h"
@@ -154,6 +155,7 @@ static void install_vector(pl_kernels *kernels) {
     kernels->withdraw = withdraw;
     kernels->list_places = list_places;
     kernels->take_step = take_step;
+    kernels->coast = coast;
     kernels->digest = digest;
     kernels->accumulate = accumulate;
     kernels->gather = gather;

@@ -180,19 +180,6 @@ bool pl_check_no_more_chunks(pl_span chunks, pl_error *error) {
     return chunks.size == 0 || pl_malformed(error, "it has bytes after its last chunk");
 }
 
-bool pl_read_entries(pl_codec *codec, size_t words, pl_span packet, pl_sparse *entries,
-                     pl_error *error) {
-    if (packet.size > 0 && (packet.data[0] == PL_MODELLED || packet.data[0] > PL_PACKED))
-        return pl_malformed(error, "its kind is not one that an update may hold");
-    if (!pl_decode(codec, &(pl_chunk){.words = words}, packet, entries, error))
-        return false;
-    /* Rounding can take a value up to the limit itself. Zero wraps round to the top. */
-    unsigned impossible = 0;
-    for (size_t i = 0; i < entries->count; i++)
-        impossible |= (pl_bits(entries->values[i]) & 0x7FFFFFFF) - 1 >= PL_LIMIT_BITS;
-    return !impossible || pl_malformed(error, "it has a value that is zero, NaN or above 2^100");
-}
-
 bool pl_blame_chunk(size_t chunk, const char *first_tensor, const pl_error *fault,
                     pl_error *error) {
     return pl_fail(error, fault->status, "chunk %zu, which starts in tensor \"%.120s\": %s", chunk,

@@ -35,10 +35,6 @@ bool pl_count_words(const pl_block *block, size_t *words, pl_error *error);
 bool pl_take_packet(pl_span *chunks, pl_span *packet, pl_error *error);
 bool pl_check_no_more_chunks(pl_span chunks, pl_error *error);
 
-/* pl_decode, for the kinds of packet and the values that an update may hold. */
-bool pl_read_entries(pl_codec *codec, size_t words, pl_span packet, pl_sparse *entries,
-                     pl_error *error);
-
 /* These fail: with the `fault` of pl_read_entries, and for an entry in a record's padding. */
 bool pl_blame_chunk(size_t chunk, const char *first_tensor, const pl_error *fault, pl_error *error);
 bool pl_blame_padding(const char *tensor, pl_error *error);

@@ -1,108 +1,19 @@
-/* Apply, rebase, add_residual and digest work on one piece in each job. Select is in host_select.c.
- */
+/* add_residual and digest work on one piece in each job. Select is in host_select.c, and apply and
+ * rebase are in host_steps.c. */
 #include "update/host_backend.h"
 
 #include "base/range.h"
 #include "update/host_select.h"
+#include "update/host_steps.h"
 #include "update/upkeep.h"
-
-enum {
-    TILE = 2048 /* elements that take all their steps together, while they are in cache */
-};
 
 typedef struct pass {
     const pl_kernels *kernels;
     const pl_shards *shards;
     const pl_shards *sources;
-    const pl_routed *routed;
-    float scale;
     const char *what;
     uint64_t *digests;
 } pass;
-
-static pl_arrays arrays_at(const pl_shards *shards, size_t shard, size_t first) {
-    pl_arrays arrays = shards->tensors.items[shard].arrays;
-    for (unsigned array = 0; array < PL_ARRAYS; array++)
-        if (arrays.all[array])
-            arrays.all[array] += first;
-    return arrays;
-}
-
-/* Consumes a list's entries in the tile that starts at `first`, and adds them to `sums`. They are
- * added unscaled to `own` too, unless that is NULL. */
-static inline void add_entries(pl_entry_list *list, size_t first, float *sums, float *own) {
-    const uint16_t *places = list->places;
-    const float *values = list->values;
-    const float scale = list->scale;
-    size_t i = 0;
-    for (; i < list->count && places[i] < first + TILE; i++) {
-        sums[places[i] - first] += scale * values[i];
-        if (own)
-            own[places[i] - first] += values[i];
-    }
-    list->places += i;
-    list->values += i;
-    list->count -= i;
-}
-
-static bool apply_piece(void *context, pl_update_worker *worker, size_t job) {
-    (void)worker;
-    const pass *self = context;
-    const pl_routed *routed = self->routed;
-    const pl_piece piece = self->shards->pieces[job];
-    const bool *takes = routed->takes + piece.shard * routed->step_count;
-    _Alignas(64) float sums[TILE] = {0};
-    _Alignas(64) float own[TILE] = {0};
-    for (size_t first = 0; first < piece.count; first += TILE) {
-        const pl_arrays arrays = arrays_at(self->shards, piece.shard, piece.first + first);
-        pl_entry_list *list = routed->lists[job];
-        for (size_t index = 0; index < routed->step_count; index++) {
-            if (!takes[index])
-                continue;
-            for (; list && list->step == index; list = list->next) {
-                if (list->is_own && arrays.input)
-                    add_entries(list, first, sums, own);
-                else
-                    add_entries(list, first, sums, NULL);
-            }
-            const pulse_step *step = &routed->steps[index];
-            const pl_rule rule = {.divisor = (float)step->sites, .lr = step->lr, .mu = step->mu};
-            self->kernels->take_step(&rule, arrays, PL_MIN(piece.count - first, TILE), sums, own);
-        }
-    }
-    return true;
-}
-
-static bool apply(pulse_updater *updater, const pl_shards *shards, const pl_routed *routed,
-                  pl_error *error) {
-    pass self = {.kernels = updater->kernels, .shards = shards, .routed = routed};
-    return pl_run_update_jobs(updater, shards->piece_count, apply_piece, &self, error);
-}
-
-static bool rebase_piece(void *context, pl_update_worker *worker, size_t job) {
-    (void)worker;
-    const pass *self = context;
-    const pl_piece piece = self->shards->pieces[job];
-    const float scale = self->scale;
-    for (size_t first = 0; first < piece.count; first += TILE) {
-        float taken[TILE] = {0};
-        for (pl_entry_list *list = self->routed->lists[job]; list; list = list->next)
-            add_entries(list, first, taken, NULL);
-        const pl_arrays arrays = arrays_at(self->shards, piece.shard, piece.first + first);
-        const float *onto = arrays_at(self->sources, piece.shard, piece.first + first).theta;
-        for (size_t i = 0; i < PL_MIN(piece.count - first, TILE); i++) {
-            float progress = (pl_element(arrays.theta, i) - taken[i]) - pl_element(arrays.input, i);
-            pl_store32(arrays.input + i, pl_bits(pl_element(onto, i) - scale * progress));
-        }
-    }
-    return true;
-}
-
-static bool rebase(pulse_updater *updater, const pl_shards *shards, const pl_shards *onto,
-                   float scale, const pl_routed *taken, pl_error *error) {
-    pass self = {.shards = shards, .sources = onto, .routed = taken, .scale = scale};
-    return pl_run_update_jobs(updater, shards->piece_count, rebase_piece, &self, error);
-}
 
 static float joint_residual(const float *residual, pl_arrays departed, size_t i) {
     float unsent = departed.residual ? pl_element(departed.residual, i) : 0;
@@ -187,8 +98,8 @@ static bool copy(pulse_updater *updater, float *to, const float *from, size_t co
 }
 
 const pl_update_backend pl_host_update_backend = {.select = pl_select_on_host,
-                                                  .apply = apply,
-                                                  .rebase = rebase,
+                                                  .apply = pl_apply_steps_on_host,
+                                                  .rebase = pl_rebase_on_host,
                                                   .add_residual = add_residual,
                                                   .digest = digest,
                                                   .copy = copy};

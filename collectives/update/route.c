@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/range.h"
+#include "update/entries.h"
 #include "update/format.h"
 
 /* A shard that an update names. */
@@ -238,11 +239,10 @@ static bool route_source(void *context, pl_update_worker *worker, size_t job) {
     const router *self = context;
     source *from = &self->sources[job];
     size_t words = PL_MIN(from->layout->words - from->chunk * PL_CHUNK_WORDS, PL_CHUNK_WORDS);
-    pl_sparse entries = {worker->mask, worker->values};
+    pl_entries entries = {0, worker->mask, worker->places, worker->values};
     pl_error fault = {0};
     pl_error cause = {0};
     if (pl_read_entries(&worker->codec, words, from->packet, &entries, &fault)) {
-        self->updater->kernels->list_places(entries.mask, words, entries.count, worker->places);
         if (route_entries(self, from, worker, entries.count, &cause))
             return true;
     } else {

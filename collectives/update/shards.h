@@ -71,6 +71,15 @@ static inline size_t pl_shards_words(const pl_shards *shards) {
     return pl_ceil_div(shards->tensors.extent, PL_WORD);
 }
 
+/* A shard's buffers, from its element `first` on. */
+static inline pl_arrays pl_shard_arrays(const pl_shards *shards, size_t shard, size_t first) {
+    pl_arrays arrays = shards->tensors.items[shard].arrays;
+    for (unsigned array = 0; array < PL_ARRAYS; array++)
+        if (arrays.all[array])
+            arrays.all[array] += first;
+    return arrays;
+}
+
 static inline bool pl_lacks_memory(pl_error *error) {
     return pl_fail(error, PULSE_ERROR_MEMORY, "out of memory");
 }

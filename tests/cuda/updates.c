@@ -18,6 +18,7 @@ static bool run_trials(const trial_place *place, uint64_t first_seed) {
         return false;
     for (uint64_t seed = first_seed; seed < first_seed + 2 * (uint64_t)DATA_KINDS; seed++)
         run_update_trial(updater, place, seed, 3000);
+    run_replay_trial(updater, place, first_seed, 3000);
     shrink_windows(updater);
     run_update_trial(updater, place, first_seed, 200000);
     pulse_updater_destroy(updater);

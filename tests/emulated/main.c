@@ -4,6 +4,7 @@
 #include "emulated/packets.h"
 #include "support/conformance.h"
 #include "support/update_trial.h"
+#include "support/upkeep_trial.h"
 
 int main(int argc, char **argv) {
     const char *why = "name one instruction set";
@@ -13,6 +14,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     bool passed = kernels_match_scalar(kernels) && packets_match_scalar(kernels) &&
-                  rounds_match_definition(argv[1], 30) && updates_match_definition(argv[1], 24);
+                  rounds_match_definition(argv[1], 30) && updates_match_definition(argv[1], 24) &&
+                  digests_match_definition(kernels);
     return passed ? 0 : 1;
 }

@@ -367,6 +367,8 @@ bool updates_match_definition(const char *isa, int trials) {
         /* The kind of data goes by the seed, so a step of 13 gives each kind some large models. */
         for (int seed = threads - 1; seed < trials; seed += 4)
             run_update_trial(updater, &on_host, (uint64_t)seed, seed % 13 == 0 ? 300000 : 5000);
+        for (int seed = threads - 1; seed < trials / 2; seed += 4)
+            run_replay_trial(updater, &on_host, (uint64_t)seed, seed % 13 == 0 ? 140000 : 3000);
         pulse_updater_destroy(updater);
     }
     return failed_expectations() == before;

@@ -9,6 +9,10 @@
 void run_update_trial(pulse_updater *updater, const trial_place *place, uint64_t seed,
                       size_t most_elements);
 
+/* The same for up to 70 sparse steps in one call. */
+void run_replay_trial(pulse_updater *updater, const trial_place *place, uint64_t seed,
+                      size_t most_elements);
+
 /* Runs this many trials on host updaters of 1 to 4 threads. Sets PULSELOCO_ISA. */
 bool updates_match_definition(const char *isa, int trials);
 

@@ -5,7 +5,8 @@
 
 #include "update/upkeep.h"
 
-uint64_t defined_digest(uint64_t index, uint64_t bits) {
+/* One element's share of a digest, written from the specification alone. */
+static uint64_t defined_digest(uint64_t index, uint64_t bits) {
     const uint64_t start = bits + (index + 1) * 11400714819323198485U;
     uint32_t low = (uint32_t)start;
     uint32_t high = (uint32_t)(start >> 32);
@@ -16,6 +17,30 @@ uint64_t defined_digest(uint64_t index, uint64_t bits) {
         low = next_low;
     }
     return (uint64_t)high << 32 | low;
+}
+
+bool digests_match_definition(const pl_kernels *kernels) {
+    rng random = {1};
+    uint8_t data[2 * 8 * 200 + 8];
+    for (size_t i = 0; i < sizeof data; i++)
+        data[i] = (uint8_t)random_bits(&random);
+    for (size_t width = 1; width <= 8; width *= 2) {
+        for (size_t columns = 0; columns <= 200; columns++) {
+            const size_t row = random_below(&random, (size_t)1 << 44);
+            const pl_block block = {2, {row + 2, 300}, {row, 77}, {2, columns}};
+            const uint8_t *start = data + columns % 8;
+            uint64_t wanted = 0;
+            for (size_t i = 0; i < 2 * columns; i++) {
+                uint64_t bits = 0;
+                memcpy(&bits, start + i * width, width);
+                wanted += defined_digest((row + i / columns) * 300 + 77 + i % columns, bits);
+            }
+            if (!EXPECT_THAT(pl_digest_block(kernels, &block, start, width) == wanted,
+                             "the digest of %zu columns of %zu bytes is wrong", columns, width))
+                return false;
+        }
+    }
+    return true;
 }
 
 static void check_digests(pulse_updater *updater, const model_layout *model, const rank_view *view,

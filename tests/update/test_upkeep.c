@@ -14,35 +14,12 @@ static pl_block row_of(size_t count) {
     return (pl_block){.ndim = 1, .whole = {count}, .shape = {count}};
 }
 
-/* Every width, alignment and short length, in two rows far into a huge tensor. */
-static void check_blocks(const pl_kernels *kernels) {
-    rng random = {1};
-    uint8_t data[2 * 8 * 200 + 8];
-    for (size_t i = 0; i < sizeof data; i++)
-        data[i] = (uint8_t)random_bits(&random);
-    for (size_t width = 1; width <= 8; width *= 2) {
-        for (size_t columns = 0; columns <= 200; columns++) {
-            const size_t row = random_below(&random, (size_t)1 << 44);
-            const pl_block block = {2, {row + 2, 300}, {row, 77}, {2, columns}};
-            const uint8_t *start = data + columns % 8;
-            uint64_t wanted = 0;
-            for (size_t i = 0; i < 2 * columns; i++) {
-                uint64_t bits = 0;
-                memcpy(&bits, start + i * width, width);
-                wanted += defined_digest((row + i / columns) * 300 + 77 + i % columns, bits);
-            }
-            cr_assert_eq(pl_digest_block(kernels, &block, start, width), wanted,
-                         "%zu columns of %zu bytes", columns, width);
-        }
-    }
-}
-
 static void check_isa(const char *isa) {
     const char *why;
     const pl_kernels *kernels = pl_kernels_find(isa, &why);
     if (!kernels)
         cr_skip_test("%s: %s", isa, why);
-    check_blocks(kernels);
+    cr_assert(digests_match_definition(kernels));
     setenv("PULSELOCO_ISA", isa, 1);
     pulse_updater *updater;
     cr_assert(EXPECT_OK(pulse_updater_create(3, &updater)));
