@@ -26,9 +26,9 @@ def weights(value):
     return {"w": np.full(8, value, np.float32)}
 
 
-@pytest.fixture(params=["folder", "bucket"])
-def chain(request, tmp_path):
-    return request.getfixturevalue("bucket").url if request.param == "bucket" else tmp_path / "c"
+@pytest.fixture
+def chain(tmp_path):
+    return tmp_path / "chain"
 
 
 def test_a_new_worker_gets_the_side_files_and_an_old_one_keeps_its_own(chain, tmp_path):
@@ -93,3 +93,8 @@ def test_pruning_removes_a_step_with_its_note(tmp_path):
         publisher.note(publisher.publish(weights(step)).step, training_step=step)
     assert [each.name for each in tmp_path.glob("*.note")] == ["000000000002.note"]
     assert (tmp_path / "side-files").exists()
+
+
+def test_a_bucket_has_both(bucket, tmp_path):
+    test_a_new_worker_gets_the_side_files_and_an_old_one_keeps_its_own(bucket.url, tmp_path)
+    test_inspect_shows_training_steps_and_where_they_go_back(f"{bucket.url}-notes")
