@@ -52,5 +52,6 @@ install_subdir('pulseloco',
   exclude_directories: ['__pycache__', '_native/__pycache__', '_rounds/__pycache__',
     '_storage/__pycache__', 'sync/__pycache__', 'sync/_sharded/__pycache__',
     'torch/__pycache__', 'torch/_checkpoint/__pycache__', 'torch/_exchange/__pycache__',
-    'torch/_outer/__pycache__', 'torch/_transport/__pycache__', 'vllm/__pycache__'],
+    'torch/_outer/__pycache__', 'torch/_transport/__pycache__',
+    'transformers/__pycache__', 'vllm/__pycache__'],
 )

@@ -1,39 +1,38 @@
 """Hugging Face's Trainer and TRL's GRPOTrainer as sites, on a tiny model that is made here."""
 
 import contextlib
+import copy
 import functools
+import gc
 import json
 import os
+import random
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import accelerate
+import numpy as np
 import peft
 import pulseloco
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import transformers
 from manual import ROOT, snippets
 from pulseloco import sync
 from pulseloco.torch import join_sites
-from pulseloco.transformers import DiLoCoMixin
-from ranks import free_address, run, same
+from ranks import free_address, run, same, whole
 from test_example import make_model
+from torch.distributed.tensor import DTensor
+from trainers import EXAMPLES, Steps, Trainer, everywhere
 
 
-class Trainer(DiLoCoMixin, transformers.Trainer):
-    pass
-
-
-EXAMPLES = [{"input_ids": [1 + i, 2, 3, 1 + i], "labels": [1 + i, 2, 3, 1 + i]} for i in range(63)]
-
-
-def make_trainer(folder, name, sites, model, **options):
+def make_trainer(folder, name, sites, model, settings=(), **options):
     arguments = transformers.TrainingArguments(
         f"{folder}/{name}",
         max_steps=7,
@@ -43,8 +42,105 @@ def make_trainer(folder, name, sites, model, **options):
         save_steps=3,
         use_cpu=True,
         disable_tqdm=True,
+        **dict(settings),
     )
     return Trainer(model, arguments, train_dataset=EXAMPLES, sites=sites, **options)
+
+
+class Draws(transformers.TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        random.seed(dist.get_rank())  # as TRL sets ranks apart, and at all sites alike
+
+    def on_step_begin(self, *_, **__):
+        self.last = random.random(), np.random.rand(), float(torch.rand(()))
+
+
+def keeps_equal_ranks_equal(folder, sites, model):
+    draws = Draws()
+    options = {"outer_options": {"every": 4}, "callbacks": [draws]}
+    make_trainer(folder, "seeds", sites, model, **options).train()
+    apart, *equal = zip(*everywhere(sites, draws.last), strict=True)
+    assert len(set(apart)) == 4
+    assert all(a == b != c == d for a, b, c, d in equal)
+
+
+def publishes_theta_under_overlap(folder, name, sites, model, **settings):
+    """Step 6 ends the first outer step, while each site's own weights are ahead of θ."""
+    chain, shared = f"{folder}/{name}-chain", {}
+
+    def after(step, _):
+        if step == 6:
+            assert trainer.outer_optimizer.steps == 1
+            shared.update(copy.deepcopy(trainer.outer_optimizer.theta_slices))
+            shared["own"] = {n: whole(x).bfloat16() for n, x in model.named_parameters()}
+
+    options = {"outer_options": {"every": 4, "overlap": 2}, "callbacks": [Steps(after)]}
+    options |= {
+        "publisher": None if dist.get_rank() else sync.Publisher(chain),
+        "settings": settings,
+    }
+    trainer = make_trainer(folder, name, sites, model, **options)
+    trainer.train()
+    everywhere(sites, None)
+    own = shared.pop("own")
+    published = {n: torch.empty_like(x) for n, x in own.items()}
+    sync.pull(chain, published, 0)
+    assert sync.digest(published) != sync.digest(own)
+    for key, part in shared.items():
+        rows = tuple(
+            slice(at, at + n) for at, n in zip(part.offsets, part.tensor.shape, strict=True)
+        )
+        key = key.replace("lm_head", "model.embed_tokens")  # they are tied
+        assert same(published[key][rows], part.tensor.bfloat16())
+    sync.pull(chain, published)
+    assert all(same(published[n], whole(x).bfloat16()) for n, x in model.named_parameters())
+    return trainer
+
+
+def allow_fsdp_on_processors():
+    """Accelerate turns FSDP on only for accelerators, though all the rest of it runs on gloo."""
+    state, make = accelerate.state.AcceleratorState, accelerate.state.AcceleratorState.__init__
+
+    def make_with_fsdp(self, *arguments, fsdp_plugin=None, **options):
+        make(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            self.fsdp_plugin, kind = fsdp_plugin, accelerate.DistributedType.FSDP
+            self.distributed_type = accelerate.PartialState().distributed_type = kind
+
+    state.__init__ = make_with_fsdp
+
+
+def trains_under_fsdp(folder, sites, load):
+    def digest(model):
+        return sync.digest({name: whole(each) for name, each in model.named_parameters()})
+
+    allow_fsdp_on_processors()
+    with (
+        pytest.warns(UserWarning, match="float32 master")
+        if not dist.get_rank()
+        else contextlib.nullcontext()
+    ):
+        model = load(dtype=torch.bfloat16)
+        unbroken = publishes_theta_under_overlap(folder, "fsdp", sites, model, fsdp=True)
+    assert all(isinstance(each, DTensor) for each in model.parameters())
+    assert len(set(everywhere(sites, digest(model)))) == 1
+    options = {"outer_options": {"every": 4, "overlap": 2}, "settings": {"fsdp": True}}
+    resumed = make_trainer(folder, "fsdp", sites, load(dtype=torch.bfloat16), **options)
+    resumed.train(f"{unbroken.args.output_dir}/checkpoint-3")
+    assert digest(resumed.model) == digest(model)
+
+    adapted = peft.get_peft_model(load(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    publisher = sync.Publisher(f"{folder}/fsdp-adapter", bfloat16=False)
+    make_trainer(folder, "fsdp-lora", sites, adapted, publisher=publisher, **options).train()
+    everywhere(sites, None)
+    trained = {n: whole(x) for n, x in adapted.named_parameters() if x.requires_grad}
+    pulled = {n.replace(".default", ""): torch.empty_like(x) for n, x in trained.items()}
+    sync.pull(f"{folder}/fsdp-adapter", pulled)
+    assert all(map(same, pulled.values(), trained.values()))
+
+    options["settings"]["fsdp_config"] = {"version": 1, "sync_module_states": False}
+    with pytest.raises(pulseloco.ArgumentError, match="version 2 of fsdp"):
+        make_trainer(folder, "fsdp1", sites, load(), **options)
 
 
 def site_with_ddp(model_folder, address, masters, process, folder):
@@ -52,6 +148,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     host, port = masters[site].split(":")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
+    gc.freeze()  # each call of train collects garbage, which would take most of the time
     sites = join_sites(address, site, 2, timeout=60)
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, model_folder)
     outer = {"every": 4, "overlap": 2, "dither": 1}
@@ -63,7 +160,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     assert isinstance(unbroken.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     logged = unbroken.state.log_history[0]
     assert 0 < logged["outer/density"] < 1 and logged["outer/bytes_sent"] > 0
-    digests = unbroken._rounds._gather(sync.digest(unbroken.model))
+    digests = everywhere(sites, sync.digest(unbroken.model))
     assert len(set(digests)) == 1 and digests[0] != sync.digest(load())
     worker = load(dtype=torch.bfloat16)
     sync.pull(f"{folder}/chain", worker)
@@ -71,8 +168,8 @@ def site_with_ddp(model_folder, address, masters, process, folder):
 
     if process == 3:  # as if that rank had been killed while it saved steps 6 and 7
         for step in (6, 7):
-            unbroken._rounds.forget(Path(unbroken.args.output_dir, f"checkpoint-{step}"))
-    unbroken._rounds._gather(None)
+            next(Path(unbroken.args.output_dir).glob(f"*-{step}/pulseloco-1-*")).unlink()
+    everywhere(sites, None)
     resumed = make_trainer(folder, "run", sites, load(), outer_options=outer)
     resumed.train(resume_from_checkpoint=True)
     assert resumed._rounds.resume_from.name == "checkpoint-3"
@@ -86,7 +183,7 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
     tuned = make_trainer(folder, "lora", sites, adapted, outer_options={"every": 2})
     tuned.train()
-    assert len(set(tuned._rounds._gather(sync.digest(adapted)))) == 1
+    assert len(set(everywhere(sites, sync.digest(adapted)))) == 1
     assert 2 * tuned.outer_optimizer.stats.elements == 4 * 2 * 32
 
     names = {"Trainer": transformers.Trainer, "model": load(), "data": EXAMPLES, "sites": sites}
@@ -94,79 +191,15 @@ def site_with_ddp(model_folder, address, masters, process, folder):
     exec(snippets("python")["training", "Trainer and TRL"], names)
     assert names["trainer"].outer_optimizer.steps == 2
 
-    with pytest.raises(pulseloco.ArgumentError, match="bf16=True"):
-        make_trainer(folder, "bf16", sites, load(dtype=torch.bfloat16), outer_options=outer).train()
+    keeps_equal_ranks_equal(folder, sites, load())
+    publishes_theta_under_overlap(folder, "ddp", sites, load())
+    trains_under_fsdp(folder, sites, load)
 
 
-def test_sites_keep_ddp_within_them_and_resume_log_and_publish(tmp_path):
+def test_sites_keep_ddp_or_fsdp_within_them_and_resume_log_and_publish(tmp_path):
     make_model(tmp_path)
     addresses = free_address(), [free_address(), free_address()]
     run(functools.partial(site_with_ddp, tmp_path, *addresses), 4, world=False)
-
-
-def golden_trainer(folder, sites):
-    class Regression(torch.nn.Linear):
-        def forward(self, x):
-            return {"loss": super().forward(x).square().mean()}
-
-    torch.manual_seed(0)
-    model = Regression(16, 4)
-    options = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 2, "optim": "sgd"}
-    arguments = transformers.TrainingArguments(folder, use_cpu=True, learning_rate=0.01, **options)
-    data = [{"x": each} for each in torch.randn(24, 16)]
-    return Trainer(model, arguments, train_dataset=data, sites=sites, outer_options={"every": 2})
-
-
-def resumes_from_version_2(address, site, folder):
-    golden = ROOT / "tests/golden/trainer-2"
-    shutil.copytree(golden / f"site-{site}", f"{folder}/site-{site}")
-    trainer = golden_trainer(folder, join_sites(address, site, 2, timeout=60))
-    trainer.train(resume_from_checkpoint=True)
-    assert trainer._rounds.resume_from.name == "checkpoint-3"
-    # The gradients' last bits depend on the processor.
-    for name, each in safetensors.torch.load_file(golden / "finished.safetensors").items():
-        assert torch.allclose(trainer.model.get_parameter(name), each, rtol=0, atol=1e-6)
-
-
-def test_a_checkpoint_folder_of_version_2_resumes():
-    run(functools.partial(resumes_from_version_2, free_address()), 2, world=False)
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(EXAMPLES[:21])
-
-    def __len__(self):
-        return 21
-
-
-class StopsEarly(transformers.TrainerCallback):
-    def on_epoch_end(self, args, state, control, **_):
-        control.should_training_stop = True
-
-
-def stops_early(model_folder, address, site, folder):
-    sites = join_sites(address, site, 2, timeout=60)
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
-    arguments = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=2,
-        save_strategy="epoch",
-        save_total_limit=1,
-        use_cpu=True,
-    )
-    options = {"sites": sites, "outer_options": {"every": 12}, "callbacks": [StopsEarly()]}
-    trainer = Trainer(model, arguments, train_dataset=Stream(), **options)
-    assert list(trainer.train_dataset) == EXAMPLES[site:20:2]
-    trainer.train()
-    assert (trainer.state.global_step, trainer.outer_optimizer.steps) == (5, 1)
-    assert len(set(trainer._rounds._gather(sync.digest(model)))) == 1
-    assert trainer.args.save_total_limit > 12 / 5 + 1
-
-
-def test_sites_that_stop_early_end_with_one_model(tmp_path):
-    make_model(tmp_path)
-    run(functools.partial(stops_early, tmp_path, free_address()), 2, world=False)
 
 
 def test_sites_under_one_launcher_are_refused():

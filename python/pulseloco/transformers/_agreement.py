@@ -1,0 +1,95 @@
+"""What shows that sites do one job: their settings, their weights and their data."""
+
+import math
+from typing import Any
+
+import torch
+from transformers.trainer_utils import has_length
+
+from pulseloco import MismatchError, sync
+from pulseloco.transformers._sites import Start
+
+Terms = dict[str, Any]  # as JSON can hold it
+
+# Batch sizes are not among them, since sites' hardware may differ, nor are names for loggers.
+SHARED_ARGUMENTS = (
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("weight_decay", "save_strategy"),
+)
+
+
+def _digest(tensor: Any) -> list[int]:
+    """Hash this rank's elements. A quantised tensor is hashed by its parts."""
+    held = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+    if hasattr(held, "__tensor_flatten__"):
+        return [x for part in held.__tensor_flatten__()[0] for x in _digest(getattr(held, part))]
+    flat = held.to_dense().cpu().contiguous().as_strided((held.numel(),), (1,))
+    return [sync.digest({"bytes": flat.view(torch.uint8)})]
+
+
+def _epoch_steps(trainer: Any) -> int | None:
+    batches = trainer.callback_handler.train_dataloader
+    together = trainer.args.gradient_accumulation_steps
+    return math.ceil(len(batches) / together) if has_length(batches) else None
+
+
+def terms_of(start: Start, data: object) -> Terms:
+    """`data` describes the dataset that the sites share, if they share one."""
+    trainer, state, options = start.trainer, start.trainer.state, start.outer_options
+    kinds = (x for x in type(trainer).__mro__ if x.__module__.startswith(("trl.", "transformers.")))
+    settings = {"Trainer": next(kinds).__name__, "split_data": data is not None}
+    settings |= {"every": options["every"], "overlap": options.get("overlap", 0)}
+    settings["average_buffers"] = bool(options.get("average_buffers"))
+    for name in "lr", "momentum", "dither", "mantissa_bits", "gate_scale":
+        settings[f"outer {name}"] = float(getattr(start.outer, name))
+    for name in SHARED_ARGUMENTS:
+        value = getattr(trainer.args, name, None)
+        settings[name] = value if isinstance(value, int | float | str) else repr(value)
+    settings |= {"max_steps": state.max_steps, "first step": state.global_step}
+    if trainer.args.save_strategy == "steps":
+        settings["save_steps"] = state.save_steps
+    elif trainer.args.save_strategy == "epoch":
+        settings['the steps between saves with save_strategy="epoch"'] = _epoch_steps(trainer)
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    parameters = dict(model.named_parameters())
+    frozen = {name: _digest(x) for name, x in parameters.items() if not x.requires_grad}
+    # After a resume, each site has its own trained weights, and the checkpoints show the job.
+    compared = parameters.keys() - frozen.keys() if start.saved is None else ()
+    trained = {name: _digest(parameters[name]) for name in compared}
+    sizes = {name: each.numel() for name, each in parameters.items()}
+    return dict(settings=settings, data=data, sizes=sizes, frozen=frozen, trained=trained)
+
+
+def _differing(ours: Terms, theirs: Terms) -> list[str]:
+    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
+def _complaint(ours: Terms, theirs: Terms) -> str | None:
+    if names := _differing(ours["settings"], theirs["settings"]):
+        pairs = (f"{x} ({ours['settings'].get(x)} and {theirs['settings'].get(x)})" for x in names)
+        return f"{', '.join(pairs)}. Give all the same"
+    if names := _differing(ours["sizes"], theirs["sizes"]):
+        return f"their models' parameters, such as {names[0]}. Load the same model at all"
+    if names := _differing(ours["frozen"], theirs["frozen"]):
+        return f"frozen weights, such as {names[0]}. Load and freeze the same ones at all"
+    # A new head or adapter may have had other random numbers, and is taken from site 0.
+    names = _differing(ours["trained"], theirs["trained"])
+    if 2 * sum(ours["sizes"][name] for name in names) > sum(ours["sizes"].values()):
+        return (
+            f"most of their weights, such as {min(names)}. Load the same model at all, or call "
+            "set_seed with one seed before you make a new one"
+        )
+    if ours["data"] != theirs["data"]:
+        return (
+            f"the train_dataset that split_data would share ({ours['data']} and {theirs['data']}). "
+            "Give all the same examples in the same order, or their own and split_data=False"
+        )
+    return None
+
+
+def require_one_job(by_site: list[Terms]) -> None:
+    for site, theirs in enumerate(by_site):
+        if complaint := _complaint(by_site[0], theirs):
+            raise MismatchError(
+                f"sites 0 and {site} differ in {complaint}. Unrelated jobs need an address each"
+            )

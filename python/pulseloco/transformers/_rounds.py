@@ -1,0 +1,114 @@
+"""The callback that takes a Trainer's outer steps."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from pulseloco import Stats, sync
+from pulseloco.torch import OuterOptimizer
+from pulseloco.transformers import _ranks, _seeds, _weights
+from pulseloco.transformers._checkpoints import Checkpoints
+from pulseloco.transformers._publishing import Publishing
+from pulseloco.transformers._sites import Sites, Start
+
+
+class Rounds(transformers.TrainerCallback):
+    """Serves one call of `train`. It must be the first callback, since others copy the model."""
+
+    outer: OuterOptimizer
+
+    def __init__(
+        self,
+        trainer: Any,
+        sites: Sites,
+        options: Mapping[str, Any],
+        publisher: sync.Publisher | None,
+        resume_from: Path | None,
+    ) -> None:
+        self.resume_from = resume_from
+        self.checkpoints = Checkpoints(Path(trainer.args.output_dir))
+        self.unlogged: list[Stats] = []  # those of all the site's ranks
+        self._trainer, self._sites, self._options = trainer, sites, dict(options)
+        self._publisher = publisher
+        self._publishing: Publishing | None = None
+        self._unpublished: int | None = None  # the training step at which θ last took a step
+        self._is_seeded = self._has_finished = self._is_preempted = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        inner = getattr(objects["optimizer"], "optimizer", objects["optimizer"])
+        has_publisher = _ranks.gather(self._publisher is not None)[0]
+        with self._sites.failing_together():
+            model = _weights.WithoutAdaptedWeights(objects["model"])
+            options = {"masters": inner, **self._options}
+            self.outer = OuterOptimizer(model, group=self._sites.group, **options)
+            saved = self.resume_from and self.checkpoints.read(self.resume_from)
+            if has_publisher:
+                self._publishing = Publishing(self._publisher, self._trainer, self.outer)
+        job = self._sites.begin(Start(self._trainer, self.outer, self._options, saved))
+        self.checkpoints.begin(job, is_new=saved is None)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """This follows any on_train_begin that sets a seed, and precedes a checkpoint's seeds."""
+        if self._sites.salt and not self._is_seeded:
+            _seeds.set_apart(self._sites.salt, args.device)
+        self._is_seeded = True
+
+    def is_past_the_end(self, state: Any) -> bool:
+        """Trainer takes a step even from the checkpoint of a job that had finished."""
+        return self.resume_from is not None and state.global_step > state.max_steps
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if self.resume_from and self.is_past_the_end(state):
+            self.outer.load_state_dict(self.checkpoints.read(self.resume_from))
+            return
+        steps = self.outer.steps
+        self._record(self._sites.step(self.outer, state))
+        if self._sites.is_over(state):
+            control.should_training_stop = True
+            self._finish()  # now, so that the last checkpoint has the shared model
+            return
+        if self.outer.steps > steps:
+            self._unpublished = state.global_step
+        if self._unpublished is not None and self._publish(self._unpublished):
+            self._unpublished = None
+
+    def _finish(self) -> None:
+        if not self._has_finished:
+            self._record(self._sites.finish(self.outer))
+        self._has_finished = True
+
+    def _record(self, stats: Stats | None) -> None:
+        if stats is not None:
+            self.unlogged += _ranks.gather(stats)
+
+    def _publish(self, training_step: int) -> bool:
+        """Returns False if it has to be tried again."""
+        if self._publishing is None or not self._sites.publishes():
+            return True
+        return self._publishing.begin(training_step)
+
+    def _wait_for_publisher(self) -> None:
+        if self._publishing is not None:
+            self._publishing.wait()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """A site that a callback has stopped finishes only here.
+
+        So its last checkpoint has no extra outer step, and resumes as if it had never stopped.
+        """
+        if any(_ranks.gather(self._is_preempted)) and not self._has_finished:
+            self._sites.leave(self.outer)
+            return
+        self._finish()
+        self.checkpoints.unmark()
+        self._wait_for_publisher()
+        self._publish(min(state.global_step, state.max_steps))
+        self._wait_for_publisher()
+
+    def save(self, step: int, *, is_preempted: bool) -> None:
+        self.checkpoints.save(step, self.outer.state_dict())
+        self._is_preempted |= is_preempted
+        if not is_preempted:  # for then the other sites save at other steps, or not at all
+            self.checkpoints.unmark()

@@ -1,0 +1,56 @@
+"""Makes a Trainer's model fit for an OuterOptimizer."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pulseloco.transformers import _ranks
+
+HALVES = torch.bfloat16, torch.float16
+
+
+def give_masters(model: torch.nn.Module, optimizer: Any, *, autocasts: bool) -> None:
+    """Make 16-bit trainable weights FP32, in place, unless the optimizer has copies of them."""
+    trainable = [x for x in model.parameters() if x.requires_grad and x.dtype in HALVES]
+    if optimizer is not None:
+        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if not stepped <= set(map(id, model.parameters())):
+            return
+    if not trainable or any(hasattr(each, "to_local") for each in trainable):
+        return
+    was = trainable[0].dtype
+    # Without autocast, a layer cannot take inputs of another type than its weights'.
+    for each in trainable if autocasts else itertools.chain(model.parameters(), model.buffers()):
+        if each.dtype in HALVES and type(each) in (torch.nn.Parameter, torch.Tensor):
+            each.data = each.data.float()
+    _ranks.warn(
+        f"the model's trainable weights were {was}, which loses small updates, so they are now "
+        "float32 master weights"
+        + ("" if autocasts else ". It also computes in float32, unless you set bf16=True")
+    )
+
+
+def _is_adapter(module: torch.nn.Module) -> bool:
+    """As isinstance, without importing PEFT."""
+    return hasattr(type(module), "unmerge") and "base_layer" in module._modules
+
+
+class WithoutAdaptedWeights(torch.nn.Module):
+    """A model as the OuterOptimizer sees it: without the frozen weights that have adapters.
+
+    Merging and unmerging an adapter rounds those, differently at each site, and an outer step would
+    refuse that. Sites compare them once, at the start.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = model  # a name that the optimizer ignores, as it does DDP's
+
+    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        bases: Any = (x.base_layer for x in self.modules() if _is_adapter(x))
+        adapted = {id(each) for base in bases for each in base.parameters()}
+        for name, each in super().named_parameters(*arguments, **options):
+            if each.requires_grad or id(each) not in adapted:
+                yield name, each
