@@ -63,6 +63,13 @@ static pl_arrays arrays_at(const bench *b, size_t first) {
         .all = {b->data.grad + first, b->out + first, b->data.theta + first, b->residual + first}};
 }
 
+VECTORISED static void read_one(bench *b, size_t first) {
+    uint32_t any = 0;
+    for (size_t i = 0; i < CHUNK; i++)
+        any |= pl_bits(b->data.theta[first + i]);
+    b->sink |= any;
+}
+
 VECTORISED static void read_three(bench *b, size_t first) {
     pl_arrays a = arrays_at(b, first);
     uint32_t any = 0;
@@ -97,6 +104,10 @@ static void commit(bench *b, size_t first) {
     double squares = 0;
     b->kernels->commit(&b->rule, arrays_at(b, first), WORDS, b->mask, b->values, b->mask, b->values,
                        &squares);
+}
+
+static void digest(bench *b, size_t first) {
+    b->sink |= (uint32_t)b->kernels->digest(b->data.theta + first, CHUNK, sizeof(float), first);
 }
 
 static void hash(bench *b) {
@@ -240,6 +251,7 @@ static void time_kernels(bench *b) {
     from_memory(b, "gate", gate, read_three, 3);
     from_memory(b, "dither", dither, read_three, 3);
     from_memory(b, "commit", commit, update_two, 4);
+    from_memory(b, "digest", digest, read_one, 1);
     in_cache(b, "hash", hash);
     in_cache(b, "accumulate", accumulate);
     in_cache(b, "gather", gather);

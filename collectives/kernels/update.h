@@ -178,33 +178,40 @@ static void take_step(const pl_rule *rule, pl_arrays arrays, size_t count, float
     pl_step_elements(rule, arrays, count - count % PL_WORD, count, sums, own);
 }
 
-/* A vector of longs holds 8 / width elements in each, and the first of each are hashed together,
- * then the second, and so on. */
+enum {
+    DIGEST_VECTORS = 8 /* that go through the rounds side by side, since each round is slow */
+};
+
+/* Each long that is loaded holds 8 / width elements, which go to as many vectors. */
 INLINE uint64_t digest_as(size_t width, const uint8_t *elements, size_t count, uint64_t index) {
     const size_t per_long = 8 / width;
-    const size_t per_line = 64 / width;
+    const size_t per_pass = DIGEST_VECTORS * LANES / 2;
     longs keys;
     for (size_t lane = 0; lane < LANES / 2; lane++)
         keys[lane] = (index + 1 + lane * per_long) * PL_DIGEST_STRIDE;
     longs sums = {0};
     size_t i = 0;
-    for (; i + per_line <= count; i += per_line) {
-        pl_fetch_ahead(elements + i * width);
-#pragma GCC unroll 4
-        for (size_t at = 0; at < 64; at += sizeof(longs)) {
-            longs packed;
-            memcpy(&packed, elements + i * width + at, sizeof packed);
+    for (; i + per_pass <= count; i += per_pass, keys += per_pass * PL_DIGEST_STRIDE) {
+        longs x[DIGEST_VECTORS];
 #pragma GCC unroll 8
-            for (size_t k = 0; k < per_long; k++) {
-                longs x = (packed >> 8 * width * k & UINT64_MAX >> (64 - 8 * width)) + keys +
-                          k * PL_DIGEST_STRIDE;
-#pragma GCC unroll 4
-                for (int round = 0; round < PL_DIGEST_ROUNDS; round++)
-                    x = (longs)swap_lanes((uints)(x ^ multiply_low(x, PL_DIGEST_FACTOR)), 1);
-                sums += x;
-            }
-            keys += sizeof(longs) / width * PL_DIGEST_STRIDE;
+        for (size_t v = 0; v < DIGEST_VECTORS; v++) {
+            const size_t first = v / per_long * sizeof(longs) / width;
+            const size_t part = v % per_long;
+            if (part == 0 && first * width % 64 == 0)
+                pl_fetch_ahead(elements + (i + first) * width);
+            memcpy(&x[v], elements + (i + first) * width, sizeof(longs));
+            x[v] = (x[v] >> 8 * width * part & UINT64_MAX >> (64 - 8 * width)) + keys +
+                   (first + part) * PL_DIGEST_STRIDE;
         }
+#pragma GCC unroll 4
+        for (int round = 0; round < PL_DIGEST_ROUNDS; round++) {
+#pragma GCC unroll 8
+            for (size_t v = 0; v < DIGEST_VECTORS; v++)
+                x[v] = (longs)swap_lanes((uints)(x[v] ^ multiply_low(x[v], PL_DIGEST_FACTOR)), 1);
+        }
+#pragma GCC unroll 8
+        for (size_t v = 0; v < DIGEST_VECTORS; v++)
+            sums += x[v];
     }
     uint64_t sum = pl_digest_elements(elements + i * width, count - i, width, index + i);
     for (size_t lane = 0; lane < LANES / 2; lane++)
