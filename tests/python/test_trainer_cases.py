@@ -27,6 +27,7 @@ from pulseloco.torch import join_sites
 from pulseloco.transformers import DiLoCoMixin
 from ranks import free_address, run, same
 from test_example import make_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from trainers import EXAMPLES, Steps, Trainer, everywhere
 from transformers import AutoModelForCausalLM
 
@@ -134,6 +135,8 @@ def sites_of_different_jobs_are_refused_before_a_step(site):
         site.trainer(outer={"overlap": 9 * one}).train()
     # A new head may differ, and so may what suits each site's hardware.
     model = changed(site.load(), ["mlp.up_proj"])
+    if one:
+        model.model.layers[0].mlp = checkpoint_wrapper(model.model.layers[0].mlp)
     settings = {"per_device_train_batch_size": 2 + one, "run_name": f"site {one}"}
     site.trainer(model, outer={"timeout": 60 + one}, settings=settings).train()
     assert site.shares(model)
@@ -319,6 +322,16 @@ def a_restart_never_discards_a_checkpoint_silently(site):
             first_step()
 
 
+def preemptions_do_not_push_out_the_common_checkpoint(site):
+    settings = SAVING | {"save_total_limit": 1}
+    site.trainer(settings=settings | {"max_steps": 4}).train()
+    for age, step in enumerate((4, 5, 6, 7)):  # as SIGTERM leaves them, at one site alone
+        (site.output / f"checkpoint-{step}").mkdir(exist_ok=True)
+        os.utime(site.output / f"checkpoint-{step}", (1000 + age,) * 2)
+    site.trainer(settings=settings | {"max_steps": 8}).train(True)
+    assert {each.name[-1] for each in site.output.glob("checkpoint-*")} == set("478")
+
+
 def a_bf16_model_gets_masters(site):
     def partly_frozen():
         model = site.load(dtype=torch.bfloat16)
@@ -337,6 +350,13 @@ def a_bf16_model_gets_masters(site):
         assert site.shares(trainer.model)
     resumed = site.trainer(partly_frozen(), settings=SAVING | {"bf16": True})
     assert trained(resumed, site.output / "checkpoint-4") == unbroken
+
+    torch.manual_seed(0)  # frozen LayerNorms now get FP32 inputs
+    config = transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1, n_positions=8)
+    model = transformers.GPT2LMHeadModel(config).bfloat16()
+    model.transformer.h.requires_grad_(False)
+    site.trainer(model, settings={"bf16": True}).train()
+    assert site.shares(model) and model.transformer.h[0].mlp.c_fc.weight.dtype == torch.bfloat16
 
 
 def merging_an_adapter_is_no_mismatch(site):
@@ -442,6 +462,7 @@ TRAINING = [
 STORING = [
     a_stopped_or_preempted_job_resumes_to_the_same_bits,
     a_restart_never_discards_a_checkpoint_silently,
+    preemptions_do_not_push_out_the_common_checkpoint,
     a_bf16_model_gets_masters,
     merging_an_adapter_is_no_mismatch,
     a_worker_loads_the_pulled_model,

@@ -1,6 +1,7 @@
 """What shows that sites do one job: their settings, their weights and their data."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from pulseloco.transformers._sites import Start
 
 Terms = dict[str, Any]  # as JSON can hold it
 
+# What compiling and activation checkpointing add to names. Each site may choose those for itself.
+WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 # Batch sizes are not among them, since sites' hardware may differ, nor are names for loggers.
 SHARED_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
@@ -50,8 +53,7 @@ def terms_of(start: Start, data: object) -> Terms:
         settings["save_steps"] = state.save_steps
     elif trainer.args.save_strategy == "epoch":
         settings['the steps between saves with save_strategy="epoch"'] = _epoch_steps(trainer)
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    parameters = dict(model.named_parameters())
+    parameters = {WRAPPERS.sub("", name): x for name, x in trainer.model.named_parameters()}
     frozen = {name: _digest(x) for name, x in parameters.items() if not x.requires_grad}
     # After a resume, each site has its own trained weights, and the checkpoints show the job.
     compared = parameters.keys() - frozen.keys() if start.saved is None else ()

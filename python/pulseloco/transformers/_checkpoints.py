@@ -5,6 +5,7 @@ a checkpoint from another of the same step.
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,13 @@ class Checkpoints:
         for each in self._marks():
             each.unlink()
 
-    def begin(self, job: str, *, is_new: bool) -> None:
+    def begin(self, job: str, resumed: Path | None) -> None:
         self._job = job
         self.unmark()
-        if is_new:
+        if resumed is not None and resumed.parent.resolve() == self.folder.resolve():
+            # save_total_limit removes the oldest, which must be those that no other site has.
+            os.utime(resumed)
+        elif resumed is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / f".{self._prefix}{job}.unsaved").touch()
 

@@ -47,7 +47,7 @@ class Rounds(transformers.TrainerCallback):
             if has_publisher:
                 self._publishing = Publishing(self._publisher, self._trainer, self.outer)
         job = self._sites.begin(Start(self._trainer, self.outer, self._options, saved))
-        self.checkpoints.begin(job, is_new=saved is None)
+        self.checkpoints.begin(job, self.resume_from)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """This follows any on_train_begin that sets a seed, and precedes a checkpoint's seeds."""

@@ -1,6 +1,5 @@
 """Makes a Trainer's model fit for an OuterOptimizer."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from pulseloco.transformers import _ranks
 
 HALVES = torch.bfloat16, torch.float16
+NORMS = torch.nn.LayerNorm, torch.nn.GroupNorm, torch.nn.modules.batchnorm._NormBase
 
 
 def give_masters(model: torch.nn.Module, optimizer: Any, *, autocasts: bool) -> None:
@@ -21,8 +21,9 @@ def give_masters(model: torch.nn.Module, optimizer: Any, *, autocasts: bool) -> 
     if not trainable or any(hasattr(each, "to_local") for each in trainable):
         return
     was = trainable[0].dtype
-    # Without autocast, a layer cannot take inputs of another type than its weights'.
-    for each in trainable if autocasts else itertools.chain(model.parameters(), model.buffers()):
+    # Any layer may now get FP32 inputs. It must then be FP32 too, unless autocast casts for it.
+    uncast = [x for x in model.modules() if isinstance(x, NORMS)] if autocasts else [model]
+    for each in trainable + [x for part in uncast for x in (*part.parameters(), *part.buffers())]:
         if each.dtype in HALVES and type(each) in (torch.nn.Parameter, torch.Tensor):
             each.data = each.data.float()
     _ranks.warn(
