@@ -27,7 +27,8 @@ math = cc.find_library('m', required: false)
 threads = dependency('threads')
 zstd = dependency('libzstd', version: '>= 1.4.0')
 xxhash = dependency('libxxhash', version: '>= 0.8.0')
-jansson = dependency('jansson', version: '>= 2.12', required: get_option('cli'))
+jansson = dependency('jansson', version: '>= 2.13')
+has_cli = not get_option('cli').disabled()
 if get_option('mpi_package') == ''
   mpi = dependency('mpi', language: 'c', required: get_option('mpi'))
 else
@@ -41,7 +42,7 @@ if mpi.found()
   subdir('mpi')
 endif
 subdir('cuda')
-if jansson.found()
+if has_cli
   subdir('cli')
 endif
 if get_option('python')
@@ -69,4 +70,4 @@ if criterion.found() or emulates_neon or (has_cuda and not tests.disabled())
   subdir('tests')
 endif
 
-summary({'MPI': mpi.found(), 'CUDA': has_cuda, 'command': jansson.found(), 'tests': criterion.found()}, bool_yn: true)
+summary({'MPI': mpi.found(), 'CUDA': has_cuda, 'command': has_cli, 'tests': criterion.found()}, bool_yn: true)

@@ -36,6 +36,6 @@ command_sources = checkpoint_reader + files(
 )
 
 cli = executable('pulseloco', 'main.c', command_sources,
-  dependencies: [core_dep, jansson],
+  dependencies: core_dep,
   install: true,
 )

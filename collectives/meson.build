@@ -1,5 +1,5 @@
 private_include = [public_include, include_directories('.')]
-core_dependencies = [math, threads, zstd, xxhash]
+core_dependencies = [math, threads, zstd, xxhash, jansson]
 
 # Only these files are built for more than the baseline processor. kernels/dispatch.c decides at
 # run time which may be called.
@@ -89,6 +89,31 @@ core = static_library('pulseloco_core',
     'kernels/local_settings.c',
     'kernels/scalar.c',
     'private.c',
+    'run/api.c',
+    'run/buffers.c',
+    'run/client.c',
+    'run/closing.c',
+    'run/document.c',
+    'run/inbox.c',
+    'run/join.c',
+    'run/jump.c',
+    'run/log.c',
+    'run/manifest.c',
+    'run/member.c',
+    'run/model.c',
+    'run/offer.c',
+    'run/ranks.c',
+    'run/replay.c',
+    'run/request.c',
+    'run/round_file.c',
+    'run/schedule.c',
+    'run/send.c',
+    'run/site.c',
+    'run/snapshot_read.c',
+    'run/snapshot_write.c',
+    'run/tasks.c',
+    'run/threads.c',
+    'run/update_file.c',
     'sync/api.c',
     'sync/apply.c',
     'sync/atomic_file.c',
@@ -159,7 +184,8 @@ libpulseloco = library('pulseloco',
   soversion: soversion,
   install: true,
 )
-install_headers('../include/pulseloco.h', '../include/pulseloco_sync.h', '../include/pulseloco_update.h')
+install_headers('../include/pulseloco.h', '../include/pulseloco_run.h',
+  '../include/pulseloco_sync.h', '../include/pulseloco_update.h')
 pkgconfig.generate(libpulseloco, description: 'An exact sparse all-reduce for slow links')
 pulseloco_dep = declare_dependency(link_with: libpulseloco, include_directories: public_include)
 meson.override_dependency('pulseloco', pulseloco_dep)

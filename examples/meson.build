@@ -1,4 +1,5 @@
 minimal = executable('minimal', 'minimal.c', dependencies: [pulseloco_mpi_dep, math])
+join_run = executable('join_run', 'join_run.c', dependencies: [pulseloco_mpi_dep, math])
 
 finetune = executable('finetune',
   'language_model/corpus.c',

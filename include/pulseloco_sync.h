@@ -297,8 +297,9 @@ typedef int (*pulse_listed_fn)(void *listing, const char *name);
 /* The calls that reach an object store. Start from PULSE_STORE_INIT.
  *
  * Several threads call them at once. Each does its own retries, and returns PULSE_OK, a status that
- * its comment names, or PULSE_ERROR_IO for any other failure. An object's `url` is its chain's, a
- * slash and its name. Error messages quote it, so keep credentials in `context`. */
+ * its comment names, PULSE_ERROR_ARGUMENT if trying again cannot help, as with wrong keys, or
+ * PULSE_ERROR_IO for any other failure. An object's `url` is that of its chain or run, a slash and
+ * its path there. Error messages quote it, so keep credentials in `context`. */
 typedef struct pulse_store {
     size_t size; /* set by PULSE_STORE_INIT */
     void *context;

@@ -2,9 +2,9 @@
 # What the scripts share. Sourcing this sets $root to the checkout.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev)
+core_packages=(gcc libc6-dev meson ninja-build pkg-config libzstd-dev libxxhash-dev libjansson-dev)
 # shellcheck disable=SC2034
-build_packages=("${core_packages[@]}" libjansson-dev libopenmpi-dev openmpi-bin)
+build_packages=("${core_packages[@]}" libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 test_packages=(libcriterion-dev libsimde-dev python3-mpi4py python3-numpy python3-xxhash
   python3-zstandard iproute2 nftables)

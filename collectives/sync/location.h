@@ -50,7 +50,7 @@ bool pl_create_from(const pl_location *at, const char *name, pl_span bytes, bool
                     pl_error *error);
 
 /* Sets the error for a store's call that gave `status`, and returns false. Any status but
- * `expected` and PULSE_ERROR_ABORTED becomes PULSE_ERROR_IO. */
+ * `expected`, PULSE_ERROR_ABORTED and PULSE_ERROR_ARGUMENT becomes PULSE_ERROR_IO. */
 bool pl_store_failed(const pulse_store *store, pulse_status status, pulse_status expected,
                      const char *verb, const char *url, pl_error *error);
 

@@ -7,7 +7,8 @@
 bool pl_store_failed(const pulse_store *store, pulse_status status, pulse_status expected,
                      const char *verb, const char *url, pl_error *error) {
     const char *cause = store->last_error ? store->last_error(store->context) : NULL;
-    bool is_kept = status == expected || status == PULSE_ERROR_ABORTED;
+    bool is_kept =
+        status == expected || status == PULSE_ERROR_ABORTED || status == PULSE_ERROR_ARGUMENT;
     return pl_fail(error, is_kept ? status : PULSE_ERROR_IO, "cannot %s %s: %s", verb,
                    pl_brief(url),
                    cause && cause[0]                 ? cause

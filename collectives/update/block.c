@@ -31,6 +31,16 @@ bool pl_same_block(const pl_block *a, const pl_block *b) {
            memcmp(a->shape, b->shape, size) == 0;
 }
 
+size_t pl_common_count(const pl_block *a, const pl_block *b) {
+    size_t count = 1;
+    for (int i = 0; i < a->ndim; i++) {
+        size_t start = PL_MAX(a->offsets[i], b->offsets[i]);
+        size_t end = PL_MIN(a->offsets[i] + a->shape[i], b->offsets[i] + b->shape[i]);
+        count *= end - PL_MIN(start, end);
+    }
+    return count;
+}
+
 pl_stretch pl_find_stretch(const pl_block *from, size_t index, const pl_block *to) {
     /* Work outwards from the last dimension. `within` is the index inside the dimensions seen so
      * far, which hold `size` elements of `from` and `stride` of `to`. */

@@ -23,6 +23,8 @@ const char *pl_block_fault(const pl_block *block);
 size_t pl_block_count(const pl_block *block);
 bool pl_same_whole(const pl_block *a, const pl_block *b);
 bool pl_same_block(const pl_block *a, const pl_block *b);
+/* Counts the elements that two blocks of the same whole shape both have. */
+size_t pl_common_count(const pl_block *a, const pl_block *b);
 
 /* Consecutive elements of one block that are consecutive in another too, or all outside it. */
 typedef struct pl_stretch {

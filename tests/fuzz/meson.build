@@ -1,5 +1,5 @@
 targets = {'packets': [], 'messages': [], 'patches': [], 'chains': [], 'updates': []}
-if jansson.found()
+if has_cli
   targets += {
     'safetensors': declare_dependency(
       sources: checkpoint_reader,

@@ -8,8 +8,8 @@ test('sync',
   suite: 'sync',
 )
 
-if not jansson.found()
-  test('command', find_program('sh'), args: ['-c', 'echo needs Jansson; exit 77'], suite: 'sync')
+if not has_cli
+  test('command', find_program('sh'), args: ['-c', 'echo the command is disabled; exit 77'], suite: 'sync')
   subdir_done()
 endif
 
@@ -23,7 +23,7 @@ test('chaos', find_program('chaos.sh'), args: [chaos, cli], timeout: 600, suite:
 trainer = executable('trainer', '../cli/trainer.c', dependencies: pulseloco_dep)
 stepped = executable('stepped', '../cli/stepped.c',
   objects: cli.extract_all_objects(recursive: false),
-  dependencies: [core_dep, jansson],
+  dependencies: core_dep,
 )
 # Each group is a test of its own, so that one that must be skipped does not hide the others.
 foreach name, modules : {

@@ -1,0 +1,244 @@
+#include "run/member.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "run/closing.h"
+
+static pl_client *client_of(const pl_member *member) {
+    return member->inbox.log->client;
+}
+
+/* ---- This site's offers ---------------------------------------------------------------------- */
+
+static void withdraw(pl_own_offer *own) {
+    pl_drop_file(own->file);
+    *own = (pl_own_offer){0};
+}
+
+static uint64_t next_round_of(const pl_member *member, int fragment) {
+    const int fragments = member->inbox.log->manifest->fragments;
+    const int ahead = (fragment - pl_open_fragment(&member->inbox) + fragments) % fragments;
+    return pl_open_round(&member->inbox) + (uint64_t)ahead;
+}
+
+static void end_write(pl_request *request) {
+    ((pl_member *)request->owner)->writes--;
+}
+
+static void post(pl_member *member, const pl_offer *offer) {
+    const pl_request request = {PL_WRITE, pl_offer_path(offer), .done = end_write, .owner = member};
+    member->writes += pl_submit(client_of(member), request) != NULL;
+}
+
+void pl_post_notice(pl_member *member, uint64_t round, pl_offer_kind kind, uint64_t basis) {
+    const pl_offer_place place = {round, basis, kind};
+    post(member, &(pl_offer){member->self->tag, member->process, 0, place, place});
+}
+
+static void note_due(pl_member *member, double since) {
+    if (!pl_is_due(member)) {
+        member->due_since = since;
+        member->polled = -1;
+    }
+}
+
+bool pl_offer_update(pl_member *member, int fragment, pl_offer_kind kind, uint64_t basis,
+                     pl_span bytes, json_t *header) {
+    pl_inbox *inbox = &member->inbox;
+    /* While it was selected, a round may have closed, or have taken an earlier update. */
+    if (basis < inbox->least_basis || basis < member->self->taken[fragment]) {
+        free((void *)bytes.data);
+        json_decref(header);
+        return true;
+    }
+    const pl_offer_place place = {next_round_of(member, fragment), inbox->log->head,
+                                  basis == inbox->log->head ? kind : PL_LATE};
+    const pl_offer offer = {member->self->tag, member->process, member->serial, place, place};
+    pl_own_offer *own = &member->offers[fragment];
+    withdraw(own);
+    *own = (pl_own_offer){pl_upload_file(inbox->log, pl_update_path(&offer), bytes, header), offer,
+                          offer};
+    if (own->file && place.kind == PL_DUE) {
+        note_due(member, pl_clock(client_of(member)));
+        member->polled = -1;
+    }
+    return own->file != NULL;
+}
+
+static void offer_again(pl_member *member, pl_offer *offer, uint64_t round, pl_offer_kind kind) {
+    offer->place = (pl_offer_place){round, member->inbox.log->head, kind};
+    post(member, offer);
+}
+
+void pl_make_due(pl_member *member) {
+    pl_own_offer *own = &member->offers[pl_open_fragment(&member->inbox)];
+    const uint64_t round = pl_open_round(&member->inbox);
+    /* An offer must not name a file that is yet to arrive. */
+    if (!own->file || own->file->state == PL_UPLOADING ||
+        (own->nearest.place.round == round &&
+         (pl_is_due(member) || own->nearest.place.kind == PL_DUE)))
+        return;
+    offer_again(member, &own->nearest, round, PL_DUE);
+    if (own->offer.place.round < round)
+        own->offer = own->nearest;
+    note_due(member, pl_clock(client_of(member)));
+}
+
+/* An update that keeps coming late is offered further and further ahead, so no site starves. One
+ * that is leaving cannot try again, and so offers to two rounds. */
+static void tend_offer(pl_member *member, int fragment) {
+    pl_own_offer *own = &member->offers[fragment];
+    pl_inbox *inbox = &member->inbox;
+    if (own->file && own->file->state == PL_UNREADABLE)
+        withdraw(own);
+    if (!own->file || own->file->state == PL_UPLOADING)
+        return;
+    const uint64_t next = next_round_of(member, fragment);
+    const uint64_t cycle = (uint64_t)inbox->log->manifest->fragments;
+    if (inbox->log->is_current && member->is_leaving && own->offer.place.round <= next) {
+        if (own->nearest.place.round != next && own->offer.place.round != next)
+            offer_again(member, &own->nearest, next, PL_LATE);
+        offer_again(member, &own->offer, next + (cycle << PL_MIN(own->misses, 8)), PL_LATE);
+        own->misses++;
+    } else if (inbox->log->is_current && own->offer.place.round < next) {
+        const uint64_t lead = (UINT64_C(1) << PL_MIN(own->misses, 8)) / 2;
+        offer_again(member, &own->offer, next + lead * cycle, PL_LATE);
+        own->misses++;
+    }
+    if (next == pl_open_round(inbox)) {
+        pl_receive(inbox, &own->nearest);
+        pl_receive(inbox, &own->offer);
+    }
+}
+
+static bool was_refused(const json_t *round, const pl_own_offer *own) {
+    const json_t *refused = json_object_get(round, "refused");
+    for (size_t i = 0; i < json_array_size(refused); i++) {
+        const char *path = json_string_value(json_array_get(refused, i));
+        if (path && strcmp(path, own->file->path.text) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool pl_is_sending(const pl_member *member) {
+    bool is_sending = member->writes > 0;
+    for (int i = 0; i < PL_MOST_FRAGMENTS; i++)
+        is_sending |= member->offers[i].file && member->offers[i].file->state == PL_UPLOADING;
+    return is_sending;
+}
+
+/* ---- The open round -------------------------------------------------------------------------- */
+
+static void open_round(pl_member *member) {
+    const double now = pl_clock(client_of(member));
+    member->last_period = member->inbox.log->streak > 0 ? 0 : now - member->opened;
+    member->opened = now;
+    member->due_since = member->grace_since = member->listed = member->polled = -1;
+    member->polls = member->listings = 0;
+    member->needed_by = member->close_after = 0;
+    member->has_noticed = member->is_closing = member->is_done = false;
+}
+
+static void on_round(void *owner, uint64_t round, const json_t *file) {
+    pl_member *member = owner;
+    pl_note_round(&member->inbox, file);
+    for (int i = 0; i < PL_MOST_FRAGMENTS; i++) {
+        pl_own_offer *own = &member->offers[i];
+        if (own->file && (member->self->taken[i] == round || member->inbox.least_basis == round ||
+                          was_refused(file, own)))
+            withdraw(own);
+    }
+    pl_note_snapshot(member, json_object_get(file, "snapshot"));
+    open_round(member);
+}
+
+bool pl_init_member(pl_member *member, pl_log *log, const char *site, int min_sites, double grace) {
+    *member = (pl_member){{log}, site, .min_sites = min_sites, .grace = grace};
+    log->on_round = on_round;
+    log->owner = member;
+    open_round(member);
+    return (member->self = pl_peer_of(&member->inbox, pl_tag_of(site)));
+}
+
+void pl_free_member(pl_member *member) {
+    for (int i = 0; i < PL_MOST_FRAGMENTS; i++)
+        withdraw(&member->offers[i]);
+    pl_free_inbox(&member->inbox);
+    json_decref(member->snapshot);
+    *member = (pl_member){0};
+}
+
+static void end_listing(pl_request *request) {
+    pl_member *member = request->owner;
+    if (request->number != pl_open_round(&member->inbox))
+        return;
+    member->listings--;
+    for (size_t i = 0; i < json_array_size(request->found); i++) {
+        const char *name = json_string_value(json_array_get(request->found, i));
+        pl_offer offer;
+        if (pl_read_offer_path(pl_make_path("%s/%s", request->path.text, name).text, &offer))
+            pl_receive(&member->inbox, &offer);
+    }
+    if (request->error.status == PULSE_OK)
+        member->listed = fmax(member->listed, request->began);
+    if (member->inbox.has_due_offer && !pl_is_due(member))
+        member->due_since = request->began;
+}
+
+/* A quiet round is looked at about eight times. One that is due is looked at twice in a round trip
+ * at first, and less often the longer it takes. So requests grow little with a round's length. */
+static double poll_interval(const pl_member *member, double now) {
+    const double least = fmax(client_of(member)->round_trip / 2, 0.002);
+    if (pl_is_due(member))
+        return fmin(fmax((now - member->due_since) / 4, least), 2);
+    const double period = member->is_finishing ? 0
+                          : member->last_period > 0 && member->round_seconds > 0
+                              ? fmin(member->last_period, member->round_seconds)
+                              : member->round_seconds;
+    return fmin(fmax(fmax(period, now - member->opened) / 8, 2 * least), 5);
+}
+
+double pl_link_seconds(const pl_member *member) {
+    const double trip = client_of(member)->round_trip;
+    return fmin(member->round_seconds / 8, 5) + trip +
+           fmax(member->inbox.log->upload_seconds, trip);
+}
+
+static void poll_round(pl_member *member, double now) {
+    pl_inbox *inbox = &member->inbox;
+    const pl_request request = {PL_LIST, pl_offers_folder(pl_open_round(inbox)),
+                                .done = end_listing, .owner = member,
+                                .number = pl_open_round(inbox)};
+    member->listings += pl_submit(client_of(member), request) != NULL;
+    member->polled = now;
+    /* A round that has closed has offers, unless it ended the run or has been pruned. */
+    if (pl_is_due(member) || member->is_finishing || ++member->polls % 4 == 0)
+        pl_poll_log(inbox->log);
+}
+
+double pl_tick_member(pl_member *member) {
+    pl_inbox *inbox = &member->inbox;
+    const pl_log *log = inbox->log;
+    if (member->process == 0 || pl_is_replaced(member) || inbox->is_incomplete ||
+        log->blockage.status != PULSE_OK || (!log->is_current && log->streak > 1))
+        return INFINITY;
+    for (int i = 0; i < log->manifest->fragments; i++)
+        tend_offer(member, i);
+    if ((member->is_done || member->is_leaving) && !member->has_noticed) {
+        pl_post_notice(member, pl_open_round(inbox), member->is_leaving ? PL_LEFT : PL_DONE, 0);
+        member->has_noticed = true;
+    }
+    const double now = pl_clock(client_of(member));
+    const double look_at = pl_consider_closing(member, now);
+    double poll_at = member->polled < 0 ? now : member->polled + poll_interval(member, now);
+    if (look_at > member->polled)
+        poll_at = fmin(poll_at, look_at);
+    if (member->listings >= (pl_is_due(member) ? 2 : 1) || member->is_closing)
+        return INFINITY;
+    if (poll_at > now)
+        return poll_at - now;
+    poll_round(member, now);
+    return poll_interval(member, now);
+}

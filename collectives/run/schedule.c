@@ -1,0 +1,333 @@
+/* When a site applies, sends and waits. */
+#include <math.h>
+#include <time.h>
+
+#include "run/closing.h"
+#include "run/join.h"
+#include "run/tasks.h"
+
+static const double OUTAGE_SECONDS = 2;   /* without a reply, unless the link is as slow as that */
+static const double LINGER_SECONDS = 5;   /* for which a site that leaves waits for what can wait */
+static const double SILENCE_SECONDS = 10; /* after which a site says what it is waiting for */
+
+/* ---- Time ------------------------------------------------------------------------------------ */
+
+/* The site's inner steps from the round before a fragment's to that one. */
+static uint64_t spacing(const pulse_run *run, int fragment) {
+    const uint64_t every = (uint64_t)run->config.every;
+    const uint64_t fragments = (uint64_t)run->manifest.fragments;
+    const uint64_t index = (uint64_t)fragment;
+    return PL_MAX((index + 1) * every / fragments - index * every / fragments, 1);
+}
+
+/* The inner steps that it takes during the round after the last that it applied. */
+static uint64_t window(const pulse_run *run) {
+    return PL_MIN((uint64_t)run->config.overlap,
+                  spacing(run, pl_fragment_after(&run->manifest, run->progress.count + 1)));
+}
+
+/* The longest of the recent times but one, so that a single pause is not taken for the rule. */
+static void note_time_between_calls(pulse_run *run, uint64_t calls_in_round) {
+    double longest[2] = {0};
+    run->step_times[run->timed_steps++ % PL_TIMED_STEPS] = run->trained;
+    run->trained = 0;
+    for (int i = 0; i < PL_TIMED_STEPS; i++) {
+        longest[1] = fmax(longest[1], fmin(longest[0], run->step_times[i]));
+        longest[0] = fmax(longest[0], run->step_times[i]);
+    }
+    run->member.step_seconds = longest[run->timed_steps > 1];
+    run->member.round_seconds = run->member.step_seconds * (double)calls_in_round;
+}
+
+static void add_work(pulse_run *run, uint64_t steps) {
+    run->inner_steps += steps;
+    run->progress.has_ended = false;
+    for (int i = 0; i < run->manifest.fragments; i++) {
+        run->progress.unsent[i] += steps;
+        run->progress.fresh[i] += steps;
+    }
+}
+
+void pl_count_inner_step(pulse_run *run) {
+    add_work(run, 1);
+    run->counts_steps = true;
+    run->progress.clock++;
+    note_time_between_calls(run, spacing(run, run->manifest.fragments - 1));
+}
+
+static bool has_any(const pulse_run *run, const uint64_t *steps) {
+    for (int i = 0; i < run->manifest.fragments; i++)
+        if (steps[i] > 0)
+            return true;
+    return false;
+}
+
+void pl_begin_call(pulse_run *run, pulse_run_action action, bool has_trained) {
+    const pl_progress *progress = &run->progress;
+    const double now = pl_clock(&run->client);
+    run->trained += now - run->returned_at;
+    run->call = (pl_run_call){.action = action,
+                              .check_from = UINT64_MAX,
+                              .first_head = run->log.head,
+                              .began = now,
+                              .moved = now};
+    if (action == PULSE_RUN_STEP) {
+        run->call.goal = progress->count + (uint64_t)run->manifest.fragments +
+                         (progress->awaited > progress->applied);
+        if (!run->counts_steps) {
+            add_work(run, (uint64_t)PL_MAX(run->config.every, 1));
+            note_time_between_calls(run, 1);
+        } else {
+            add_work(run, !has_any(run, progress->fresh));
+        }
+    } else if (action != PULSE_RUN_AS_DUE && has_trained && !has_any(run, progress->fresh) &&
+               !((run->counts_steps || progress->has_ended) && has_any(run, progress->unsent))) {
+        /* The caller may have taken an update that is not in theta yet for new training. */
+        add_work(run, 1);
+    }
+    run->member.is_finishing = action == PULSE_RUN_FINISH;
+    run->member.is_done = run->member.is_leaving = false;
+}
+
+bool pl_check_health(pulse_run *run, pl_error *error) {
+    const char *cause;
+    const double trouble = pl_trouble(&run->client, &cause);
+    const double now = pl_clock(&run->client);
+    const bool was_out = run->is_out;
+    if (pl_is_replaced(&run->member))
+        return pl_fail(error, PULSE_ERROR_CONFLICT,
+                       "another process has joined the run as \"%s\", and has taken this one's "
+                       "place. Give each site a name of its own",
+                       run->site);
+    if (run->member.inbox.is_incomplete)
+        return pl_no_memory(error);
+    /* The delay may be this process's own, so the same request must still be there a bit later. */
+    if (trouble < (was_out ? 1 : 2) * fmax(OUTAGE_SECONDS, 10 * run->client.round_trip) / 2)
+        run->suspected_at = 0;
+    else if (!was_out && now - trouble >= run->suspected_at)
+        run->suspected_at = now;
+    run->is_out = run->suspected_at > 0 && now > run->suspected_at + 0.25;
+    if (run->is_out && !was_out && run->site)
+        pl_say(
+            run, PULSE_LOG_WARN,
+            "the run's store is out. This site keeps its work, and tries for up to %g seconds: %s",
+            run->client.timeout, cause);
+    else if (was_out && !run->is_out && run->site)
+        pl_say(run, PULSE_LOG_WARN, "the run's store is back");
+    return pl_check_timeout(&run->client, error);
+}
+
+static pl_task wait_for_round(pulse_run *run, const pl_rank_message *order, pl_error *error) {
+    pl_run_call *call = &run->call;
+    const double now = pl_clock(&run->client);
+    const int offers = pl_count_chosen(&run->member.inbox);
+    const int least = pl_least_updates(&run->member);
+    const bool is_short = pl_is_due(&run->member) && offers > 0 && offers < least;
+    const unsigned long long round = run->progress.applied + 1;
+    if (call->last_head != run->log.head + run->progress.applied) {
+        call->last_head = run->log.head + run->progress.applied;
+        call->moved = now;
+    }
+    if (now - call->moved > run->client.timeout && is_short) {
+        pl_fail(
+            error, PULSE_ERROR_TIMEOUT,
+            "round %llu has had only %d of the %d sites that min_sites asks for, for %g seconds",
+            round, offers, least, run->client.timeout);
+    } else if (now - call->moved > run->client.timeout) {
+        pl_fail(error, PULSE_ERROR_TIMEOUT, "round %llu has not arrived in %g seconds", round,
+                run->client.timeout);
+    } else if (order && is_short && !call->has_said && now - call->moved > SILENCE_SECONDS) {
+        call->has_said = true;
+        pl_say(run, PULSE_LOG_WARN, "round %llu has %d of the %d sites that min_sites asks for",
+               round, offers, least);
+    }
+    return PL_WAIT;
+}
+
+/* ---- Training -------------------------------------------------------------------------------- */
+
+/* Without overlap, a site that no round can close without takes all its inner steps, as it would in
+ * a group of sites that wait for each other. Its bits then do not depend on timing. */
+static bool keeps_own_pace(const pulse_run *run) {
+    return run->config.overlap == 0 && run->config.min_sites > 1 &&
+           pl_count_others(&run->member.inbox, run->member.self) < run->config.min_sites;
+}
+
+/* It must first have applied any round that took its last update. */
+static bool may_select(const pulse_run *run, int fragment) {
+    return run->member.self->taken[fragment] <= run->progress.applied &&
+           run->member.inbox.least_basis <= run->log.head;
+}
+
+static bool has_offer(const pulse_run *run, int fragment) {
+    return run->member.offers[fragment].file != NULL;
+}
+
+/* From here the site counts its steps to the next round. It waits for this one if `awaits`. */
+static void take_pace(pulse_run *run, bool awaits) {
+    pl_progress *progress = &run->progress;
+    const uint64_t round = pl_open_round(&run->member.inbox);
+    if (progress->paced < round) {
+        progress->paced = round;
+        progress->clock = 0;
+    }
+    if (!awaits || progress->awaited == round)
+        return;
+    progress->awaited = round;
+    if (run->config.overlap > 0 && run->call.action == PULSE_RUN_AS_DUE)
+        run->member.needed_by =
+            pl_clock(&run->client) + (double)window(run) * run->member.step_seconds;
+}
+
+/* Makes the open round due, for a site that has applied all before it. */
+static pl_task plan_own_round(pulse_run *run, pl_rank_message *order) {
+    const int fragment = pl_open_fragment(&run->member.inbox);
+    if (order)
+        take_pace(run, true);
+    if (!has_offer(run, fragment))
+        return pl_plan_select(run, fragment, PL_DUE, order);
+    pl_make_due(&run->member);
+    return order || run->progress.awaited > run->progress.applied ? PL_NO_TASK : PL_WAIT;
+}
+
+/* Answers a round that another site has made due, and makes up for those that this one missed. */
+static pl_task plan_answers(pulse_run *run, pl_rank_message *order) {
+    const pl_progress *progress = &run->progress;
+    const int open = pl_open_fragment(&run->member.inbox);
+    if (keeps_own_pace(run))
+        return PL_NO_TASK;
+    for (int i = 0; i < run->manifest.fragments; i++) {
+        const int fragment = (open + i) % run->manifest.fragments;
+        const bool is_due = i == 0 && pl_is_due(&run->member);
+        if (is_due && has_offer(run, fragment))
+            take_pace(run, false);
+        if (has_offer(run, fragment) || progress->unsent[fragment] == 0 ||
+            !may_select(run, fragment) || !(is_due || progress->missed & pl_only(fragment)))
+            continue;
+        if (is_due && order)
+            take_pace(run, progress->applied == run->log.head);
+        return pl_plan_select(run, fragment, is_due ? PL_DUE : PL_LATE, order);
+    }
+    return PL_NO_TASK;
+}
+
+static bool is_own_round(const pulse_run *run) {
+    const pl_progress *progress = &run->progress;
+    if (progress->applied != run->log.head || run->log.blockage.status != PULSE_OK)
+        return false;
+    if (progress->awaited > progress->applied)
+        return true;
+    return run->call.action == PULSE_RUN_STEP
+               ? progress->count < run->call.goal
+               : progress->clock >= spacing(run, pl_open_fragment(&run->member.inbox));
+}
+
+static pl_task plan_training(pulse_run *run, pl_rank_message *order, pl_error *error) {
+    const pl_progress *progress = &run->progress;
+    const bool is_step = run->call.action == PULSE_RUN_STEP;
+    const bool awaits = progress->awaited > progress->applied;
+    const bool is_overlapping = !is_step && awaits && progress->clock < window(run);
+    /* A round is applied at the end of its overlap, unless the run has moved on before that. */
+    const bool holds_back =
+        is_overlapping && run->log.head == progress->awaited && !pl_is_due(&run->member);
+    const uint64_t last = is_step && progress->count < run->call.goal
+                              ? run->log.head
+                              : PL_MAX(run->call.first_head, progress->awaited);
+    pl_task task = holds_back ? PL_NO_TASK : pl_plan_replay(run, last, order, error);
+    if (!task && is_own_round(run))
+        task = plan_own_round(run, order);
+    if (!task)
+        task = plan_answers(run, order);
+    if (!task)
+        task = pl_plan_snapshot(run, order);
+    const bool must_wait =
+        is_step ? progress->count < run->call.goal
+                : progress->awaited > progress->applied && progress->clock >= window(run);
+    return !task && must_wait && !run->is_out ? wait_for_round(run, order, error) : task;
+}
+
+/* ---- Leaving --------------------------------------------------------------------------------- */
+
+/* The run's first snapshot may be the only copy of its first weights. */
+static bool lingers_for_snapshot(pulse_run *run) {
+    return run->being_written &&
+           (!run->member.snapshot || pl_clock(&run->client) < run->call.moved + LINGER_SECONDS);
+}
+
+static pl_task plan_farewell(pulse_run *run, pl_error *error) {
+    if (lingers_for_snapshot(run) || pl_is_sending(&run->member))
+        return PL_WAIT;
+    json_t *note = json_pack("{sb sI}", "has_finished", run->call.action == PULSE_RUN_FINISH,
+                             "time", (json_int_t)time(NULL));
+    const pl_path path = pl_site_path(run->member.self->tag, run->member.process, "left");
+    json_decref(pl_carry_out(&run->client, pl_write_document(PL_WRITE, path, note), error));
+    return PL_NO_TASK;
+}
+
+static pl_task plan_finishing(pulse_run *run, pl_rank_message *order, pl_error *error) {
+    const pl_progress *progress = &run->progress;
+    pl_member *member = &run->member;
+    member->is_done = false;
+    if (progress->has_ended) {
+        member->is_finishing = false;
+        return run->call.stage == 0 ? PL_SETTLE : plan_farewell(run, error);
+    }
+    pl_task task = pl_plan_replay(run, run->log.head, order, error);
+    if (!task && progress->applied == run->log.head) {
+        const bool has_offered = has_offer(run, pl_open_fragment(&member->inbox));
+        if (has_any(run, progress->unsent) || has_offered || pl_is_short_of_sites(member))
+            task = plan_own_round(run, order);
+        else
+            member->is_done = true;
+    }
+    /* It starts no snapshot that it may not stay to upload, unless one is needed. */
+    if (!task && (!member->snapshot || member->inbox.snapshot_asked))
+        task = pl_plan_snapshot(run, order);
+    return task ? task : wait_for_round(run, order, error);
+}
+
+/* An update of this site's that a round takes makes a later one void. So it lets a round that it
+ * is in close, then sends the rest, and goes only once it has seen that offer stand. */
+static pl_task plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error) {
+    const pl_progress *progress = &run->progress;
+    pl_member *member = &run->member;
+    pl_run_call *call = &run->call;
+    uint64_t last = PL_MAX(call->first_head, progress->awaited);
+    for (int i = 0; i < run->manifest.fragments; i++)
+        last = PL_MAX(last, member->self->taken[i]);
+    if (pl_plan_replay(run, last, NULL, error))
+        return pl_plan_replay(run, last, order, error);
+    if (!member->is_leaving && progress->awaited > progress->applied && pl_is_due(member) &&
+        !pl_is_short_of_sites(member) && pl_clock(&run->client) < call->began + LINGER_SECONDS)
+        return PL_WAIT;
+    member->has_noticed &= member->is_leaving;
+    member->is_leaving = true;
+    bool has_offers = false;
+    for (int i = 0; i < run->manifest.fragments; i++) {
+        has_offers |= has_offer(run, i);
+        if (progress->unsent[i] > 0 && (!has_offer(run, i) || progress->fresh[i] > 0))
+            return may_select(run, i) ? pl_plan_select(run, i, PL_LATE, order)
+                                      : wait_for_round(run, order, error);
+    }
+    pl_tick(&run->client);
+    if (pl_is_sending(member)) {
+        call->is_confirming = false;
+        return PL_WAIT;
+    }
+    if (has_offers && !call->is_confirming) {
+        call->is_confirming = true;
+        pl_refresh_log(&run->log);
+    }
+    return has_offers && !run->log.is_current ? wait_for_round(run, order, error)
+                                              : plan_farewell(run, error);
+}
+
+pl_task pl_plan_task(pulse_run *run, pl_rank_message *order, pl_error *error) {
+    const pl_task task = pl_plan_jump(run, order, error);
+    if (task || error->status != PULSE_OK)
+        return task;
+    if (run->call.action == PULSE_RUN_FINISH)
+        return plan_finishing(run, order, error);
+    return run->call.action == PULSE_RUN_LEAVE ? plan_leaving(run, order, error)
+                                               : plan_training(run, order, error);
+}
