@@ -17,13 +17,13 @@ python_core = shared_library('_libpulseloco', 'glue.c', 'glue_sync.c', 'pipes.c'
   kwargs: in_package,
 )
 python_libraries = [python_core]
-if jansson.found()
+if has_cli
   # The command calls functions that the core hides, so it has a copy of the core, and exports its API.
   python_libraries += shared_library('_libpulseloco_command', 'glue_command.c', command_sources,
     link_whole: [core] + kernel_libraries,
     link_with: stateless,
     include_directories: private_include,
-    dependencies: [core_dependencies, jansson],
+    dependencies: core_dependencies,
     kwargs: in_package,
   )
 endif

@@ -15,7 +15,7 @@ SCRIPT = [Path(sys.executable).with_name("pulseloco")]
 MODULE = [sys.executable, "-m", "pulseloco"]
 
 needs_command = pytest.mark.skipif(
-    not (PACKAGE / "_libpulseloco_command.so").exists(), reason="needs a build with Jansson"
+    not (PACKAGE / "_libpulseloco_command.so").exists(), reason="needs a build with the command"
 )
 
 
@@ -92,11 +92,11 @@ def test_it_imports_neither_pytorch_nor_numpy():
     assert "pulseloco._native" in imported and not imported & {"torch", "numpy"}
 
 
-def test_without_jansson_it_says_what_to_install(tmp_path):
+def test_a_build_without_the_command_says_so(tmp_path):
     for folder in PACKAGE.parent.glob("pulseloco*"):
         shutil.copytree(
             folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("*command.so")
         )
     done = run(*MODULE, "--help", cwd=tmp_path)
     assert done.returncode == 1
-    assert done.stderr.startswith(b"pulseloco: ") and b"libjansson-dev" in done.stderr
+    assert done.stderr.startswith(b"pulseloco: ") and b"-Dcli=disabled" in done.stderr

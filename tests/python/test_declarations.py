@@ -26,7 +26,7 @@ PROGRAM = """
 #include "pipes.h"
 #include "pulseloco_cuda.h"
 #include "pulseloco_mpi.h"
-#include "pulseloco_update.h"
+#include "pulseloco_run.h"
 
 template <class T> std::string kind() {
     if constexpr (std::is_void_v<T>) return "void";
@@ -67,6 +67,12 @@ STRUCTS = {
     _native.ChainConfig: "pulse_chain_config",
     _native.Slice: "pulse_slice",
     _native.Store: "pulse_store",
+    _native.RunTensor: "pulse_run_tensor",
+    _native.RunGroup: "pulse_run_group",
+    _native.RunModel: "pulse_run_model",
+    _native.RunTerm: "pulse_run_term",
+    _native.RunConfig: "pulse_run_config",
+    _native.RunReport: "pulse_run_report",
     _native.Allocator: "pulse_cuda_allocator",
 }
 # RoundTensor stands for both, with their four pointers as an array.
@@ -80,6 +86,7 @@ CALLBACKS = {
     "INTERRUPT_CHECK": "pulse_python_interrupt_check",
     "SEND_MESSAGE": "pl_send_message",
     "RECEIVE_MESSAGE": "pl_receive_message",
+    "LOG": "pulse_log_fn",
     "CHANGES": "pulse_changes_fn",
     "TENSOR": "pulse_tensor_fn",
     "FETCH_STRIPE": "pulse_python_fetch_stripe",

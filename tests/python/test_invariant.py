@@ -118,7 +118,8 @@ class Site:
             for kind in (Blocking, Overlapped) if is_loser else ():
                 check = kind.check
                 patch.setattr(kind, "check", lambda *all, check=check: lose(check(*all)))
-            patch.setattr(self.outer, "_begin_fragment", self.once(self.outer._begin_fragment))
+            exchange = self.outer._exchange
+            patch.setattr(exchange, "_begin_fragment", self.once(exchange._begin_fragment))
             self.nudge()
             while not self.outer.after_inner_step():
                 pass

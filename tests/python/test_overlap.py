@@ -165,7 +165,7 @@ def one_commits(rank, folder):
         if step < 7 or rank == 0:
             outer.after_inner_step()
     if rank == 1:
-        outer._under_way.wait()
+        outer._exchange._under_way.wait()
         outer.close()
     outer.regroup(make_group(folder, "again", rank, 2))
     (residual,) = outer.state_dict()["residual"].values()
@@ -198,7 +198,7 @@ def weighted_twice(rank, folder):
     outer = OuterOptimizer(weights, 1, 0, every=1, overlap=1)
     weights["w"] -= 0.25 * (1 + rank)
     outer.after_inner_step(weight=1 + 2 * rank)
-    outer._under_way.wait()
+    outer._exchange._under_way.wait()
     outer.regroup(make_group(folder, "again", rank, 2))  # which gives the round up
     outer.step(weight=1 + 2 * rank)
     assert weights["w"].tolist() == [1 - (0.25 + 3 * 0.5) / 4] * 4

@@ -173,12 +173,68 @@ class Store(Structure):
     _fields_ = _fields((c_size_t, "size"), (c_void_p, "context list read put remove last_error"))
 
 
+class RunTensor(Structure):
+    _fields_ = _fields(
+        (Shard, "shard"), (c_size_t, "group"), (c_int, "is_idle"), (POINTER(c_char_p), "saved_as")
+    )
+
+
+class RunGroup(Structure):
+    _fields_ = _fields((c_float, "lr mu"), (Rule, "rule"))
+
+
+class RunModel(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_void_p, "updater"),
+        (POINTER(RunTensor), "tensors"),
+        (c_size_t, "tensor_count"),
+        (POINTER(RunGroup), "groups"),
+        (c_size_t, "group_count"),
+        (POINTER(RunTensor), "buffers"),
+        (c_size_t, "buffer_count"),
+        (c_double, "weight"),
+        (c_int, "has_trained"),
+        (c_double, "overhead_seconds"),
+    )
+
+
+class RunTerm(Structure):
+    _fields_ = _fields((c_char_p, "name value"))
+
+
+class RunConfig(Structure):
+    _fields_ = _fields(
+        (c_size_t, "size"),
+        (c_int, "every overlap min_sites"),
+        (c_double, "grace timeout"),
+        (POINTER(RunTerm), "terms"),
+        (c_size_t, "term_count"),
+        (c_char_p, "state"),
+        (c_void_p, "log log_context"),
+    )
+
+
+class RunReport(Structure):
+    _fields_ = _fields(
+        (c_uint64, "steps round"),
+        (c_int, "fragment fragments has_ended"),
+        (c_double, "idle_share"),
+        (c_char_p, "last_round state"),
+        (c_void_p, "written"),
+        (c_uint64, "rounds elements entries_sent"),
+        (c_double, "residual_norm select_seconds apply_seconds"),
+        (c_uint64, "bytes_sent bytes_received"),
+    )
+
+
 class Allocator(Structure):
     _fields_ = _fields((c_size_t, "size"), (c_void_p, "context allocate release"))
 
 
 START = CFUNCTYPE(c_int, c_void_p, POINTER(Exchange))
 INTERRUPT_CHECK = CFUNCTYPE(c_bool, c_void_p)
+LOG = CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 LAST_ERROR = CFUNCTYPE(c_void_p, c_void_p)
 SEND_MESSAGE = CFUNCTYPE(c_bool, c_int, c_size_t, c_size_t)
 RECEIVE_MESSAGE = CFUNCTYPE(c_void_p, c_int)
@@ -196,6 +252,7 @@ RELEASE = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_int)
 # A signature has a letter of TYPES for each argument. Without a colon, the function returns a
 # pulse_status, and a failure raises. After a colon comes the result's letter, or nothing for void.
 TYPES = {"p": c_void_p, "s": c_char_p, "i": c_int, "z": c_size_t, "u": c_uint64, "f": c_float}
+TYPES |= {"d": c_double}
 
 CORE_FUNCTIONS = {
     "version": ":s",
@@ -219,6 +276,14 @@ CORE_FUNCTIONS = {
     "apply": "ppzpz",
     "rebase": "ppzpfpz",
     "add_residual": "pppz",
+    "run_check_store": "sd",
+    "run_join": "sspppp",
+    "run_count_step": "pp",
+    "run_advance": "ppi",
+    "run_record": "psd",
+    "run_get_report": "p:p",
+    "run_destroy": "p:",
+    "slice_digest": "pp",
     "round_test": "pp",
     "round_commit": "p",
     "round_abort": "p",
@@ -305,8 +370,7 @@ def command() -> CDLL:
         return _load("pulseloco_command", COMMAND_FUNCTIONS)
     except OSError as cause:
         raise PulseError(
-            "the command needs Jansson; install its headers (libjansson-dev or jansson-devel), "
-            f"and then pulseloco again ({cause})"
+            f"pulseloco was built without its command, as -Dcli=disabled does ({cause})"
         ) from cause
 
 

@@ -204,6 +204,13 @@ def cancellable(is_cancelled: Callable[[], bool]) -> Iterator[None]:
         _thread.is_cancelled = previous
 
 
+def postpone_interruption(seconds: float) -> None:
+    """Give this call's waits that much longer, if a handler has raised during it."""
+    call = _current if _on_main_thread() else None
+    if call is not None and call.raised is not None:
+        call.raised_at = time.monotonic() + seconds
+
+
 def cancelled() -> bool:
     return _thread.is_cancelled is not None and _thread.is_cancelled()
 

@@ -35,29 +35,29 @@ class Selection(NamedTuple):
     fingerprint: int
 
 
-def _array(kind: Any, values: Sequence[Any]) -> Any:
+def array_of(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
 def _updates(updates: Sequence[Update]) -> Any:
     views = [np.frombuffer(each, np.uint8) for each in updates]
-    return _array(_native.Update, [(each.ctypes.data, len(each)) for each in views])
+    return array_of(_native.Update, [(each.ctypes.data, len(each)) for each in views])
 
 
-def _table(parts: Sequence[Part], buffers: list[_buffers.Buffer]) -> Any:
+def table_of(parts: Sequence[Part], buffers: list[_buffers.Buffer]) -> Any:
     """Return an array of pulse_shard, and add the buffers that it points into to `buffers`."""
     rows = []
     for name, whole, offsets, *columns in parts:
-        shape, addresses = columns[0].shape, []
+        shape, addresses = next(x.shape for x in columns if x is not None), []
         for column in columns:
             view = None if column is None else _buffers.view(column, name, written=True)
             if view and (view.dtype != "float32" or column.shape != shape):
                 raise ArgumentError(f"{name} and its state must be float32, and of one shape")
             buffers += [view] if view else []
             addresses.append(view and view.address)
-        places = (_array(ctypes.c_size_t, each) for each in (shape, offsets, whole))
+        places = (array_of(ctypes.c_size_t, each) for each in (shape, offsets, whole))
         rows.append((name.encode(errors="surrogatepass"), *addresses, len(shape), *places))
-    return _array(_native.Shard, rows)
+    return array_of(_native.Shard, rows)
 
 
 class Updater:
@@ -78,9 +78,10 @@ class Updater:
         if self._destroy is not None:
             self._destroy()
 
-    def _call(self, function: Any, parts: Sequence[Part], *arguments: Any) -> None:
+    def handle_for(self, parts: Sequence[Part]) -> tuple[ctypes.c_void_p, Any]:
+        """Return the pulse_updater for the place where the parts are, and an array of them."""
         buffers: list[_buffers.Buffer] = []
-        table = _table(parts, buffers)
+        table = table_of(parts, buffers)
         gpu = _buffers.common_gpu(_buffers.unless_offloaded(buffers))
         stream = None if gpu is None else _buffers.current_stream(gpu)
         if self._place != (place := (os.getpid(), gpu, stream)):
@@ -94,7 +95,10 @@ class Updater:
                 create(self._threads, allocator, stream, ctypes.byref(handle))
             self._place = place
             self._destroy = _connection.finalize(self, core.pulse_updater_destroy, handle)
-        function(self._handle, table, *arguments)
+        return self._handle, table
+
+    def _call(self, function: Any, parts: Sequence[Part], *arguments: Any) -> None:
+        function(*self.handle_for(parts), *arguments)
 
     def select(
         self, parts: Sequence[Part], rule: tuple[int, float, float], site: int, *, dry_run: bool
@@ -117,7 +121,7 @@ class Updater:
         mu: float,
     ) -> None:
         """Take one step, with an update from each site. This site's is updates[own]."""
-        factors = None if scales is None else _array(ctypes.c_float, scales)
+        factors = None if scales is None else array_of(ctypes.c_float, scales)
         step = _native.Step(_updates(updates), len(updates), factors, len(updates), lr, mu, own, 1)
         self._call(core.pulse_apply, parts, len(parts), ctypes.byref(step), 1)
 
@@ -129,9 +133,9 @@ class Updater:
         scale: float = 1,
         taken: Sequence[Update] = (),
     ) -> None:
-        bases = onto and _array(ctypes.c_void_p, [_buffers.address_of(each) for each in onto])
+        bases = onto and array_of(ctypes.c_void_p, [_buffers.address_of(each) for each in onto])
         arguments = bases or None, scale, _updates(taken), len(taken)
         self._call(core.pulse_rebase, parts, len(parts), *arguments)
 
     def add_residual(self, parts: Sequence[Part], departed: Sequence[Part]) -> None:
-        self._call(core.pulse_add_residual, parts, _table(departed, []), len(parts))
+        self._call(core.pulse_add_residual, parts, table_of(departed, []), len(parts))

@@ -1,35 +1,33 @@
 """OuterOptimizer, which joins a schedule, the parameters' state, an exchange and checkpoints."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Container, Mapping
-from typing import Any, TypeVar
+from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 from typing_extensions import Unpack
 
 from pulseloco import sync
 from pulseloco._native import signals as _signals
-from pulseloco._native.errors import ArgumentError, PulseError, StateError
+from pulseloco._native.errors import ArgumentError, StateError
 from pulseloco._rounds.communicator import Round, Stats
 from pulseloco._rounds.settings import RULE, Adjustable, Settings, make_config
 from pulseloco._rounds.update import Updater
 from pulseloco.torch._checkpoint import format, older
 from pulseloco.torch._checkpoint import outer as _checkpoint
-from pulseloco.torch._exchange import Exchange, RetryableMismatchError, recovery
+from pulseloco.torch._exchange import Caller, Exchange, recovery
 from pulseloco.torch._exchange.collective import Collective
-from pulseloco.torch._exchange.joint import total
+from pulseloco.torch._exchange.run import ThroughRun
 from pulseloco.torch._outer import groups as _groups
 from pulseloco.torch._outer.masters import Source
 from pulseloco.torch._outer.model import Model, NamedParameters
 from pulseloco.torch._outer.parameters import Parameters
-from pulseloco.torch._outer.plan import Call, Plan, make_plan
+from pulseloco.torch._outer.plan import make_plan
 from pulseloco.torch._outer.schedule import Position, Schedule
 from pulseloco.torch._outer.shard import Shard
 from pulseloco.torch._outer.watcher import Watcher
 from pulseloco.torch._transport import site as _site
-
-Result = TypeVar("Result")
+from pulseloco.torch._transport.run import Run
 
 
 def _first_groups(key: str) -> Any:
@@ -39,25 +37,18 @@ def _first_groups(key: str) -> Any:
     )
 
 
-def _retrying(action: Callable[[], Result]) -> Result:
-    try:
-        return action()
-    except RetryableMismatchError:
-        pass
-    return action()
-
-
 class OuterOptimizer(Adjustable, torch.optim.Optimizer):
     """PULSELoCo's outer step. Make it before training, and call `step` after every few inner steps.
 
-    All ranks must start from the same weights, or call `regroup(group)` first.
+    All ranks must start from the same weights, or call `regroup(group)` first. On a run, making the
+    optimizer joins it, and sets the model to the run's latest weights.
 
     Args:
         named_parameters: The model, which is best, or its parameters by name. Frozen ones are left
             out, and must be equal at all sites.
         group: What connects this rank to the other sites: a process group, by default the world;
-            a mesh's dimension, as in `mesh["site"]`; or the result of `join_sites`. With the last
-            two, the replicas within a site share the work and the state.
+            a mesh's dimension, as in `mesh["site"]`; or the result of `join_sites` or `join_run`.
+            With the last three, the replicas within a site share the work and the state.
         every: The inner steps in an outer step, for `after_inner_step`.
         overlap: The inner steps for which `after_inner_step` lets a round run in the
             background. The model then takes its outer steps in `every // overlap` fragments.
@@ -65,6 +56,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             list of them, or a mapping from the parameters' names.
         average_buffers: Whether each outer step sets floating-point buffers to the sites' mean.
         offload: Whether θ, the momentum and the residual stay in host memory.
+        resume: A state_dict to load at once. On a run, that spares downloading the weights.
         settings: Those of `Settings`.
     """
 
@@ -86,6 +78,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         masters: Source = None,
         average_buffers: bool = False,
         offload: bool = False,
+        resume: Mapping[str, Any] | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         self._updater = Updater(make_config(settings).threads)
@@ -94,15 +87,22 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             raise ArgumentError("average_buffers needs the model itself, not its parameters")
         self.stats: Stats | None = None
         self._settings, self._averages_buffers = settings, average_buffers
-        site = _site.site_of(group)
+        site = group._find_site() if isinstance(group, Run) else _site.site_of(group)
         self._parameters = Parameters(Model(named_parameters), masters, site, offload)
         self._watcher = Watcher(self._parameters)
-        group = _site.process_group(group)
-        self._exchange: Exchange = Collective(self._parameters, self._updater, group, settings)
-        self._under_way: Round | None = None  # a fragment's round
+        shared = self._parameters, self._schedule, self._updater
+        self._exchange: Exchange = (
+            ThroughRun(*shared, group, average_buffers)
+            if isinstance(group, Run)
+            else Collective(*shared, _site.process_group(group), settings)
+        )
         super().__init__([{"params": []}], {"lr": lr, "momentum": momentum})
         # PyTorch's get_state_dict would take a step to fill a state that is empty.
         self.state["kept in state_dict"] = {}  # type: ignore[index]
+        if resume is not None:
+            self.load_state_dict(resume)
+        elif isinstance(self._exchange, ThroughRun):
+            self._exchange.join(self._caller())
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler replaces `step` with a function that is bound to this very object.
@@ -123,11 +123,12 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
     @property
     def steps(self) -> int:
-        """The outer steps that have been taken."""
+        """The outer steps that have been taken. On a run, those of the run."""
         return self._schedule.position.steps
 
     @steps.setter
     def steps(self, steps: int) -> None:
+        self._require_group("setting steps")
         self._schedule.position = self._schedule.position._replace(steps=steps)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -158,45 +159,29 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self._watcher.require_no_load()
         return [_groups.rates_of(each, self._rule()) for each in self.param_groups]
 
-    def _begin(self, call: Call, weight: float | None) -> Round | None:
-        prepare = functools.partial(
+    def _require_group(self, what: str) -> Collective:
+        if not isinstance(self._exchange, Collective):
+            raise StateError(f"{what} is for sites in a process group; a run's log does that job")
+        return self._exchange
+
+    def _caller(self, weight: float | None = None) -> Caller:
+        plan = functools.partial(
             make_plan,
-            *(self._parameters, self._schedule, call, self._check),
+            *(self._parameters, self._schedule, self._check),
             weight=weight,
             averages_buffers=self._averages_buffers,
         )
-        return self._exchange.begin(call, prepare, self._note_committed)
+        return Caller(self._refresh, plan, self._note_written)
 
-    def _note_committed(self, plan: Plan, shards: list[Shard], stats: Stats) -> None:
-        self._schedule.advance(plan.result, overlapped=plan.call == "overlapped step")
-        for each in shards:
-            each.has_inherited = False
-        self.stats = stats
-        self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
+    def _note_written(self, shards: list[Shard], stats: Stats | None) -> None:
+        if stats is not None:
+            for each in shards:
+                each.has_inherited = False
+            self.stats = stats
+            self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
         self._parameters.keep_state()
         self._parameters.update_model(shards)
         self._watcher.note_written()
-
-    def _begin_fragment(self, weight: float | None) -> None:
-        self._parameters.keep_state()
-        self._under_way = _retrying(lambda: self._begin("overlapped step", weight))
-        self._watcher.note_written()
-
-    def _end_fragment(self, weight: float | None) -> Stats:
-        def complete() -> Stats:
-            if self._under_way is None:  # it has failed, or a checkpoint has cut it short
-                self._begin_fragment(weight)
-            pending, self._under_way = self._under_way, None
-            assert pending is not None
-            with contextlib.suppress(PulseError):  # which the next round reports to all sites
-                self._refresh()
-            return pending._complete()
-
-        return _retrying(complete)
-
-    def _end_any_fragment(self, weight: float | None) -> list[Stats]:
-        is_open = self._under_way is not None or self._exchange.has_offer
-        return [self._end_fragment(weight)] if is_open else []
 
     @_signals.deferred
     def begin(self, *, weight: float | None = None) -> Round:
@@ -204,10 +189,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
         The parameters must not change until the round ends. To train meanwhile, use `overlap`.
         """
-        self._end_any_fragment(weight)
-        pending = self._begin("step", weight)
-        assert pending is not None
-        return pending
+        return self._exchange.begin(self._caller(weight))
 
     @_signals.deferred
     def step(self, *, weight: float | None = None) -> Stats:  # type: ignore[override]
@@ -218,8 +200,11 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
         If this fails, nothing has changed. After a TransportError, `regroup` and step again. If a
         signal handler raises, the step is wholly done or wholly undone, and `steps` tells which.
+
+        On a run, a site that has fallen behind applies the steps that it missed instead, and keeps
+        its own work for the next. While the store is out, this returns with no step taken.
         """
-        return _retrying(lambda: self.begin(weight=weight)._complete())
+        return self._exchange.step(self._caller(weight))
 
     @_signals.deferred
     def after_inner_step(self, *, weight: float | None = None) -> Stats | None:
@@ -229,15 +214,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         as in `step`. With `overlap` a round is one fragment's, and `steps` goes up after the last.
         A failure loses nothing, and the next call tries again.
         """
-        schedule, stats = self._schedule, None
-        schedule.count_inner_step()
-        if not schedule.overlap:
-            return self.step(weight=weight) if schedule.is_due(1) else None
-        if schedule.is_due(len(self._parameters.shards), to_end=True):
-            stats = self._end_fragment(weight)
-        if self._under_way is None and schedule.is_due(len(self._parameters.shards)):
-            self._begin_fragment(weight)
-        return stats
+        self._schedule.count_inner_step()
+        return self._exchange.after_inner_step(self._caller(weight))
 
     @_signals.deferred
     def finish(self, *, weight: float | None = None) -> Stats | None:
@@ -245,16 +223,12 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
         If any site has trained since the last step, this takes another, with `weight` as in `step`.
         What the rule holds back stays in the residual, and training may go on later. Returns the
-        statistics of the rounds that it ended, if any.
+        statistics of the rounds that it ended, if any. On a run, it follows the rounds until every
+        live site has called it.
         """
-
-        def last_step() -> list[Stats]:
-            pending = self._begin("finish", weight)
-            return [] if pending is None else [pending._complete()]
-
-        rounds = self._end_any_fragment(weight) + _retrying(last_step)
+        stats = self._exchange.finish(self._caller(weight))
         self.close()
-        return total(rounds) if rounds else None
+        return stats
 
     @_signals.deferred
     def regroup(self, group: Any) -> None:
@@ -265,8 +239,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         should call this straight after a failed step, and step again only if `steps` has not gone
         up. The ranks within a site stay the same.
         """
-        schedule, exchange, self._under_way = self._schedule, self._exchange, None
-        assert isinstance(exchange, Collective)
+        schedule, exchange = self._schedule, self._require_group("regroup")
+        exchange.abandon()
         with self._parameters.site.failing_together():
             self._parameters.drop_frozen(keep_moved=True)  # in case no optimizer moved them
             self._refresh()
@@ -292,9 +266,11 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
     @_signals.deferred
     def close(self) -> None:
-        """Abort any open round, and free the workspace. Call it before destroying the group."""
-        self._under_way = None
-        self._exchange.close()
+        """Abort any open round, and free the workspace. Call it before destroying the group.
+
+        On a run it is collective over the site, which uploads its unsent work and leaves.
+        """
+        self._exchange.close(self._caller())
         self._updater.close()
 
     @_signals.deferred
@@ -306,7 +282,11 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         """
         self._refresh()
         schedule, (rank, sites) = self._schedule, self._exchange.place()
-        return _checkpoint.write(self._parameters, rank, self._exchange.state()) | {
+        rounds = self._exchange.state()
+        # A site's place in a run is the same in any layout, so it is kept apart.
+        place = {"run": rounds.pop("run")} if "run" in rounds else {}
+        return _checkpoint.write(self._parameters, rank, rounds) | {
+            **place,
             "kind": "OuterOptimizer",
             "version": format.VERSION,
             "sites": sites,
@@ -319,7 +299,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         }
 
     def _read(self, state: Mapping[str, Any], sites: list[Any]) -> list[_checkpoint.Loaded]:
-        if self._exchange.is_busy and self._under_way is None:
+        if self._exchange.is_busy:
             raise StateError("a round is open; commit or abort it first")
         self._parameters.drop_frozen()
         self._refresh()
@@ -332,6 +312,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
 
         Call it once, on one rank, while at the step at which that state_dict was saved.
         """
+        self._require_group("add_residual")
         state = older.upgrade(state, "OuterOptimizer")
         site = format.only_site(state)
         (departed,) = self._read(state, [site])
@@ -353,10 +334,15 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         If this raises, nothing has changed. `residual="zero"` is for a rank that joins from
         another's checkpoint, and also sets the parameters to θ. `residual="adopt"` takes the one
         residual that is there, whichever rank's.
+
+        On a run, the site then catches up, and keeps the checkpoint's unsent work unless it has
+        sent more since. If catching up raises, load the state again.
         """
         with self._parameters.site.failing_together():
             state = older.upgrade(state, "OuterOptimizer")
             groups = state["param_groups"]
+            if isinstance(self._exchange, ThroughRun):
+                self._exchange.check_checkpoint(state.get("run"), residual)
             if len(groups) != len(self.param_groups) and not state.get("has any groups"):
                 raise ArgumentError(
                     f"the state_dict has {len(groups)} param_groups, and the optimizer has "
@@ -364,9 +350,10 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
                 )
             sites = format.sites_to_load(state, self._exchange.place()[0], residual)
             own, *inherited = self._read(state, sites or [None])
-        schedule, self._under_way = self._schedule, None
+        schedule = self._schedule
         is_same = tuple(state["schedule"] or ()) == (schedule.every, schedule.overlap)
-        self._exchange.load(own.rounds if is_same else own.rounds | {"under_way": ""})
+        rounds = own.rounds if is_same else own.rounds | {"under_way": ""}
+        self._exchange.load(rounds | {"run": state.get("run")})
         self._exchange.claims.reset(state["sites"], map(format.site_number, sites))
         own.restore(self._parameters)
         for each in inherited:
@@ -380,3 +367,5 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         schedule.clock = state["clock"]
         self._parameters.keep_state()
         self._watcher.note_written(expects_load=bool(own.residual and not own.weights))
+        if isinstance(self._exchange, ThroughRun):
+            self._exchange.join(self._caller())

@@ -1,7 +1,10 @@
-"""How a site's work reaches the others. `Exchange` is the seam, and `collective` implements it."""
+"""How a site's work reaches the others.
+
+`Exchange` is the seam. `collective` implements it over a process group, and `run` through a store.
+"""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pulseloco._native.errors import MismatchError
 from pulseloco._rounds.communicator import Round, Stats
@@ -9,41 +12,53 @@ from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._outer.plan import Call, Plan
 from pulseloco.torch._outer.shard import Shard
 
-Committed = Callable[[Plan, list[Shard], Stats], None]
-
 
 class RetryableMismatchError(MismatchError):
     """The ranks began different rounds. They have conferred since, so another try may succeed."""
 
 
+class Caller(NamedTuple):
+    """The optimizer's side of one call. An exchange that kept it would keep the optimizer alive."""
+
+    refresh: Callable[[], None]  # catches up with the model
+    plan: Callable[[Call], Plan]
+    # Call it when these shards' weights have been written, with the statistics if a round did it.
+    written: Callable[[list[Shard], Stats | None], None]
+
+
 class Exchange(Protocol):
-    """All that an OuterOptimizer's steps and checkpoints need of the other sites."""
+    """All that an OuterOptimizer's steps and checkpoints need of the other sites.
+
+    The methods that take a Caller are the optimizer's own of those names. They advance its
+    schedule.
+    """
 
     claims: Claims  # checked before the next round
 
     @property
     def is_busy(self) -> bool:
-        """Whether a round is open."""
+        """Whether a round is open that the program has to end."""
 
     @property
     def has_offer(self) -> bool:
-        """Whether a fragment's update has been selected, and its round has yet to end."""
+        """Whether a fragment's round is under way, which a change of groups would upset."""
 
     def place(self) -> tuple[int, int]:
         """Return this site's number, and the number of sites."""
 
-    def begin(self, call: Call, prepare: Callable[[], Plan], committed: Committed) -> Round | None:
-        """Begin the round that `prepare` plans. If that raises, the round fails at all sites.
+    def begin(self, caller: Caller) -> Round: ...
 
-        Its commit writes the shards and buffers, and then calls `committed`. There is no round if
-        the call is "finish", and no site has work left.
-        """
+    def step(self, caller: Caller) -> Stats: ...
+
+    def after_inner_step(self, caller: Caller) -> Stats | None: ...
+
+    def finish(self, caller: Caller) -> Stats | None: ...
+
+    def close(self, caller: Caller) -> None:
+        """Free the workspace. A later round may connect again."""
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of rounds that have not ended, as JSON can hold it."""
 
     def load(self, state: dict[str, Any]) -> None:
         """Abandon any open round, and go on from a `state`, which may be empty."""
-
-    def close(self) -> None:
-        """Abandon any open round, and free the workspace. A later round may connect again."""

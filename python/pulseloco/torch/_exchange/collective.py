@@ -4,35 +4,68 @@ Each round carries a hash of all that the sites must agree on. They confer, whic
 trip, only on a new connection and after hashes have differed.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from pulseloco._native import signals as _signals
-from pulseloco._native.errors import MismatchError, StateError
-from pulseloco._rounds.communicator import Round
+from pulseloco._native.errors import MismatchError, PulseError, StateError
+from pulseloco._rounds.communicator import Round, Stats
 from pulseloco._rounds.settings import Settings
 from pulseloco._rounds.update import Updater
-from pulseloco.torch._exchange import Committed, messages
+from pulseloco.torch._exchange import Caller, RetryableMismatchError, messages
+from pulseloco.torch._exchange.joint import total
 from pulseloco.torch._exchange.ledger import Ledger
 from pulseloco.torch._exchange.peers import Peers
 from pulseloco.torch._exchange.rounds import Attempt, Blocking, Overlapped
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import Call, Plan
+from pulseloco.torch._outer.schedule import Schedule
+from pulseloco.torch._outer.shard import Shard
+
+Result = TypeVar("Result")
+
+
+def _retrying(action: Callable[[], Result]) -> Result:
+    try:
+        return action()
+    except RetryableMismatchError:
+        pass
+    return action()
+
+
+def _conclude(
+    schedule: Schedule, caller: Caller, plan: Plan, shards: list[Shard], stats: Stats
+) -> None:
+    schedule.advance(plan.result, overlapped=plan.call == "overlapped step")
+    caller.written(shards, stats)
 
 
 class Collective:
     """An Exchange. `recovery` moves it to another group."""
 
     def __init__(
-        self, parameters: Parameters, updater: Updater, group: Any, settings: Settings
+        self,
+        parameters: Parameters,
+        schedule: Schedule,
+        updater: Updater,
+        group: Any,
+        settings: Settings,
     ) -> None:
         self.peers = Peers(parameters, updater, group, settings)
         self.claims = self.peers.claims
+        self._schedule = schedule
         self._attempt: Attempt | None = None
+        self._under_way: Round | None = None  # a fragment's round
+
+    @property
+    def _has_round(self) -> bool:
+        return any(each._connection.has_round for each in self.peers.comms)
 
     @property
     def is_busy(self) -> bool:
-        return any(each._connection.has_round for each in self.peers.comms)
+        return self._has_round and self._under_way is None
 
     @property
     def has_offer(self) -> bool:
@@ -41,13 +74,65 @@ class Collective:
     def place(self) -> tuple[int, int]:
         return self.peers.place()
 
-    def begin(self, call: Call, prepare: Callable[[], Plan], committed: Committed) -> Round | None:
-        if self.is_busy:
+    def begin(self, caller: Caller) -> Round:
+        self._end_any_fragment(caller)
+        pending = self._begin("step", caller)
+        assert pending is not None
+        return pending
+
+    def step(self, caller: Caller) -> Stats:
+        return _retrying(lambda: self.begin(caller)._complete())
+
+    def after_inner_step(self, caller: Caller) -> Stats | None:
+        schedule, shards, stats = self._schedule, self.peers.parameters.shards, None
+        if not schedule.overlap:
+            return self.step(caller) if schedule.is_due(1) else None
+        if schedule.is_due(len(shards), to_end=True):
+            stats = self._end_fragment(caller)
+        if self._under_way is None and schedule.is_due(len(self.peers.parameters.shards)):
+            self._begin_fragment(caller)
+        return stats
+
+    def finish(self, caller: Caller) -> Stats | None:
+        def last_step() -> list[Stats]:
+            pending = self._begin("finish", caller)
+            return [] if pending is None else [pending._complete()]
+
+        rounds = self._end_any_fragment(caller) + _retrying(last_step)
+        return total(rounds) if rounds else None
+
+    def _begin_fragment(self, caller: Caller) -> None:
+        self.peers.parameters.keep_state()
+        self._under_way = _retrying(lambda: self._begin("overlapped step", caller))
+        caller.written([], None)
+
+    def _end_fragment(self, caller: Caller) -> Stats:
+        def complete() -> Stats:
+            if self._under_way is None:  # it has failed, or a checkpoint has cut it short
+                self._begin_fragment(caller)
+            pending, self._under_way = self._under_way, None
+            assert pending is not None
+            with contextlib.suppress(PulseError):  # which the next round reports to all sites
+                caller.refresh()
+            return pending._complete()
+
+        return _retrying(complete)
+
+    def _end_any_fragment(self, caller: Caller) -> list[Stats]:
+        is_open = self._under_way is not None or self.has_offer
+        return [self._end_fragment(caller)] if is_open else []
+
+    def _begin(self, call: Call, caller: Caller) -> Round | None:
+        """If planning raises, the round fails at all sites.
+
+        There is no round if the call is "finish", and no site has work left.
+        """
+        if self._has_round:
             raise StateError("a round is open; commit or abort it first")
         self.abandon()
         plan = error = None
         try:
-            plan = prepare()
+            plan = caller.plan(call)
         except Exception as failure:
             if _signals.interrupted():
                 raise
@@ -68,6 +153,7 @@ class Collective:
             self.peers.explain(mismatch, plan, error)
         if plan is not None and call == "finish" and not plan.has_work:
             return None
+        committed = functools.partial(_conclude, self._schedule, caller)
         if is_overlapped:
             self._attempt = Overlapped(self.peers, committed, plan)
             is_weighted_now = plan is not None and plan.has_inherited
@@ -79,6 +165,7 @@ class Collective:
         return self._attempt.begin(scales)
 
     def abandon(self) -> None:
+        self._under_way = None
         for each in self.peers.comms:
             if each._connection.has_round:
                 each._connection.abandon_round(hurried=True)
@@ -95,6 +182,7 @@ class Collective:
         self.abandon()
         self.peers.ledger = Ledger.from_state(state)
 
-    def close(self) -> None:
+    def close(self, caller: Caller) -> None:
+        self._under_way = None
         self.peers.membership.close()
         self.peers.replace([])

@@ -67,7 +67,6 @@ def regroup(
 
     No state is written before θ's broadcast, and no other site is waited for after it.
     """
-    exchange.abandon()
     peers, ledger, parameters = exchange.peers, exchange.peers.ledger, exchange.peers.parameters
     comm = peers.connect(group)
     try:

@@ -12,16 +12,17 @@ from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, R
 from pulseloco._rounds.communicator import Round, Stats
 from pulseloco._rounds.update import Part, Update
 from pulseloco.torch import _tensors
-from pulseloco.torch._exchange import Committed, messages
+from pulseloco.torch._exchange import messages
 from pulseloco.torch._exchange.joint import JointRound, Outcome, total
 from pulseloco.torch._exchange.peers import Peers, terms_of
 from pulseloco.torch._outer import buffers as _buffers
 from pulseloco.torch._outer import offer as _offer
 from pulseloco.torch._outer.offer import Offer
 from pulseloco.torch._outer.plan import Plan
-from pulseloco.torch._outer.shard import parts_of, store_weights
+from pulseloco.torch._outer.shard import Shard, parts_of, store_weights
 from pulseloco.torch._transport import group as _group
 
+Committed = Callable[[Plan, list[Shard], Stats], None]
 THEIR_OWN = "weight", "is_weighted", "entries"  # what differs between offers, but for the updates
 
 

@@ -13,7 +13,7 @@ from pulseloco.torch._outer.parameters import Parameters, is_trainable
 from pulseloco.torch._outer.schedule import Position, Schedule
 from pulseloco.torch._outer.shard import Shard
 
-Call = Literal["step", "overlapped step", "finish"]
+Call = Literal["step", "overlapped step", "finish", "run"]
 
 
 @dataclasses.dataclass
@@ -55,8 +55,8 @@ def frozen_digests(parameters: Parameters) -> dict[str, int]:
 def make_plan(
     parameters: Parameters,
     schedule: Schedule,
-    call: Call,
     check: Callable[[], list[Rates]],
+    call: Call,
     *,
     weight: float | None,
     averages_buffers: bool,
@@ -72,7 +72,7 @@ def make_plan(
             shards, result = schedule.next_fragment(shards)
         names = {each.name for each in shards if is_trainable(each.parameter) or each.has_moved()}
         # Once in each outer step is enough for what no round writes.
-        is_last = not result.fragment
+        is_last = not result.fragment and call != "run"
         idle = frozen_digests(parameters) if is_last else {}
         buffers = parameters.float_buffers() if averages_buffers and is_last else {}
         has_inherited = any(each.has_inherited for each in shards)
@@ -89,7 +89,8 @@ def make_plan(
     )
     _check_replicas(dict(zip(site.ranks, all_samples, strict=True)))
     names = set().union(*all_names)
-    idle |= {x.name: _tensors.digest(x.name, x.theta) for x in shards if x.name not in names}
+    if call != "run":
+        idle |= {x.name: _tensors.digest(x.name, x.theta) for x in shards if x.name not in names}
     if None in weights and any(each is not None for each in weights):
         raise ArgumentError(f"the weights of this site's ranks are {weights}; give one on each")
     total = None if None in weights else sum(weights)

@@ -347,7 +347,7 @@ def _gpu_for(tensors: Iterable[torch.Tensor], group: Any) -> int:
     return int(torch.cuda.current_device() if device is None else device.index)
 
 
-def _require_one_rank() -> None:
+def require_one_rank() -> None:
     """The first variable that is set decides, since one launcher may run another."""
     name = next(filter(os.environ.get, LAUNCHERS_SIZES), None)
     if name is not None and os.environ[name] != "1":
@@ -362,7 +362,7 @@ def connect_for(tensors: Iterable[torch.Tensor], group: Any, settings: Settings)
     """Like `connect`, within a deferred call. A group that needs a GPU uses that of `tensors`."""
     group = resolve(_site.process_group(group))
     if group is None:
-        _require_one_rank()
+        require_one_rank()
         return Communicator.alone(**settings)
     if group.size() > 1 and any(group is each for each in _inherited):
         raise StateError(

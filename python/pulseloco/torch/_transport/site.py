@@ -68,7 +68,7 @@ class Site:
         shards = mesh.mesh[tuple(at if how.is_replicate() else slice(None) for at, how in places)]
         return _counterparts(self.ranks, shards.flatten().tolist(), self.rank) or [self.rank]
 
-    def _group(self) -> Any:
+    def group(self) -> Any:
         if not dist.is_initialized():
             raise StateError(
                 f"this site has {len(self.ranks)} ranks, and no process group among them; call "
@@ -85,7 +85,7 @@ class Site:
         """Collective over the site. Return every rank's value, in the order of `ranks`."""
         values = [value] * len(self.ranks)
         if len(values) > 1:
-            dist.all_gather_object(values, value, self._group())
+            dist.all_gather_object(values, value, self.group())
         return values
 
     @contextlib.contextmanager
@@ -111,7 +111,7 @@ class Site:
         """Send tensors to other ranks of the site, and fill in those that they send."""
         if not sends and not receives:
             return
-        group = self._group()
+        group = self.group()
         through_host = dist.get_backend(group) == "gloo"  # whose messages cannot be on a GPU
 
         def staged(tensor: torch.Tensor) -> torch.Tensor:
@@ -159,7 +159,7 @@ def site_of(group: Any) -> Site:
         # PyTorch names a group by how many this rank has made. If one site made its own later, and
         # alone, the job's next group would have different names at the sites, and never connect.
         if len(ranks) > 1:
-            site._group()
+            site.group()
         return site
     if dist.is_available() and isinstance(group, dist.ProcessGroup) and group in joined:
         rank, size = joined[group]

@@ -1,0 +1,148 @@
+"""Names a run and a site in it, for an OuterOptimizer to join."""
+
+import collections
+import ctypes
+import json
+import math
+import os
+import statistics
+import weakref
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, SupportsFloat
+
+import torch.distributed as dist
+
+from pulseloco import _native, _storage
+from pulseloco._native import signals as _signals
+from pulseloco._native.errors import ArgumentError
+from pulseloco._rounds.run import Member
+from pulseloco.sync._chains import locate
+from pulseloco.torch._transport import group as _group
+from pulseloco.torch._transport.site import Site
+
+_LONGEST_NAME = 128
+
+
+class Run:
+    """A site's view of a run, as of its optimizer's last call. `join_run` makes one.
+
+    Attributes:
+        url: The run's folder, or its URL without any credentials.
+        site: This site's name.
+        terms: Texts by name that all sites must have in common, beside the model. Add to them
+            before making the OuterOptimizer. The site that makes the run fixes them.
+        round: The last round that this site has applied. With overlap, an outer step takes several.
+        sites: The names of the sites whose updates that round took.
+        metrics: For each name given to `record`, the latest mean over the sites of a round.
+        idle_share: The part of its time since joining that this site has spent in the optimizer.
+    """
+
+    def __init__(self, location: bytes, site: str, config: _native.RunConfig) -> None:
+        if not isinstance(config, _native.RunConfig):
+            raise TypeError("a Run comes from join_run")
+        self.url, self.site = os.fsdecode(location), site
+        self.terms: dict[str, str] = {}
+        self.round = 0
+        self.sites: tuple[str, ...] = ()
+        self.metrics: dict[str, float] = {}
+        self.idle_share = 0.0
+        self._location, self._config = location, config
+        self._ranks: Site | None = None
+        self._member: Callable[[], Member | None] = lambda: None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.url!r}, as {self.site!r}>"
+
+    def record(self, metrics: Mapping[str, SupportsFloat] = {}, /, **more: SupportsFloat) -> None:
+        """Local. Note numbers such as `loss=1.2`, for `metrics` and for `pulseloco status`.
+
+        The site's next update has each name's mean over its ranks and calls, leaving out values
+        that are not finite. Nothing is noted while no optimizer is in the run.
+        """
+        member = self._member()
+        for name, value in {**metrics, **more}.items() if member else ():
+            assert member is not None
+            member.record(name, float(value.detach() if hasattr(value, "detach") else value))
+
+    def _find_site(self) -> Site:
+        """The first call is collective over the default group, whose ranks with this name it is."""
+        if self._ranks is None and _group.resolve(None) is None:
+            _group.require_one_rank()
+            self._ranks = Site()
+        elif self._ranks is None:
+            rank = dist.get_rank()
+            names = Site(range(dist.get_world_size()), rank).gather(self.site)
+            ranks = [each for each, name in enumerate(names) if name == self.site]
+            self._ranks = Site(ranks, rank, is_known=True)
+        return self._ranks
+
+    def _follow(self, member: Member | None) -> None:
+        self._member = weakref.ref(member) if member else lambda: None
+
+    def _take_report(self, report: _native.RunReport) -> None:
+        self.idle_share = report.idle_share
+        if report.round == self.round and self.sites:
+            return
+        updates: list[Any] = json.loads(report.last_round).get("updates", [])
+        values = collections.defaultdict(list)
+        for each in updates:
+            for name, value in each["report"].get("metrics", {}).items():
+                values[name].append(value)
+        self.round, self.sites = report.round, tuple(each["site"] for each in updates)
+        self.metrics |= {name: statistics.fmean(each) for name, each in values.items()}
+
+
+def _seconds(name: str, value: float | timedelta | None, absent: float) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+        raise ArgumentError(f"{name} is {value!r}; give seconds, or None")
+    return absent if seconds is None else seconds
+
+
+@_signals.deferred
+def join_run(
+    url: str | os.PathLike[str],
+    site: str,
+    *,
+    min_sites: int = 1,
+    grace: float | timedelta | None = None,
+    timeout: float | timedelta | None = 1800,
+) -> Run:
+    """Check a run's store, and return what to give an OuterOptimizer as its `group`.
+
+    The first site to make its optimizer makes the run. Sites never connect to each other, and may
+    come and go. The ranks of a torchrun that give one name are one site.
+
+    Args:
+        url: A folder, or a bucket's URL such as "s3://bucket/run".
+        site: Any name of up to 128 bytes. A later process with the same name replaces this one.
+        min_sites: No round closes with fewer updates.
+        grace: Seconds for which a round waits for the sites of the round before. By default that
+            follows from the times that they have measured.
+        timeout: Seconds after which an outage of the store, or a wait in which no round closes,
+            raises PeerTimeoutError. None is for no limit.
+    """
+    if not isinstance(site, str) or "\0" in site or not site:
+        raise ArgumentError(f'site is {site!r}; give it a name, such as "paris"')
+    if len(encoded := site.encode(errors="ignore")) > _LONGEST_NAME or encoded.decode() != site:
+        raise ArgumentError(
+            f"the site's name must be Unicode text of at most {_LONGEST_NAME} bytes"
+        )
+    if type(min_sites) is not int or not 1 <= min_sites < 2**31:
+        raise ArgumentError(f"min_sites is {min_sites!r}; it must be a number of sites, 1 or more")
+    config = _native.RunConfig(
+        size=ctypes.sizeof(_native.RunConfig),
+        min_sites=min_sites,
+        grace=_seconds("grace", grace, -1),
+        timeout=_seconds("timeout", timeout, math.inf),
+    )
+    if config.timeout <= max(config.grace, 0):
+        raise ArgumentError(f"timeout is {timeout}; it must be above 0, and above the grace")
+    if not (text := os.fsdecode(url)):
+        raise ArgumentError('the run is an empty string; for the current directory, give "."')
+    if _storage.is_url(text):
+        _storage.register(text, is_run=True)
+    location = locate(url, absolute=True)
+    _signals.call_interruptibly(_native.core.pulse_run_check_store, location, config.timeout)
+    return Run(location, site, config)
