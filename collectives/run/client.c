@@ -9,6 +9,8 @@ static const double FIRST_TIMEOUT = 20;
 static const double LONGEST_TICK = 0.25;
 static const double LONGEST_AWAKE = 1; /* a longer gap between ticks is taken for a stop */
 
+const char PL_NO_ANSWER[] = "it does not answer";
+
 bool pl_open_client(pl_client *client, const char *url, const pl_engine *engine, double timeout,
                     pl_error *error) {
     *client = (pl_client){.engine = engine, .timeout = timeout};
@@ -115,7 +117,7 @@ void pl_tick(pl_client *client) {
 double pl_trouble(pl_client *client, const char **cause) {
     double now = pl_clock(client);
     double since = now;
-    const char *text = "it does not answer";
+    const char *text = PL_NO_ANSWER;
     for (const pl_request *each = client->pending; each; each = each->next) {
         if (each->failures > 0)
             text = each->last_failure.text;

@@ -75,6 +75,8 @@ bool pl_await(pl_client *client, const pl_request *request, pl_error *error);
 /* Submits, awaits and releases. Returns NULL on failure, and otherwise `found`, or JSON's null. */
 json_t *pl_carry_out(pl_client *client, pl_request request, pl_error *error);
 
+/* The cause of trouble in which no request has failed. */
+extern const char PL_NO_ANSWER[];
 /* Returns for how long some request has been failing, or a small one has had no reply. `cause`
  * may be NULL. */
 double pl_trouble(pl_client *client, const char **cause);

@@ -89,6 +89,20 @@ void pl_begin_call(pulse_run *run, pulse_run_action action, bool has_trained) {
     run->member.is_done = run->member.is_leaving = false;
 }
 
+/* Without overlap, a site that no round can close without takes all its inner steps, as it would in
+ * a group of sites that wait for each other. Its bits then do not depend on timing. */
+static bool keeps_own_pace(const pulse_run *run) {
+    return run->config.overlap == 0 && run->config.min_sites > 1 &&
+           pl_count_others(&run->member.inbox, run->member.self) < run->config.min_sites;
+}
+
+/* Training on through a mere delay would cost a site that keeps its own pace its exact bits, and a
+ * busy disk is often slow to answer. */
+static double outage_seconds(const pulse_run *run, bool is_failing) {
+    const bool is_patient = !is_failing && (keeps_own_pace(run) || !run->client.at.is_remote);
+    return fmax(is_patient ? SILENCE_SECONDS : OUTAGE_SECONDS, 10 * run->client.round_trip);
+}
+
 bool pl_check_health(pulse_run *run, pl_error *error) {
     const char *cause;
     const double trouble = pl_trouble(&run->client, &cause);
@@ -102,7 +116,7 @@ bool pl_check_health(pulse_run *run, pl_error *error) {
     if (run->member.inbox.is_incomplete)
         return pl_no_memory(error);
     /* The delay may be this process's own, so the same request must still be there a bit later. */
-    if (trouble < (was_out ? 1 : 2) * fmax(OUTAGE_SECONDS, 10 * run->client.round_trip) / 2)
+    if (trouble < (was_out ? OUTAGE_SECONDS / 2 : outage_seconds(run, cause != PL_NO_ANSWER)))
         run->suspected_at = 0;
     else if (!was_out && now - trouble >= run->suspected_at)
         run->suspected_at = now;
@@ -145,13 +159,6 @@ static pl_task wait_for_round(pulse_run *run, const pl_rank_message *order, pl_e
 }
 
 /* ---- Training -------------------------------------------------------------------------------- */
-
-/* Without overlap, a site that no round can close without takes all its inner steps, as it would in
- * a group of sites that wait for each other. Its bits then do not depend on timing. */
-static bool keeps_own_pace(const pulse_run *run) {
-    return run->config.overlap == 0 && run->config.min_sites > 1 &&
-           pl_count_others(&run->member.inbox, run->member.self) < run->config.min_sites;
-}
 
 /* It must first have applied any round that took its last update. */
 static bool may_select(const pulse_run *run, int fragment) {
