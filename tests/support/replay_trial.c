@@ -12,7 +12,7 @@ enum {
 };
 
 typedef struct replay {
-    pulse_updater *updater;
+    pulse_updater *sender; /* on the host, wherever the replay is */
     rng random;
     size_t count;
     float *state[STATE_ARRAYS];
@@ -44,7 +44,7 @@ static pulse_update draw_update(replay *self, float *sent) {
         sent[count - 1 - random_below(&self->random, reach)] = draw_value(self, 50);
     const pulse_shard shard = {"w", theta, sent, NULL, theta + count, 1, &count};
     pulse_selection selection;
-    if (!EXPECT_OK(pulse_select(self->updater, &shard, 1, NULL, &selection)))
+    if (!EXPECT_OK(pulse_select(self->sender, &shard, 1, NULL, &selection)))
         abort();
     for (size_t i = 0; i < count; i++)
         sent[i] = 0 - sent[i];
@@ -91,7 +91,9 @@ void run_replay_trial(pulse_updater *updater, const trial_place *place, uint64_t
         KINDS = sizeof momenta / sizeof *momenta
     };
     replay *self = allocate(1, sizeof *self);
-    *self = (replay){.updater = updater, .random = {seed}};
+    *self = (replay){.random = {seed}};
+    if (!EXPECT_OK(pulse_updater_create(1, &self->sender)))
+        abort();
     const size_t count = self->count =
         most_elements - random_below(&self->random, most_elements / 2);
     for (int array = 0; array < RESIDUAL; array++) {
@@ -123,5 +125,6 @@ void run_replay_trial(pulse_updater *updater, const trial_place *place, uint64_t
             free((void *)self->updates[i][k].data);
     for (int array = 0; array < RESIDUAL; array++)
         free(self->state[array]);
+    pulse_updater_destroy(self->sender);
     free(self);
 }
