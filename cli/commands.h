@@ -9,12 +9,14 @@ typedef bool (*command)(pulse_sync *sync, const request *asked, pl_error *error)
 
 struct request {
     command run;
-    const char *paths[2]; /* A path that was left out is NULL. */
+    const struct package_services *package; /* NULL in the native program */
+    const char *paths[2];                   /* A path that was left out is NULL. */
     const char *output;
     const char *base;
     pl_store includes; /* The patterns of --include, as a path list. The caller closes it. */
     uint64_t step;     /* This and base_step are PULSE_ANY_STEP unless they were given. */
     uint64_t base_step;
+    uint64_t rounds;
     pulse_chain_config chain;
     double interval;
     int threads;
@@ -32,6 +34,7 @@ bool run_apply(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_publish(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_pull(pulse_sync *sync, const request *asked, pl_error *error);
+bool run_status(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_verify(pulse_sync *sync, const request *asked, pl_error *error);
 
 #endif

@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "commands.h"
+#include "messages.h"
 #include "paths.h"
 #include "sync/notes.h"
 
@@ -74,36 +75,6 @@ static json_t *describe_patch(const pulse_patch *patch) {
                      "removed_tensors", removed[0], "removed_files", removed[1]);
 }
 
-/* Prints a name without its control characters, which a terminal would obey. */
-static void print_name(const char *name) {
-    while (*name) {
-        bool is_control;
-        size_t size = pl_next_character(name, &is_control);
-        fwrite(is_control ? "?" : name, 1, is_control ? 1 : size, stdout);
-        name += size;
-    }
-    putchar('\n');
-}
-
-/* Jansson escapes the C0 control characters in strings, so only DEL and C1 are escaped here. */
-static bool print_json(const json_t *report) {
-    char *dump = json_dumps(report, JSON_INDENT(1) | JSON_REAL_PRECISION(6));
-    if (!dump)
-        return false;
-    for (const char *rest = dump; *rest;) {
-        bool is_control;
-        size_t size = pl_next_character(rest, &is_control);
-        if (is_control && *rest != '\n')
-            printf("\\u%04x", (unsigned char)rest[size - 1]);
-        else
-            fwrite(rest, 1, size, stdout);
-        rest += size;
-    }
-    putchar('\n');
-    free(dump);
-    return true;
-}
-
 static void print_patch(const pulse_patch *patch) {
     pulse_patch_info info = PULSE_PATCH_INFO_INIT;
     pulse_patch_get_info(patch, &info);
@@ -120,14 +91,16 @@ static void print_patch(const pulse_patch *patch) {
         printf("%12zu%12" PRIu64 "%9.3f%12" PRIu64 "  %-8s%s", part->count, changed,
                100 * share(changed, part->count), stored_bytes(part), pl_type_name(part),
                part->has_base || info.is_anchor ? "" : "(added) ");
-        print_name(part->name);
+        print_text(part->name);
+        putchar('\n');
     }
     printf("%12" PRIu64 "%12" PRIu64 "%9.3f%12" PRIu64 "  in all, or %.3f bytes a changed weight\n",
            info.elements, info.changed, 100 * share(info.changed, info.elements), info.bytes,
            share(info.bytes, info.changed));
     for (size_t i = 0; i < patch->removal_count; i++) {
         printf("removes %s ", patch->removals[i].is_file ? "file" : "tensor");
-        print_name(patch->removals[i].name);
+        print_text(patch->removals[i].name);
+        putchar('\n');
     }
 }
 
@@ -224,7 +197,9 @@ bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error) {
     (void)sync;
     const char *path = asked->paths[0];
     json_t *report = (is_chain(path) ? inspect_chain : inspect_patch)(path, !asked->json, error);
-    bool done = report && (!asked->json || print_json(report)) && error->status == PULSE_OK;
+    bool done = report &&
+                (!asked->json || print_json(report, JSON_INDENT(1) | JSON_REAL_PRECISION(6))) &&
+                error->status == PULSE_OK;
     json_decref(report);
     return done || pl_no_memory(error);
 }

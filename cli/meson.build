@@ -32,6 +32,11 @@ command_sources = checkpoint_reader + files(
   'pull.c',
   'readers.c',
   'run.c',
+  'run_reader.c',
+  'status.c',
+  'status_report.c',
+  'status_text.c',
+  'survey.c',
   'verify.c',
 )
 

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "progress.h"
 
@@ -41,4 +42,32 @@ void print_error(const char *format, ...) {
     va_start(arguments, format);
     print_line(stderr, "pulseloco: ", format, arguments);
     va_end(arguments);
+}
+
+void print_text(const char *text) {
+    while (*text) {
+        bool is_control;
+        size_t size = pl_next_character(text, &is_control);
+        fwrite(is_control ? "?" : text, 1, is_control ? 1 : size, stdout);
+        text += size;
+    }
+}
+
+/* Jansson escapes the C0 control characters in strings, so only the others are escaped here. */
+bool print_json(const json_t *value, size_t style) {
+    char *dump = json_dumps(value, style);
+    if (!dump)
+        return false;
+    for (const char *rest = dump; *rest;) {
+        bool is_control;
+        size_t size = pl_next_character(rest, &is_control);
+        if (is_control && *rest != '\n')
+            printf("\\u%04x", pl_code_point(rest, size));
+        else
+            fwrite(rest, 1, size, stdout);
+        rest += size;
+    }
+    putchar('\n');
+    free(dump);
+    return true;
 }

@@ -75,6 +75,11 @@ static const subcommand subcommands[] = {
      "      --force           replace or remove even what the chain does not describe\n"},
     {"verify", run_verify, 1, 2, "", "PATCH|CHAIN [CHECKPOINT]",
      "check every byte, and say which step a checkpoint is", ""},
+    {"status", run_status, 1, 1, "jfiR", "RUN", "show a run's sites and its last rounds",
+     "      --json\n"
+     "      --rounds N        how many of the last rounds to show (10)\n"
+     "  -f, --follow          go on showing what changes, until a signal\n"
+     "      --interval SECONDS  between looks at the run (1)\n"},
     {0}};
 
 static const struct option known[] = {{"output", required_argument, NULL, 'o'},
@@ -83,6 +88,7 @@ static const struct option known[] = {{"output", required_argument, NULL, 'o'},
                                       {"base", required_argument, NULL, 'b'},
                                       {"anchor-every", required_argument, NULL, 'a'},
                                       {"keep", required_argument, NULL, 'k'},
+                                      {"rounds", required_argument, NULL, 'R'},
                                       {"include", required_argument, NULL, 'I'},
                                       {"interval", required_argument, NULL, 'i'},
                                       {"threads", required_argument, NULL, 't'},
@@ -93,6 +99,10 @@ static const struct option known[] = {{"output", required_argument, NULL, 'o'},
                                       {"help", no_argument, NULL, 'h'},
                                       {"version", no_argument, NULL, 'V'},
                                       {0}};
+
+static bool takes_url(const subcommand *chosen) {
+    return strstr(chosen->usage, "CHAIN") || strstr(chosen->usage, "RUN");
+}
 
 static int help(const subcommand *chosen, FILE *to) {
     if (chosen) {
@@ -105,7 +115,7 @@ static int help(const subcommand *chosen, FILE *to) {
             fprintf(to, "  %-8s%-26s%s\n", each->name, each->usage, each->summary);
         fputs("\nEach has a --help of its own.\n", to);
     }
-    if (!chosen || strstr(chosen->usage, "CHAIN"))
+    if (!chosen || takes_url(chosen))
         fputs(about_urls, to);
     fputs(epilogue, to);
     return to == stdout ? 0 : 2;
@@ -165,6 +175,8 @@ static const char *set_option(int key, const char *text, request *asked) {
         return read_raw(text, 1, most, key == 'a' ? &asked->chain.anchor_every : &asked->chain.keep)
                    ? NULL
                    : "a whole number above 0";
+    case 'R':
+        return read_raw(text, 0, most, &asked->rounds) ? NULL : "a whole number";
     case 't':
         if (!read_raw(text, 0, 1024, &threads))
             return "a whole number from 0 to 1024";
@@ -238,6 +250,7 @@ int parse_request(int argc, char **argv, request *asked) {
     *asked = (request){.step = PULSE_ANY_STEP,
                        .base_step = PULSE_ANY_STEP,
                        .chain = PULSE_CHAIN_CONFIG_INIT,
+                       .rounds = 10,
                        .interval = 1};
     const subcommand *chosen = NULL;
     int paths = 0;
@@ -262,7 +275,7 @@ int parse_request(int argc, char **argv, request *asked) {
         return 2;
     }
     for (int i = 0; i < paths; i++) {
-        if (resembles_url(asked->paths[i]) && (i > 0 || !strstr(chosen->usage, "CHAIN"))) {
+        if (resembles_url(asked->paths[i]) && (i > 0 || !takes_url(chosen))) {
             print_error("only a chain can be a URL; a checkpoint or a patch must be a path");
             return 2;
         }

@@ -41,7 +41,7 @@ static void allow_many_files(void) {
     }
 }
 
-int run_command(int argc, char **argv) {
+int run_command(int argc, char **argv, const package_services *package) {
     guard_json_memory();
     request asked;
     int status = parse_request(argc, argv, &asked);
@@ -49,6 +49,7 @@ int run_command(int argc, char **argv) {
         pl_store_close(&asked.includes);
         return status;
     }
+    asked.package = package;
     allow_many_files();
     /* A write past the size limit then fails, and does not kill the process. */
     signal(SIGXFSZ, SIG_IGN);

@@ -15,7 +15,7 @@ typedef struct group {
 
     pl_gpu_deltas *deltas;
     pl_gpu_elements *bases; /* those that PL_CHECK hashes, and has no deltas for */
-    pl_gpu_copy *copies;    /* the raw chunks and the kept lists that PL_WRITE writes */
+    pl_gpu_copy *copies;    /* the raw chunks and the kept lists that PL_WRITE_RESULT writes */
     const pl_deltas_result *results;
     const unsigned long long *base_digests;
 } group;
@@ -37,13 +37,14 @@ static pl_gpu_list list_at(uint8_t *start, const pl_chunk_job *job) {
 }
 
 static size_t input_size(pl_sync_op op, const pl_chunk_job *job) {
-    if (op == PL_WRITE)
+    if (op == PL_WRITE_RESULT)
         return job->record.coding == PL_RAW ? pl_padded(job->size) : list_size(job);
     return needs_decoding(job) ? list_size(job) : 0;
 }
 
 static size_t count_that_fit(pl_sync_op op, const pl_chunk_job *jobs, size_t count) {
-    const size_t room = op == PL_WRITE ? PL_LIST_ROOM : PL_LIST_ROOM / 2; /* half is for `found` */
+    const size_t room =
+        op == PL_WRITE_RESULT ? PL_LIST_ROOM : PL_LIST_ROOM / 2; /* half is for `found` */
     size_t size = 0;
     for (size_t i = 0; i < count; i++)
         if ((size += input_size(op, &jobs[i])) > room)
@@ -53,8 +54,8 @@ static size_t count_that_fit(pl_sync_op op, const pl_chunk_job *jobs, size_t cou
 
 static bool wants_list(const group *all, const pl_chunk_job *job) {
     const long long size = (long long)job->record.changed * (4 + job->layout.width);
-    return all->op != PL_WRITE && needs_decoding(job) &&
-           (all->op == PL_LIST || atomic_fetch_sub(&all->sync->list_budget, size) >= size);
+    return all->op != PL_WRITE_RESULT && needs_decoding(job) &&
+           (all->op == PL_LIST_CHANGES || atomic_fetch_sub(&all->sync->list_budget, size) >= size);
 }
 
 static bool stage_deltas(const group *all, pl_sync_worker *worker, size_t i) {
@@ -70,7 +71,7 @@ static bool stage_deltas(const group *all, pl_sync_worker *worker, size_t i) {
     *entry = (pl_gpu_deltas){{{pl_elements_of(job->pair->base, job)}, job->layout},
                              list_at(pl_device_address(all->gpu, all->inputs[i]), job),
                              .floor = changes->floor,
-                             .writes = all->op == PL_WRITE};
+                             .writes = all->op == PL_WRITE_RESULT};
     if (all->found[i])
         entry->found = list_at(pl_device_address(all->gpu, all->found[i]), job);
     memcpy(entry->ends, changes->ends, sizeof entry->ends);
@@ -115,9 +116,9 @@ static void stage_job(void *context, pl_sync_worker *worker, size_t i) {
     const bool is_raw = job->record.coding == PL_RAW;
     if (needs_decoding(job))
         job->malformed = !stage_deltas(all, worker, i);
-    else if (all->op == PL_WRITE && is_raw)
+    else if (all->op == PL_WRITE_RESULT && is_raw)
         job->malformed = !stage_raw(all, worker, i);
-    else if (all->op == PL_WRITE)
+    else if (all->op == PL_WRITE_RESULT)
         stage_kept_list(all, i);
     else if (all->op == PL_CHECK && is_raw)
         job->malformed = !hash_raw(worker, job);
@@ -145,7 +146,7 @@ static void finish_job(void *context, pl_sync_worker *worker, size_t i) {
     const bool has_deltas = has_staged_deltas(all, i);
     job->malformed |= has_deltas && result->matched != job->record.changed;
     /* PL_CHECK's lists only save time, so it goes on without one. */
-    if (all->found[i] && !job->malformed && !keep_list(all, i) && all->op == PL_LIST)
+    if (all->found[i] && !job->malformed && !keep_list(all, i) && all->op == PL_LIST_CHANGES)
         pl_no_memory(&job->error);
     if (all->op == PL_CHECK) {
         job->base_digest = has_deltas ? result->digests[PL_OLD] : all->base_digests[i];

@@ -6,8 +6,8 @@
 
 #include "sync_staging.h"
 
-/* Runs PL_CHECK, PL_LIST or PL_WRITE on at most PL_GPU_BATCH jobs. A failure sets the queue's
- * error, or a job's. */
+/* Runs PL_CHECK, PL_LIST_CHANGES or PL_WRITE_RESULT on at most PL_GPU_BATCH jobs. A failure sets
+ * the queue's error, or a job's. */
 void pl_apply_on_gpu(pulse_sync *sync, pl_sync_op op, pl_chunk_job *jobs, size_t count);
 
 #endif

@@ -24,8 +24,11 @@ PULSE_API pulse_status pulse_python_wait_briefly(pulse_round *round, int *done);
 PULSE_API void pulse_python_request_abort(pulse_comm *comm);
 
 /* In the command's library: the command's `main`. It takes over the process's signals, so call it
- * once, and then exit. */
-PULSE_API int pulse_python_main(int argc, char **argv);
+ * once, and then exit. The callbacks are the package_services of cli/run.h. */
+typedef void (*pulse_python_serve_run)(const char *url);
+typedef const char *(*pulse_python_plot)(const char *status, const char *path);
+PULSE_API int pulse_python_main(int argc, char **argv, pulse_python_serve_run serve_run,
+                                pulse_python_plot plot);
 
 /* In the CUDA library: pl_comm_from_nccl_id. `id` is an ncclUniqueId. */
 PULSE_API pulse_status pulse_python_from_nccl_id(const void *id, int rank, int ranks, int device,

@@ -20,8 +20,9 @@ static void die_if_output_is_closed(int number) {
     errno = saved_errno;
 }
 
-int pulse_python_main(int argc, char **argv) {
+int pulse_python_main(int argc, char **argv, pulse_python_serve_run serve_run,
+                      pulse_python_plot plot) {
     const struct sigaction action = {.sa_handler = die_if_output_is_closed, .sa_flags = SA_RESTART};
     sigaction(SIGPIPE, &action, NULL);
-    return run_command(argc, argv);
+    return run_command(argc, argv, &(package_services){serve_run, plot});
 }

@@ -18,11 +18,20 @@ static size_t sequence_size(const unsigned char *bytes) {
     return size;
 }
 
+unsigned pl_code_point(const char *text, size_t size) {
+    unsigned code = (unsigned char)text[0] & (size == 1 ? 0xFFU : 0x7FU >> size);
+    for (size_t i = 1; i < size; i++)
+        code = code << 6 | ((unsigned char)text[i] & 0x3FU);
+    return code;
+}
+
 size_t pl_next_character(const char *text, bool *is_control) {
-    const unsigned char *bytes = (const unsigned char *)text;
-    size_t size = sequence_size(bytes);
-    *is_control = size == 1 ? bytes[0] < 0x20 || (bytes[0] >= 0x7F && bytes[0] < 0xA0)
-                            : bytes[0] == 0xC2 && bytes[1] < 0xA0;
+    const size_t size = sequence_size((const unsigned char *)text);
+    const unsigned code = pl_code_point(text, size);
+    const bool moves_text = code == 0x061C || code == 0x200E || code == 0x200F ||
+                            (code >= 0x2028 && code <= 0x202E) ||
+                            (code >= 0x2066 && code <= 0x2069);
+    *is_control = code < 0x20 || (code >= 0x7F && code < 0xA0) || moves_text;
     return size;
 }
 

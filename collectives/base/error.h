@@ -18,9 +18,11 @@ typedef struct pl_error {
 } pl_error;
 
 /* Returns the size of the first character of `text`, which must not be empty, and sets whether it
- * is a control character (C0, DEL or C1). A byte that is not UTF-8 counts as a Latin-1
- * character. */
+ * is a control character (C0, DEL, C1, or one that breaks a line or sets the direction of text). A
+ * byte that is not UTF-8 counts as a Latin-1 character. */
 size_t pl_next_character(const char *text, bool *is_control);
+/* The number of that character, given its size. */
+unsigned pl_code_point(const char *text, size_t size);
 /* Replaces each control character with a question mark. */
 void pl_make_printable(char *text);
 

@@ -135,7 +135,8 @@ bool pl_prepare(pulse_sync *sync, const pulse_patch *patch, pl_checkpoint *targe
 bool pl_commit(pulse_sync *sync, pl_application *application, pl_error *error) {
     pl_checkpoint *target = application->target;
     pl_error cause = {0};
-    if (!pl_run_op(sync, PL_WRITE, application->pairs, application->written, NULL, NULL, &cause)) {
+    if (!pl_run_op(sync, PL_WRITE_RESULT, application->pairs, application->written, NULL, NULL,
+                   &cause)) {
         target->has_digests = false;
         return pl_fail(error, PULSE_ERROR_INCOMPLETE,
                        "the weights are incomplete, and need an anchor: %s", cause.text);
@@ -198,8 +199,8 @@ static bool visit_chunk(void *context, const pl_chunk_job *job, pl_error *error)
 bool pl_visit(pulse_sync *sync, pl_application *application, pulse_changes_fn visit, void *context,
               pl_error *error) {
     visitor own = {application, sync->workers, visit, context};
-    return pl_run_op(sync, PL_LIST, application->pairs, application->written, visit_chunk, &own,
-                     error);
+    return pl_run_op(sync, PL_LIST_CHANGES, application->pairs, application->written, visit_chunk,
+                     &own, error);
 }
 
 void pl_discard(pl_application *application) {

@@ -177,8 +177,10 @@ typedef struct batch {
 } batch;
 
 static void run_job(void *context, pl_sync_worker *worker, size_t index) {
-    static void (*const ops[])(pl_sync_worker *, pl_chunk_job *) = {
-        [PL_DIGEST] = digest, [PL_DIFF] = diff, [PL_LIST] = list, [PL_WRITE] = write_job};
+    static void (*const ops[])(pl_sync_worker *, pl_chunk_job *) = {[PL_DIGEST] = digest,
+                                                                    [PL_DIFF] = diff,
+                                                                    [PL_LIST_CHANGES] = list,
+                                                                    [PL_WRITE_RESULT] = write_job};
     const batch *all = context;
     if (all->op == PL_CHECK)
         check(all->sync, worker, &all->jobs[index]);

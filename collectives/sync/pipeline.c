@@ -111,7 +111,7 @@ static size_t fill_batch(pulse_sync *sync, pl_sync_op op, cursor *at) {
         size_t chunk = at->pair->first_chunk + at->chunk++;
         size_t size = pl_chunk_bytes(part, chunk);
         at->done += size;
-        if (op >= PL_LIST && part->records[chunk].coding == PL_SAME)
+        if (op >= PL_LIST_CHANGES && part->records[chunk].coding == PL_SAME)
             continue;
         pl_chunk_job *job = &sync->jobs[count++];
         pl_layout layout = pl_layout_of(part->dtype);

@@ -12,9 +12,9 @@ typedef enum pl_sync_op {
     PL_DIFF,   /* hashes `part` and any `base`, and encodes `part` against `base` */
     /* In the remaining operations, `part` belongs to a patch, and `base` is the buffer that it
      * applies to. */
-    PL_CHECK, /* hashes the result without writing it, and the base if the patch needs one */
-    PL_LIST,  /* fills the pl_list of each chunk that is coded as deltas */
-    PL_WRITE  /* writes the result; must not run out of memory once PL_CHECK has passed */
+    PL_CHECK,        /* hashes the result without writing it, and the base if the patch needs one */
+    PL_LIST_CHANGES, /* fills the pl_list of each chunk that is coded as deltas */
+    PL_WRITE_RESULT  /* writes the result; must not run out of memory once PL_CHECK has passed */
 } pl_sync_op;
 
 /* A chunk's changed elements, unsorted: their indices in the chunk (`places`) and their new values.
@@ -32,7 +32,8 @@ typedef struct pl_pair {
     size_t first_chunk; /* the chunks before it are left out */
     pl_store *out;
     uint64_t offset;
-    pl_list *lists; /* for each chunk; PL_CHECK may pack some, to spare PL_WRITE the decoding */
+    pl_list
+        *lists; /* for each chunk; PL_CHECK may pack some, to spare PL_WRITE_RESULT the decoding */
 
     uint64_t digest;
     uint64_t base_digest;
@@ -113,8 +114,8 @@ pulse_sync *pl_make_sync(int threads, const pl_sync_backend *backend, pl_error *
 /* A callback that gets each job in order, on the caller's thread, once its batch is done. */
 typedef bool (*pl_receiver)(void *context, const pl_chunk_job *job, pl_error *error);
 
-/* Runs an operation on every chunk of the pairs, except that PL_LIST and PL_WRITE skip unchanged
- * chunks. `receive` may be NULL. */
+/* Runs an operation on every chunk of the pairs, except that PL_LIST_CHANGES and PL_WRITE_RESULT
+ * skip unchanged chunks. `receive` may be NULL. */
 bool pl_run_op(pulse_sync *sync, pl_sync_op op, pl_pair *pairs, size_t count, pl_receiver receive,
                void *context, pl_error *error);
 

@@ -9,18 +9,31 @@ from pulseloco import _native, _storage
 from pulseloco._native.errors import PulseError
 
 
-def _run(library: ctypes.CDLL, arguments: list[str]) -> int:
-    words = [b"pulseloco", *map(os.fsencode, arguments)]
-    argv = (ctypes.c_char_p * (len(words) + 1))(*words, None)
-    status: int = library.pulse_python_main(len(words), argv)
-    return status
+class _Command:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._urls: dict[bytes, str] = {}  # by the name that C has for each
 
+    def run(self, arguments: list[str]) -> int:
+        words = [b"pulseloco", *map(self._without_secrets, arguments)]
+        argv = (ctypes.c_char_p * (len(words) + 1))(*words, None)
+        services = _native.SERVE_RUN(self._serve_run), None
+        status: int = self._library.pulse_python_main(len(words), argv, *services)
+        return status
 
-def _without_secrets(library: ctypes.CDLL, word: str) -> str:
-    """If the word is a URL, have the command's own copy of the core serve it."""
-    if not _storage.is_url(word):
-        return word
-    return _storage.register(word, library, library.pulse_command_stop_signal)
+    def _register(self, url: str, *, is_run: bool = False) -> bytes:
+        is_stopped = self._library.pulse_command_stop_signal
+        name = os.fsencode(_storage.register(url, self._library, is_stopped, is_run=is_run))
+        self._urls[name] = url
+        return name
+
+    def _without_secrets(self, word: str) -> bytes:
+        """If the word is a URL, have the command's own copy of the core serve it."""
+        return self._register(word) if _storage.is_url(word) else os.fsencode(word)
+
+    def _serve_run(self, name: bytes) -> None:
+        if name in self._urls:
+            self._register(self._urls[name], is_run=True)
 
 
 def main() -> int:
@@ -33,11 +46,10 @@ def main() -> int:
         print(f"pulseloco: {error}", file=sys.stderr)
         return 1
     try:
-        arguments = [_without_secrets(library, word) for word in sys.argv[1:]]
+        return _Command(library).run(sys.argv[1:])
     except PulseError as error:
         print(f"pulseloco: {error}", file=sys.stderr)
         return 2
-    return _run(library, arguments)
 
 
 if __name__ == "__main__":

@@ -95,6 +95,8 @@ CALLBACKS = {
     "STORE_READ": "decltype(pulse_store::read)",
     "STORE_PUT": "decltype(pulse_store::put)",
     "STORE_REMOVE": "decltype(pulse_store::remove)",
+    "SERVE_RUN": "pulse_python_serve_run",
+    "PLOT": "pulse_python_plot",
     "ALLOCATE": "decltype(pulse_cuda_allocator::allocate)",
     "RELEASE": "decltype(pulse_cuda_allocator::release)",
 }

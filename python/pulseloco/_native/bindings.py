@@ -246,6 +246,8 @@ STORE_LIST = CFUNCTYPE(c_int, c_void_p, c_char_p, c_char_p, LISTED, c_void_p)
 STORE_READ = CFUNCTYPE(c_int, c_void_p, c_char_p, c_uint64, c_size_t, c_void_p, POINTER(c_uint64))
 STORE_PUT = CFUNCTYPE(c_int, c_void_p, c_char_p, c_int, c_uint64, c_int)
 STORE_REMOVE = CFUNCTYPE(c_int, c_void_p, c_char_p)
+SERVE_RUN = CFUNCTYPE(None, c_char_p)
+PLOT = CFUNCTYPE(c_void_p, c_char_p, c_char_p)
 ALLOCATE = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int, c_void_p)
 RELEASE = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_int)
 
@@ -325,7 +327,7 @@ CORE_FUNCTIONS = {
     "python_publish_files": "pspz",
     "python_write_note": "suup",
 }
-COMMAND_FUNCTIONS = {"python_main": "ip:i", "store_register": "sp"}
+COMMAND_FUNCTIONS = {"python_main": "ippp:i", "store_register": "sp"}
 MPI_FUNCTIONS = {"comm_from_mpi": "ppp"}
 CUDA_FUNCTIONS = {
     "cuda_set_allocator": "pp",

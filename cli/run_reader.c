@@ -1,0 +1,42 @@
+#include "run_reader.h"
+
+#include <stdlib.h>
+
+#include "base/interrupt.h"
+#include "progress.h"
+#include "run.h"
+#include "run/threads.h"
+
+static bool is_stopped(void *unused) {
+    (void)unused;
+    return stop_signal() != 0;
+}
+
+bool open_run(const request *asked, pulse_run **run, pl_error *error) {
+    const char *path = asked->paths[0];
+    pl_error cause = {0};
+    pl_swap_interrupt_source((pl_interrupt_source){is_stopped});
+    if (pl_is_url(path) && asked->package)
+        asked->package->serve_run(path);
+    if (!pl_open_reader(path, &pl_thread_engine, run, &cause))
+        return cause.status == PULSE_ERROR_NOT_FOUND
+                   ? pl_fail(error, cause.status, "there is no run at %s: it has no %s",
+                             pl_brief(path), PL_MANIFEST_PATH)
+                   : pl_fail(error, cause.status, "%s", cause.text);
+    pl_client *client = &(*run)->client;
+    pl_lock(client);
+    client->is_proven = false; /* someone is waiting, so a refusal is reported at once */
+    pl_unlock(client);
+    return !client->at.is_remote || client->at.store.list ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT,
+                   "a run's folders must be listed, which a web server cannot do; give the "
+                   "bucket's own URL, such as s3://BUCKET/PATH");
+}
+
+bool find_latest_round(pulse_run *run, uint64_t *latest, pl_error *error) {
+    size_t count;
+    pl_snapshot_name *snapshots = pl_list_snapshots(&run->client, &count, error);
+    *latest = PL_MAX(*latest, count > 0 ? snapshots[0].round : 0);
+    free(snapshots);
+    return error->status == PULSE_OK && pl_find_latest_round(&run->client, latest, error);
+}
