@@ -48,6 +48,15 @@ static void add_work(pulse_run *run, uint64_t steps) {
     }
 }
 
+/* The site may have trained without counting, so each fragment has at least a step to send. */
+static void add_uncounted_work(pulse_run *run) {
+    run->progress.has_ended = false;
+    for (int i = 0; i < run->manifest.fragments; i++) {
+        run->progress.unsent[i] += run->progress.fresh[i] == 0;
+        run->progress.fresh[i] += run->progress.fresh[i] == 0;
+    }
+}
+
 void pl_count_inner_step(pulse_run *run) {
     add_work(run, 1);
     run->counts_steps = true;
@@ -72,18 +81,19 @@ void pl_begin_call(pulse_run *run, pulse_run_action action, bool has_trained) {
                               .began = now,
                               .moved = now};
     if (action == PULSE_RUN_STEP) {
+        /* An overlapped round that is under way comes first. */
         run->call.goal = progress->count + (uint64_t)run->manifest.fragments +
-                         (progress->awaited > progress->applied);
+                         (run->config.overlap > 0 && progress->awaited > progress->applied);
         if (!run->counts_steps) {
             add_work(run, (uint64_t)PL_MAX(run->config.every, 1));
             note_time_between_calls(run, 1);
         } else {
-            add_work(run, !has_any(run, progress->fresh));
+            add_uncounted_work(run);
         }
-    } else if (action != PULSE_RUN_AS_DUE && has_trained && !has_any(run, progress->fresh) &&
-               !((run->counts_steps || progress->has_ended) && has_any(run, progress->unsent))) {
-        /* The caller may have taken an update that is not in theta yet for new training. */
-        add_work(run, 1);
+    } else if (action != PULSE_RUN_AS_DUE && has_trained &&
+               !(progress->has_ended && has_any(run, progress->unsent))) {
+        /* Work that was left when the run ended is no reason to start it again. */
+        add_uncounted_work(run);
     }
     run->member.is_finishing = action == PULSE_RUN_FINISH;
     run->member.is_done = run->member.is_leaving = false;
