@@ -4,12 +4,6 @@
 
 #include "run/site.h"
 
-/* The file that a process creates to take a site's name is its "json", and it writes its "left"
- * when it goes. */
-static inline pl_path pl_site_path(uint64_t tag, uint64_t process, const char *kind) {
-    return pl_make_path("sites/%016" PRIx64 "-%" PRIu64 ".%s", tag, process, kind);
-}
-
 /* With the lock. */
 bool pl_check_store(pl_client *client, pl_error *error);
 

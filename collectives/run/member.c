@@ -206,6 +206,24 @@ double pl_link_seconds(const pl_member *member) {
            fmax(member->inbox.log->upload_seconds, trip);
 }
 
+static void end_name_check(pl_request *request) {
+    pl_member *member = request->owner;
+    if (request->error.status == PULSE_OK)
+        member->self->process = PL_MAX(member->self->process, member->process + 1);
+}
+
+/* Once a round, but at most once a second and at least twice a minute. */
+static void check_name(pl_member *member, double now) {
+    if (now < member->name_checked + (member->name_checked < member->opened ? 1 : 30))
+        return;
+    pl_request request =
+        pl_read_document(pl_site_path(member->self->tag, member->process + 1, "json"));
+    request.done = end_name_check;
+    request.owner = member;
+    member->name_checked = now;
+    pl_submit(client_of(member), request);
+}
+
 static void poll_round(pl_member *member, double now) {
     pl_inbox *inbox = &member->inbox;
     const pl_request request = {PL_LIST, pl_offers_folder(pl_open_round(inbox)),
@@ -213,6 +231,7 @@ static void poll_round(pl_member *member, double now) {
                                 .number = pl_open_round(inbox)};
     member->listings += pl_submit(client_of(member), request) != NULL;
     member->polled = now;
+    check_name(member, now);
     /* A round that has closed has offers, unless it ended the run or has been pruned. */
     if (pl_is_due(member) || member->is_finishing || ++member->polls % 4 == 0)
         pl_poll_log(inbox->log);

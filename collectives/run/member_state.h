@@ -32,7 +32,8 @@ typedef struct pl_member {
     bool is_leaving;
 
     pl_own_offer offers[PL_MOST_FRAGMENTS];
-    int writes; /* of offers and notices, under way */
+    double name_checked; /* when it last looked for a later process with its name */
+    int writes;          /* of offers and notices, under way */
 
     /* Of the open round. The times are negative until they are known. */
     double opened;

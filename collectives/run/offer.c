@@ -5,7 +5,11 @@
 
 #include "run/document.h"
 
-static const char *const KINDS[PL_OFFER_KINDS] = {"due", "late", "here", "done", "left", "stuck"};
+static const char *const KINDS[PL_OFFER_KINDS] = {"due", "late", "done", "left", "stuck"};
+
+pl_path pl_site_path(uint64_t tag, uint64_t process, const char *kind) {
+    return pl_make_path("sites/%016" PRIx64 "-%" PRIu64 ".%s", tag, process, kind);
+}
 
 pl_path pl_offers_folder(uint64_t round) {
     return pl_make_path("updates/%010" PRIu64, round);

@@ -9,7 +9,6 @@ typedef enum pl_offer_kind {
     PL_DUE,  /* an update, which makes the round due */
     PL_LATE, /* an update, which does not */
     /* The rest are *notices*: empty files that tell of the site. */
-    PL_HERE,  /* this process has taken the name over */
     PL_DONE,  /* it is finishing, and has nothing for this round */
     PL_LEFT,  /* it will not answer again */
     PL_STUCK, /* it cannot read round `basis`, and needs a snapshot of that or a later one */
@@ -38,6 +37,10 @@ typedef struct pl_offer {
 static inline bool pl_has_update(const pl_offer *offer) {
     return offer->place.kind <= PL_LATE;
 }
+
+/* The file that a process creates to take a site's name is its "json", and it writes its "left"
+ * when it goes. */
+pl_path pl_site_path(uint64_t tag, uint64_t process, const char *kind);
 
 pl_path pl_offers_folder(uint64_t round);
 pl_path pl_offer_path(const pl_offer *offer);

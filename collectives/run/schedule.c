@@ -3,7 +3,6 @@
 #include <time.h>
 
 #include "run/closing.h"
-#include "run/join.h"
 #include "run/tasks.h"
 
 static const double OUTAGE_SECONDS = 2;   /* without a reply, unless the link is as slow as that */

@@ -51,13 +51,14 @@ json_t *pl_save_progress(const pulse_run *run) {
     uint64_t lineage[2 * PL_LINEAGE] = {run->member.process, run->member.serial};
     const size_t own = run->member.serial > 0 ? 2 : 0;
     memcpy(lineage + own, progress->lineage, sizeof lineage - own * sizeof *lineage);
-    return json_pack("{si so ss sI sI sI sb sI sI sI so so}", "version", STATE_VERSION, "run",
+    return json_pack("{si so ss sI sI sI sb sI sI sI so so so}", "version", STATE_VERSION, "run",
                      pl_hex(run->manifest.id), "site", run->site, "round",
                      (json_int_t)progress->applied, "count", (json_int_t)progress->count,
                      "log_bytes", (json_int_t)progress->log_bytes, "has_ended", progress->has_ended,
                      "clock", (json_int_t)progress->clock, "paced", (json_int_t)progress->paced,
                      "awaited", (json_int_t)progress->awaited, "unsent",
-                     pl_sizes(progress->unsent, run->manifest.fragments), "lineage",
+                     pl_sizes(progress->unsent, run->manifest.fragments), "fresh",
+                     pl_sizes(progress->fresh, run->manifest.fragments), "lineage",
                      pl_sizes(lineage, 2 * PL_LINEAGE));
 }
 
@@ -82,9 +83,9 @@ static bool read_progress(pulse_run *run, const json_t *state, pl_error *error) 
                               pl_count_in(state, "awaited"),   .inherited = ~(pl_fragments)0};
     if (!pl_read_sizes(json_object_get(state, "unsent"), run->manifest.fragments,
                        progress->unsent) ||
+        !pl_read_sizes(json_object_get(state, "fresh"), run->manifest.fragments, progress->fresh) ||
         !pl_read_sizes(json_object_get(state, "lineage"), 2 * PL_LINEAGE, lineage))
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "the checkpoint's state of the run is damaged");
-    memcpy(progress->fresh, progress->unsent, sizeof progress->fresh);
     memcpy(progress->lineage, lineage, sizeof lineage);
     return true;
 }

@@ -137,6 +137,7 @@ typedef enum pl_task {
     PL_HASH,
     PL_SELECT,
     PL_SETTLE,
+    PL_FORGET,
     PL_WRITE_SNAPSHOT,
     PL_LOAD_SNAPSHOT,
     PL_LAND, /* on the snapshot that has been loaded */

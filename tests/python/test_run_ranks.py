@@ -62,7 +62,7 @@ def three_sites(rank, folder):
         assert max(sizes) < 1.1 * min(sizes)
         assert stats.bytes_received < 1.1 * sum(sizes)
 
-        # Another seed makes it read the snapshot, which a site of another sharding may have written.
+        # Another seed makes it read the snapshot, which may be of another sharding.
         model = make(layout, seed=1)
         OuterOptimizer(model, group=join_run(url, f"new {site}")).close()
         assert ideal.matches(trained(model)), layout

@@ -350,6 +350,22 @@ def test_a_site_that_returns_counts_its_work_at_most_once(tmp_path, at_once, ove
         assert counts[:6] == [1] * 6 and set(counts) == {0, 1} and counts[60] == 1
 
 
+def test_a_site_that_left_after_its_checkpoint_loses_nothing(tmp_path):
+    model, outer = tally(tmp_path, every=8)
+    for piece in range(5):
+        model.work(piece)
+        outer.after_inner_step()
+        if piece == 2:
+            saved = copy.deepcopy(outer.state_dict())
+    outer.close()
+    model, outer = tally(tmp_path, every=8, resume=saved)
+    for piece in range(5, 20):
+        model.work(piece)
+        outer.after_inner_step()
+    outer.finish()
+    assert model.counted() == dict.fromkeys(range(20), 1)
+
+
 def test_a_resumed_site_has_the_bits_of_one_that_never_stopped(tmp_path):
     def site(folder, first, last, **options):
         model = make_model(seed=first)
@@ -387,7 +403,7 @@ def test_a_second_process_takes_the_name_over(tmp_path):
     model, first = tally(tmp_path)
     _, second = tally(tmp_path)
     with pytest.raises(pulseloco.ConflictError, match='joined the run as "a"'):
-        train(first, model, 1000)
+        train(first, model, 100_000)
     second.finish()
 
 
