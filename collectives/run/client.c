@@ -16,10 +16,9 @@ bool pl_open_client(pl_client *client, const char *url, const pl_engine *engine,
     *client = (pl_client){.engine = engine, .timeout = timeout};
     if (!url || !url[0])
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "the run's URL is NULL or empty");
-    char *copy = strdup(url);
-    if (!copy)
+    if (!(client->at.path = strdup(url)))
         return pl_no_memory(error);
-    if (!pl_locate(copy, &client->at, error) || !engine->create(client, error))
+    if (!pl_locate(client->at.path, &client->at, error) || !engine->create(client, error))
         return false;
     client->engine_clock = engine->now(client);
     return true;

@@ -19,7 +19,7 @@ uint8_t *pl_seal(const json_t *object, size_t spare, size_t *size) {
     char *text = plain ? malloc(CHECK_BYTES + rest + spare + 1) : NULL;
     if (text) {
         snprintf(text, CHECK_BYTES + 1, CHECK_FORMAT, (uint64_t)XXH3_64bits(plain + 1, rest));
-        memcpy(text + CHECK_BYTES, plain + 1, rest);
+        memcpy(text + CHECK_BYTES, plain + 1, rest + 1);
         *size = CHECK_BYTES + rest;
     }
     free(plain);

@@ -190,8 +190,10 @@ static bool prepare_log(pulse_run *run, pl_error *error) {
 
 static bool create_run(const char *url, double timeout, pulse_comm *comm, const pl_engine *engine,
                        pulse_run **run, pl_error *error) {
-    if (!(*run = calloc(1, sizeof **run)))
-        return pl_no_memory(error);
+    if (!(*run = calloc(1, sizeof **run))) {
+        pl_no_memory(error);
+        return false;
+    }
     (*run)->report.last_round = (*run)->report.state = "{}";
     return pl_init_ranks(&(*run)->ranks, comm, error) &&
            pl_open_client(&(*run)->client, url, engine, timeout, error);
