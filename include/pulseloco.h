@@ -296,7 +296,12 @@ PULSE_API pulse_status pulse_allreduce(const float *grad, float *out, const floa
  *     momentum = mu * momentum + g;   theta -= lr * (g + mu * momentum);   local = theta.
  * A momentum below 2^-120 is then stored as 0. The four buffers must not overlap. lr and mu must be
  * finite, and equal on all ranks. Momentum must be equal on all ranks too. A sample of it is
- * compared, unless mu is 0. */
+ * compared, unless mu is 0.
+ *
+ * With residual NULL the step is lean: it needs a buffer less, and is quicker. What this rank does
+ * not send then stays in its local weights, which must carry over to the next step:
+ *     local = new theta - ((theta - sent) - local).
+ * Ranks may differ in whether they are lean. */
 PULSE_API pulse_status pulse_outer_step(float *theta, float *local, float *momentum,
                                         float *residual, size_t count, float lr, float mu,
                                         pulse_comm *comm);
@@ -320,7 +325,7 @@ typedef struct pulse_outer_step_tensor {
 
 /* Collective. One round over many tensors, which need not be adjacent in memory. All ranks list the
  * same counts in the same order. The overlap rules hold across the list, so list tied weights once.
- * Either every tensor that is not empty has a theta, or none has. */
+ * Either every tensor that is not empty has a theta, or none has, and likewise a residual. */
 PULSE_API pulse_status pulse_allreduce_list(const pulse_allreduce_tensor *tensors,
                                             size_t tensor_count, pulse_op op, pulse_comm *comm);
 PULSE_API pulse_status pulse_outer_step_list(const pulse_outer_step_tensor *tensors,
@@ -394,7 +399,7 @@ typedef struct pulse_stats {
     uint64_t bytes_received;   /* taken from the transport, framing included */
     uint64_t dense_ring_bytes; /* what a rank sends in a dense ring: 8 * elements * (R - 1) / R */
     uint64_t workspace_bytes;  /* memory held for reuse */
-    double residual_norm;      /* L2 norm of the new residual, to 5 digits; 0 before commit */
+    double residual_norm;      /* L2 norm of what was not sent, to 5 digits; 0 before commit */
 
     /* Wall-clock seconds. */
     double select_seconds; /* error feedback, the gate and theta's fingerprint */

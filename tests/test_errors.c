@@ -128,6 +128,9 @@ MISTAKE(huge_theta, STEP, RANGE, "theta[9] is too large", c->data.theta[9] = c->
 MISTAKE(nan_local, STEP_LIST, RANGE, "tensors[2].local[1] is NaN", c->data.local[2001] = NAN)
 MISTAKE(sum_too_large, REDUCE, RANGE, "the pseudo-gradient plus residual[7] is too large",
         c->data.grad[7] = c->data.residual[7] = 0x1p99F)
+MISTAKE(lean_nan_local, STEP, RANGE, ": local[70] is NaN", (c->step->residual = NULL, c->data.local[70] = NAN))
+MISTAKE(lean_difference_too_large, STEP, RANGE, "theta minus local[7] is too large",
+        (c->step->residual = NULL, c->data.theta[7] = 0x1p99F, c->data.local[7] = -0x1p99F))
 MISTAKE(first_of_two_is_named, REDUCE, RANGE, "grad[300]", c->data.grad[300] = c->data.grad[400] = NAN)
 
 MISTAKE(null_gradient, REDUCE, ARGUMENT, "grad is NULL", c->reduce->grad = NULL)
@@ -136,6 +139,10 @@ MISTAKE(null_residual, REDUCE, ARGUMENT, "residual is NULL", c->reduce->residual
 MISTAKE(residual_without_theta, REDUCE, ARGUMENT, "residual must be NULL", c->reduce->theta = NULL)
 MISTAKE(null_theta, STEP, ARGUMENT, "theta is NULL", c->step->theta = NULL)
 MISTAKE(null_momentum, STEP, ARGUMENT, "momentum is NULL", c->step->momentum = NULL)
+MISTAKE(lean_null_momentum, STEP, ARGUMENT, "momentum is NULL", c->step->momentum = c->step->residual = NULL)
+MISTAKE(one_residual_is_missing, STEP_LIST, ARGUMENT, "tensors[1].residual is NULL, unlike", c->step[1].residual = NULL)
+MISTAKE(first_residual_is_missing, STEP_LIST, ARGUMENT, "or none for a lean step", c->step[0].residual = NULL)
+MISTAKE(lean_local_is_theta, STEP, ARGUMENT, "the same buffer", (c->step->residual = NULL, c->step->local = c->data.theta))
 MISTAKE(null_list, STEP_LIST, ARGUMENT, "tensors is NULL", c->list = NULL)
 MISTAKE(mixed_list, REDUCE_LIST, ARGUMENT, "cannot mix", c->reduce[2].theta = c->reduce[2].residual = NULL)
 MISTAKE(absurd_count, REDUCE, ARGUMENT, "more than memory", c->reduce->count = SIZE_MAX)

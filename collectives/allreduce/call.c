@@ -20,7 +20,7 @@ static bool has_names(const pl_tensors *tensors) {
 pl_label pl_name(const pl_tensors *tensors, size_t tensor, unsigned array) {
     static const char *const names[2][PL_ARRAYS] = {{"grad", "out", "theta", "residual"},
                                                     {"local", "momentum", "theta", "residual"}};
-    const char *field = names[tensors->form == PL_FORM_STEP][array];
+    const char *field = names[pl_is_step(tensors->form)][array];
     pl_label result;
     if (has_names(tensors)) {
         /* A long name loses its start, which tells the least. */
@@ -47,6 +47,12 @@ static pl_tensor read_tensor(const pl_call *call, size_t index) {
                        .count = t->count};
 }
 
+static pl_form form_of(const pl_call *call, const pl_tensor *tensor) {
+    if (call->is_step)
+        return tensor->arrays.residual ? PL_FORM_STEP : PL_FORM_LEAN;
+    return tensor->arrays.theta ? PL_FORM_GATED : PL_FORM_LOSSLESS;
+}
+
 static bool check_scalars(const pl_call *call, int rank, pl_error *error) {
     const pulse_status bad = PULSE_ERROR_ARGUMENT;
     if (call->lacks_round)
@@ -69,17 +75,25 @@ static bool check_tensor(const pl_tensors *tensors, size_t index, int rank, pl_e
     const pulse_status bad = PULSE_ERROR_ARGUMENT;
     const pl_tensor *tensor = &tensors->items[index];
     bool lossless = tensors->form == PL_FORM_LOSSLESS;
-    if (tensors->form != PL_FORM_STEP && !tensor->arrays.theta && tensor->arrays.residual)
+    bool lean = tensors->form == PL_FORM_LEAN;
+    bool is_step = pl_is_step(tensors->form);
+    if (!is_step && !tensor->arrays.theta && tensor->arrays.residual)
         return pl_fail(error, bad,
                        "rank %d: %s is NULL, which asks for a lossless round, so residual must be "
                        "NULL too",
                        rank, pl_name(tensors, index, PL_THETA).text);
-    if (tensors->form != PL_FORM_STEP && lossless != !tensor->arrays.theta)
+    if (!is_step && lossless != !tensor->arrays.theta)
         return pl_fail(error, bad,
                        "rank %d: %s is %sNULL, unlike the first tensor's; a list cannot mix gated "
                        "and lossless tensors",
                        rank, pl_name(tensors, index, PL_THETA).text, lossless ? "not " : "");
-    for (unsigned array = 0; array < (lossless ? PL_THETA : PL_ARRAYS); array++) {
+    if (is_step && lean != !tensor->arrays.residual)
+        return pl_fail(error, bad,
+                       "rank %d: %s is %sNULL, unlike the first tensor's; give every tensor a "
+                       "residual, or none for a lean step",
+                       rank, pl_name(tensors, index, PL_RESIDUAL).text, lean ? "not " : "");
+    unsigned needed = lossless ? PL_THETA : lean ? PL_RESIDUAL : PL_ARRAYS;
+    for (unsigned array = 0; array < needed; array++) {
         uintptr_t start = (uintptr_t)tensor->arrays.all[array];
         if (!start)
             return pl_fail(error, bad, "rank %d: %s is NULL", rank,
@@ -95,7 +109,7 @@ static bool check_tensor(const pl_tensors *tensors, size_t index, int rank, pl_e
  * buffer, and is listed as `out`. */
 static extent *list_extents(const pl_tensors *tensors, size_t index, extent *next) {
     const pl_tensor *tensor = &tensors->items[index];
-    bool is_step = tensors->form == PL_FORM_STEP;
+    bool is_step = pl_is_step(tensors->form);
     bool in_place = !is_step && tensor->arrays.input == tensor->arrays.output;
     for (unsigned array = in_place ? PL_OUTPUT : PL_INPUT; array < PL_ARRAYS; array++) {
         uintptr_t start = (uintptr_t)tensor->arrays.all[array];
@@ -158,8 +172,11 @@ bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
         tensor->first = tensors->extent;
         if (tensor->count == 0)
             continue;
-        if (tensors->elements == 0 && !call->is_step && tensor->arrays.theta)
-            tensors->form = PL_FORM_GATED;
+        if (tensors->elements == 0)
+            tensors->form = form_of(call, tensor);
+        if (tensors->form == PL_FORM_LEAN && call->device_backend)
+            return pl_fail(error, PULSE_ERROR_ARGUMENT, "rank %d: residual is NULL",
+                           workspace->rank);
         if (!check_tensor(tensors, index, workspace->rank, error))
             return false;
         end = list_extents(tensors, index, end);
@@ -206,12 +223,17 @@ bool pl_check_element(const pl_tensors *tensors, size_t tensor, size_t i, pl_arr
             value = pl_element(array, 0);
         }
     }
+    /* If every term is in range, their sum is to blame. */
+    const char *other_terms = "";
+    if (culprit == PL_ARRAYS) {
+        other_terms = values.residual ? "the pseudo-gradient plus " : "theta minus ";
+        culprit = values.residual ? PL_RESIDUAL : PL_INPUT;
+    }
     char shown[32];
     snprintf(shown, sizeof shown, "too large (%g)", value);
     return pl_fail(error, PULSE_ERROR_RANGE,
                    "rank %d: %s%s[%zu] is %s; values must be finite, and below 2^100", rank,
-                   culprit == PL_ARRAYS ? "the pseudo-gradient plus " : "",
-                   pl_name(tensors, tensor, PL_MIN(culprit, PL_RESIDUAL)).text, i,
+                   other_terms, pl_name(tensors, tensor, culprit).text, i,
                    isnan(value)   ? "NaN"
                    : isinf(value) ? "infinite (Inf)"
                                   : shown);

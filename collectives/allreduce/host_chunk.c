@@ -293,7 +293,7 @@ void pl_commit_chunk(const pl_host_round *host, size_t chunk) {
     pl_chunk_result *result = host->results + chunk;
     const float *sums = result->sums.values;
     const float *sent = result->sent;
-    bool reads_output = spec->rule.form == PL_FORM_STEP;
+    bool reads_output = pl_is_step(spec->rule.form);
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &spec->tensors, pl_chunk_words(&spec->plan, chunk),
                          reads_output ? ~0U : ~(1U << PL_OUTPUT));

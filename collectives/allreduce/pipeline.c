@@ -67,6 +67,8 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                       .stream = tensors->elements >= STREAM_ELEMENTS,
                       .dither = gated ? pl_dither_code(config->dither) : 0,
                       .first_counter = pl_first_counter(own_rank(self))};
+    /* A lean step sends and receives what any step does, so ranks may differ in that. */
+    pl_form shared_form = call->is_step ? PL_FORM_STEP : tensors->form;
     self->comm->headers[own_rank(self)] =
         (pl_call_header){.round = self->comm->rounds_committed,
                          .elements = tensors->elements,
@@ -75,7 +77,7 @@ static void describe_round(pl_pipeline *self, const pl_call *call) {
                          .gate_scale = rule->gate_scale,
                          .lr = call->lr,
                          .mu = call->mu,
-                         .form = (uint8_t)tensors->form,
+                         .form = (uint8_t)shared_form,
                          .op = (uint8_t)call->op,
                          .mantissa_bits = (uint8_t)rule->mantissa_bits,
                          .codec = (uint8_t)config->codec,

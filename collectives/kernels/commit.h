@@ -41,6 +41,7 @@ INLINE void store_word(float *to, const floats *vectors) {
 INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arrays, size_t words,
                         const uint64_t *own, const float *own_values, const uint64_t *mask,
                         const float *sums, double *squares) {
+    const bool is_step = pl_is_step(form);
     const uint32_t unit = 1U << (23 - rule.mantissa_bits);
     /* Multiplying by the inverse gives the same bits as dividing only if the divisor is a power of
      * two. */
@@ -50,9 +51,10 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
     const floats inverse = splat(1 / rule.divisor);
     const floats mu = splat(rule.mu);
     const floats minus_lr = splat(-rule.lr);
-    const bool streams = rule.stream && form != PL_FORM_STEP && arrays.output != arrays.input &&
+    const bool streams = rule.stream && !is_step && arrays.output != arrays.input &&
                          (uintptr_t)arrays.output % 16 == 0;
     floats sum_of_squares = {0};
+    _Alignas(64) float unsent[NORM_WORDS * PL_WORD]; /* a lean step's, for total_squares */
     const float *next = sums;
     for (size_t word = 0; word < words; word++) {
         /* An outer step stores a whole word of each array at a time. Arrays that lie about a power
@@ -61,6 +63,7 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
         floats residuals[PL_WORD / LANES];
         floats momenta[PL_WORD / LANES];
         floats thetas[PL_WORD / LANES];
+        floats locals[PL_WORD / LANES];
         EACH_VECTOR(lane) {
             /* All loads come first: arrays often share their low address bits, and a load waits for
              * an earlier store whose low bits match (4K aliasing). */
@@ -68,11 +71,11 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
             bool needs_s = form != PL_FORM_LOSSLESS || add_own;
             if (needs_s)
                 fetch_inputs(form, arrays, i);
-            if (form == PL_FORM_STEP)
+            if (is_step)
                 fetch_ahead(arrays.output, i);
             floats s = needs_s ? form_s(form, arrays, i) : splat(0);
-            floats theta = form == PL_FORM_STEP ? load(arrays.theta + i) : splat(0);
-            floats momentum = form == PL_FORM_STEP ? load(arrays.output + i) : splat(0);
+            floats theta = is_step ? load(arrays.theta + i) : splat(0);
+            floats momentum = is_step ? load(arrays.output + i) : splat(0);
             lanes summed = get_lanes(mask + word, lane);
             floats g = expand(load(next), summed);
             next += count_lanes(summed);
@@ -88,28 +91,33 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
                 sum_of_squares = fused(s - sent, s - sent, sum_of_squares);
             if (form == PL_FORM_GATED)
                 store(arrays.residual + i, s - sent);
-            if (form == PL_FORM_STEP) {
+            if (is_step) {
                 momentum = mu * momentum + g;
                 residuals[lane / LANES] = s - sent;
                 momenta[lane / LANES] = stored_momentum(momentum);
                 thetas[lane / LANES] = fused(minus_lr, fused(mu, momentum, g), theta);
+                locals[lane / LANES] = thetas[lane / LANES];
+                if (form == PL_FORM_LEAN)
+                    locals[lane / LANES] -= (theta - sent) - load(arrays.input + i);
             } else if (streams) {
                 stream(arrays.output + i, g);
             } else {
                 store(arrays.output + i, g);
             }
         }
-        if (form == PL_FORM_STEP) {
-            store_word(arrays.residual + word * PL_WORD, residuals);
+        float *left = form == PL_FORM_LEAN ? unsent + word % NORM_WORDS * PL_WORD : NULL;
+        if (is_step) {
+            store_word(form == PL_FORM_LEAN ? left : arrays.residual + word * PL_WORD, residuals);
             store_word(arrays.output + word * PL_WORD, momenta);
             store_word(arrays.theta + word * PL_WORD, thetas);
-            store_word(arrays.input + word * PL_WORD, thetas);
+            store_word(arrays.input + word * PL_WORD, locals);
         }
         if (form != PL_FORM_LOSSLESS &&
             (word % NORM_WORDS == NORM_WORDS - 1 || word == words - 1)) {
             size_t first = word - word % NORM_WORDS;
-            *squares += total_squares(sum_of_squares, arrays.residual + first * PL_WORD,
-                                      (word + 1 - first) * PL_WORD);
+            *squares += total_squares(
+                sum_of_squares, form == PL_FORM_LEAN ? unsent : arrays.residual + first * PL_WORD,
+                (word + 1 - first) * PL_WORD);
             sum_of_squares = splat(0);
         }
     }
@@ -127,6 +135,8 @@ static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const 
         return rule->dither ? COMMIT(PL_FORM_GATED, true) : COMMIT(PL_FORM_GATED, false);
     if (rule->form == PL_FORM_STEP)
         return rule->dither ? COMMIT(PL_FORM_STEP, true) : COMMIT(PL_FORM_STEP, false);
+    if (rule->form == PL_FORM_LEAN)
+        return rule->dither ? COMMIT(PL_FORM_LEAN, true) : COMMIT(PL_FORM_LEAN, false);
     return COMMIT(PL_FORM_LOSSLESS, false);
 #undef COMMIT
 }

@@ -20,9 +20,9 @@ INLINE void fetch_ahead(const float *array, size_t i) {
 /* Prefetches the arrays that s is formed from. */
 INLINE void fetch_inputs(pl_form form, pl_arrays arrays, size_t i) {
     fetch_ahead(arrays.input, i);
-    if (form != PL_FORM_LOSSLESS)
+    if (pl_has_residual(form))
         fetch_ahead(arrays.residual, i);
-    if (form == PL_FORM_STEP)
+    if (pl_is_step(form))
         fetch_ahead(arrays.theta, i);
 }
 
@@ -36,10 +36,8 @@ INLINE floats shorten(floats x, uint32_t unit) {
 
 INLINE floats form_s(pl_form form, pl_arrays arrays, size_t i) {
     floats input = load(arrays.input + i);
-    if (form == PL_FORM_LOSSLESS)
-        return input;
-    return (form == PL_FORM_STEP ? load(arrays.theta + i) - input : input) +
-           load(arrays.residual + i);
+    floats grad = pl_is_step(form) ? load(arrays.theta + i) - input : input;
+    return pl_has_residual(form) ? grad + load(arrays.residual + i) : grad;
 }
 
 #endif

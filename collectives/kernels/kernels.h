@@ -30,8 +30,17 @@ enum {
 typedef enum pl_form {
     PL_FORM_LOSSLESS, /* s = grad, with no gate */
     PL_FORM_GATED,    /* s = grad + residual */
-    PL_FORM_STEP      /* s = (theta - local) + residual, and Nesterov at commit */
+    PL_FORM_STEP,     /* s = (theta - local) + residual, and Nesterov at commit */
+    PL_FORM_LEAN      /* a step with no residual: s = theta - local, and local keeps the unsent */
 } pl_form;
+
+static inline bool pl_is_step(pl_form form) {
+    return form == PL_FORM_STEP || form == PL_FORM_LEAN;
+}
+
+static inline bool pl_has_residual(pl_form form) {
+    return form == PL_FORM_GATED || form == PL_FORM_STEP;
+}
 
 enum {
     PL_INPUT,
@@ -116,7 +125,7 @@ typedef struct pl_kernels {
                      uint8_t *quanta, uint64_t *mask, float *values, bool *in_range);
     /* Writes a round's results, given this rank's entries and the sums over ranks. `own_values` is
      * read only under the dithered rule, since the gate's values follow from s. Returns the number
-     * of sums used, and adds the squares of the new residual to *squares. */
+     * of sums used, and adds the squares of what was not sent to *squares. */
     size_t (*commit)(const pl_rule *rule, pl_arrays arrays, size_t words, const uint64_t *own,
                      const float *own_values, const uint64_t *mask, const float *sums,
                      double *squares);
@@ -236,7 +245,7 @@ static inline void pl_fetch_ahead(const void *address) {
 
 /* Returns a mask with a bit for each array that commit writes. */
 static inline unsigned pl_written(pl_form form) {
-    return form == PL_FORM_STEP ? (1U << PL_ARRAYS) - 1 : 1U << PL_OUTPUT | 1U << PL_RESIDUAL;
+    return pl_is_step(form) ? (1U << PL_ARRAYS) - 1 : 1U << PL_OUTPUT | 1U << PL_RESIDUAL;
 }
 
 /* Returns 1 to PL_DITHER_CODES for a power of two from 1/256 to 256, and 0 for any other value. */
@@ -255,10 +264,8 @@ static inline bool pl_in_range(float x) {
 
 static inline float pl_form_s(pl_form form, pl_arrays arrays, size_t i) {
     float input = pl_element(arrays.input, i);
-    if (form == PL_FORM_LOSSLESS)
-        return input;
-    return (form == PL_FORM_STEP ? pl_element(arrays.theta, i) - input : input) +
-           pl_element(arrays.residual, i);
+    float grad = pl_is_step(form) ? pl_element(arrays.theta, i) - input : input;
+    return pl_has_residual(form) ? grad + pl_element(arrays.residual, i) : grad;
 }
 
 /* Returns the bits of theta minus its nearest BF16 rounding boundary; the subtraction is exact. The

@@ -93,22 +93,23 @@ static size_t commit(const pl_rule *rule, pl_arrays arrays, size_t words, const 
         float sent = 0;
         if (is_set(own, i))
             sent = rule->dither ? *own_values++ : shorten(s, rule->mantissa_bits);
-        if (arrays.residual) {
-            float residual = s - sent;
-            store(arrays.residual, i, residual);
-            *squares += (double)residual * residual;
-        }
+        float unsent = s - sent;
+        if (rule->form != PL_FORM_LOSSLESS)
+            *squares += (double)unsent * unsent;
+        if (pl_has_residual(rule->form))
+            store(arrays.residual, i, unsent);
         float total = is_set(mask, i) ? sums[used++] : 0;
         float g = (rule->add_own ? total + sent : total) / rule->divisor;
-        if (rule->form != PL_FORM_STEP) {
+        if (!pl_is_step(rule->form)) {
             store(arrays.output, i, g);
             continue;
         }
         float momentum = rule->mu * pl_element(arrays.output, i) + g;
         float theta = fmaf(-rule->lr, fmaf(rule->mu, momentum, g), pl_element(arrays.theta, i));
+        float progress = (pl_element(arrays.theta, i) - sent) - pl_element(arrays.input, i);
         store(arrays.output, i, pl_stored_momentum(momentum));
         store(arrays.theta, i, theta);
-        store(arrays.input, i, theta);
+        store(arrays.input, i, rule->form == PL_FORM_LEAN ? theta - progress : theta);
     }
     return used;
 }

@@ -97,6 +97,8 @@ static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t
         return all_bits ? GATE(PL_FORM_GATED, false) : GATE(PL_FORM_GATED, true);
     if (rule->form == PL_FORM_STEP)
         return all_bits ? GATE(PL_FORM_STEP, false) : GATE(PL_FORM_STEP, true);
+    if (rule->form == PL_FORM_LEAN)
+        return all_bits ? GATE(PL_FORM_LEAN, false) : GATE(PL_FORM_LEAN, true);
     return GATE(PL_FORM_LOSSLESS, false);
 #undef GATE
 }
@@ -180,7 +182,9 @@ static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32
                      uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
 #define DITHER(form)                                                                               \
     dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range)
-    return rule->form == PL_FORM_GATED ? DITHER(PL_FORM_GATED) : DITHER(PL_FORM_STEP);
+    if (rule->form == PL_FORM_GATED)
+        return DITHER(PL_FORM_GATED);
+    return rule->form == PL_FORM_LEAN ? DITHER(PL_FORM_LEAN) : DITHER(PL_FORM_STEP);
 #undef DITHER
 }
 

@@ -21,6 +21,9 @@ with pulseloco.Communicator.from_mpi(MPI.COMM_WORLD.Dup(), codec="fast") as comm
     theta, local, momentum, residual = np.array(rows, "f4")
     comm.outer_step(theta, local, momentum, residual, lr=1, mu=0)
     assert theta.tolist() == local.tolist() == [0.75, 1] and residual.tolist() == [0, 2**-20]
+    theta, local, momentum, _ = np.array(rows, "f4")
+    comm.outer_step(theta, local, momentum, None, lr=1, mu=0)
+    assert theta.tolist() == [0.75, 1] and local.tolist() == [0.75, 1 - 2**-20]
 assert "torch" not in sys.modules
 """
 

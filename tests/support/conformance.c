@@ -65,7 +65,7 @@ static size_t select_entries(const pl_kernels *kernels, const pl_rule *rule, pl_
 static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *out) {
     rng random = {seed};
     trainer data = make_trainer((int)seed, COUNT, seed % DATA_KINDS);
-    pl_rule rule = {.form = random_below(&random, 3),
+    pl_rule rule = {.form = random_below(&random, PL_FORM_LEAN + 1),
                     .gate_scale = 1.5F,
                     .divisor = (float)(1 + random_below(&random, 8)),
                     .lr = 0.7F,
@@ -76,8 +76,9 @@ static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *ou
     rule.mantissa_bits = lossless || random_below(&random, 2) ? 23 : (int)random_below(&random, 23);
     if (!lossless && rule.mantissa_bits == 23 && random_below(&random, 2))
         rule.dither = (uint8_t)(1 + random_below(&random, PL_DITHER_CODES));
-    pl_arrays arrays = {.all = {rule.form == PL_FORM_STEP ? data.local : data.grad, data.out,
-                                lossless ? NULL : data.theta, lossless ? NULL : data.residual}};
+    pl_arrays arrays = {.all = {pl_is_step(rule.form) ? data.local : data.grad, data.out,
+                                lossless ? NULL : data.theta,
+                                pl_has_residual(rule.form) ? data.residual : NULL}};
     bool in_range = true;
     uint32_t counter =
         -(uint32_t)random_below(&random, (size_t)4 * COUNT); /* which may wrap around */

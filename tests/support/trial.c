@@ -19,12 +19,17 @@ static bool is_state(const trial *plan, int array) {
     return plan->place->allocate_state && plan->call == TRIAL_STEP && array != INPUT;
 }
 
+static bool is_lean(const trial *plan, size_t rank) {
+    return plan->call == TRIAL_STEP && plan->lean_ranks >> rank % 32 & 1;
+}
+
 /* What the definition gives, for all ranks. */
 typedef struct model {
     float *arrays[ARRAYS]; /* this rank's */
     float *residuals;      /* every rank's */
     float *inputs;
     float *quanta; /* for each element, under the dithered rule */
+    float own;     /* what this rank sent of the last element */
     uint64_t sent;
     uint64_t in_union;
     double squares;
@@ -74,6 +79,8 @@ trial random_trial(uint64_t seed, size_t max_count) {
     if (random_below(&random, 5) < 2)
         use_dither(&plan,
                    ldexpf(1, random_below(&random, 2) ? 0 : (int)random_below(&random, 17) - 8));
+    if (random_below(&random, 2))
+        plan.lean_ranks = random_below(&random, 2) ? UINT32_MAX : (uint32_t)random_bits(&random);
     return plan;
 }
 
@@ -112,7 +119,8 @@ static float define_sum(const trial *plan, size_t rank, size_t ranks, const tens
         float sent = ideal->inputs[r * plan->count + i];
         if (plan->call != TRIAL_LOSSLESS) {
             float *residual = &ideal->residuals[r * plan->count + i];
-            float s = (plan->call == TRIAL_STEP ? theta - sent : sent) + *residual;
+            float carried = is_lean(plan, r) ? 0 : *residual;
+            float s = (plan->call == TRIAL_STEP ? theta - sent : sent) + carried;
             sent = plan->config.dither != 0
                        ? define_dithered(s, ideal->quanta[i], (int)r, i - t->first)
                        : define_sent(s, theta, plan->config.mantissa_bits, plan->config.gate_scale);
@@ -120,6 +128,8 @@ static float define_sum(const trial *plan, size_t rank, size_t ranks, const tens
         }
         total += sent;
         any |= sent != 0;
+        if (r == rank)
+            ideal->own = 0 + sent; /* an update has no negative zero */
         ideal->sent += r == rank && sent != 0;
     }
     ideal->in_union += any;
@@ -136,8 +146,9 @@ static void define_tensor(const trial *plan, size_t rank, size_t ranks, const te
         float g = plan->op == PULSE_MEAN ? total / (float)ranks : total;
         ideal->squares += (double)arrays[RESIDUAL][i] * arrays[RESIDUAL][i];
         if (plan->call == TRIAL_STEP) {
+            float progress = (arrays[THETA][i] - ideal->own) - arrays[INPUT][i];
             define_nesterov(&arrays[THETA][i], &arrays[OUTPUT][i], g, plan->lr, plan->mu);
-            arrays[INPUT][i] = arrays[THETA][i];
+            arrays[INPUT][i] = arrays[THETA][i] - (is_lean(plan, rank) ? progress : 0);
         } else {
             arrays[OUTPUT][i] = g;
             arrays[INPUT][i] = plan->in_place ? g : arrays[INPUT][i];
@@ -146,7 +157,7 @@ static void define_tensor(const trial *plan, size_t rank, size_t ranks, const te
 }
 
 /* Scalars, empty tensors and large ones. */
-static tensor *make_tensors(const trial *plan, rng *random, size_t count) {
+static tensor *make_tensors(const trial *plan, size_t rank, rng *random, size_t count) {
     tensor *tensors = allocate(count, sizeof *tensors);
     size_t misalign = plan->misalign - plan->misalign % plan->place->alignment;
     size_t first = 0;
@@ -157,7 +168,8 @@ static tensor *make_tensors(const trial *plan, rng *random, size_t count) {
         tensors[t].count = t + 1 == count ? left : PL_MIN(size, left);
         first += tensors[t].count;
         for (int a = 0; a < ARRAYS && tensors[t].count > 0; a++) {
-            if (a >= THETA && plan->call == TRIAL_LOSSLESS)
+            if ((a >= THETA && plan->call == TRIAL_LOSSLESS) ||
+                (a == RESIDUAL && is_lean(plan, rank)))
                 continue;
             tensors[t].memory[a] =
                 (is_state(plan, a) ? plan->place->allocate_state : plan->place->allocate)(
@@ -261,7 +273,7 @@ void run_trial(pulse_comm *comm, const trial *plan) {
     size_t ranks = (size_t)pulse_comm_size(comm);
     size_t tensor_count = PL_MAX(plan->tensors, 1);
     rng random = {~plan->seed};
-    tensor *tensors = make_tensors(plan, &random, tensor_count);
+    tensor *tensors = make_tensors(plan, rank, &random, tensor_count);
     model ideal = {.residuals = allocate(ranks * plan->count, sizeof(float)),
                    .inputs = allocate(ranks * plan->count, sizeof(float)),
                    .quanta = allocate(plan->count, sizeof(float))};

@@ -43,6 +43,7 @@ struct trial {
     float lr;
     float mu;
     pulse_config config;
+    uint32_t lean_ranks; /* rank r's steps have no residual if bit r % 32 is set */
     bool in_place;
     bool nonblocking;  /* begin, test and commit */
     bool odd_fp_modes; /* the caller flushes subnormals and rounds upward */

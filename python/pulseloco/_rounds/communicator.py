@@ -305,7 +305,7 @@ class Communicator(Adjustable):
         self, call: str, scalars: tuple[Any, ...], columns: dict[str, Any], names: Sequence[str]
     ) -> Round:
         written = ("out", "residual") if call == "allreduce_begin" else columns
-        optional = ("theta", "residual") if call == "allreduce_begin" else ()
+        optional = ("theta", "residual") if call == "allreduce_begin" else ("residual",)
         with self._failing_together():
             self._apply_settings()
             self._connection.set_names(names)
@@ -423,7 +423,10 @@ class Communicator(Adjustable):
         lr: float = 0.7,
         mu: float = 0.9,
     ) -> Stats:
-        """Collective. pulse_outer_step: the gated mean of theta - local, and Nesterov's step."""
+        """Collective. pulse_outer_step: the gated mean of theta - local, and Nesterov's step.
+
+        With `residual` None the step is lean, and what is not sent stays in `local`.
+        """
         return self.begin_outer_step(theta, local, momentum, residual, lr=lr, mu=mu)._complete()
 
 
