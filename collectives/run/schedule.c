@@ -314,7 +314,8 @@ static pl_task plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *er
     if (pl_plan_replay(run, last, NULL, error))
         return pl_plan_replay(run, last, order, error);
     if (!member->is_leaving && progress->awaited > progress->applied && pl_is_due(member) &&
-        !pl_is_short_of_sites(member) && pl_clock(&run->client) < call->began + LINGER_SECONDS)
+        pl_count_others(&member->inbox, member->self) + 1 >= pl_least_updates(member) &&
+        pl_clock(&run->client) < call->began + LINGER_SECONDS)
         return PL_WAIT;
     member->has_noticed &= member->is_leaving;
     member->is_leaving = true;

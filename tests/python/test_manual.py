@@ -5,13 +5,13 @@ import functools
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import types
 from unittest import mock
 
 import pulseloco
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torchft
@@ -90,6 +90,7 @@ def test_every_snippet_has_a_test():
     assert {heading for page, heading in CODE if page not in ("tutorial", "training", "fleet")} == {
         *("With PyTorch", "OuterOptimizer", "When a rank dies or joins", "Reducer", "torchft"),
         *("NumPy and MPI", "Weight patches"),
+        "Runs: training through a bucket",
         "Python and Fortran",  # in tests/release, since it needs the shim
     }
 
@@ -183,54 +184,69 @@ def test_the_tutorial_quotes_its_program():
         assert line.strip() in lines
 
 
-def run_tutorial(heading, folder, *options):
-    """Runs a section's commands side by side on loopback. Gives the losses by round, and the hash
-    of the weights that both ranks end with."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    here = {"wg0": "lo", "10.8.0.1": "127.0.0.1", "29500": str(port)}
-    here["torchrun"] = f"{shlex.quote(sys.executable)} -m torch.distributed.run"
-    here["examples/"] = shlex.quote(f"{ROOT}/examples/")
-    pattern = "|".join(map(re.escape, here))
+def tutorial_commands(heading):
+    lines = [shlex.split(line) for line in indented_lines("tutorial", heading)]
+    return [
+        [sys.executable, ROOT / words[1], *words[2:]]
+        if words[0] == "python"
+        else [sys.executable, "-m", *words]
+        for words in lines
+        if words[0] in ("python", "pulseloco")
+    ]
+
+
+@contextlib.contextmanager
+def started(command, folder, *options):
+    pipes = {"stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, *options], cwd=folder, **pipes) as site:
+        try:
+            yield site
+        finally:
+            site.kill()
+
+
+def wait_for(site, text):
+    assert any(text in line for line in site.stdout)
+
+
+def test_in_the_tutorial_a_site_dies_and_a_third_joins(tmp_path):
+    paris, tokyo = tutorial_commands("Start two sites")
+    (lima,) = tutorial_commands("Kill one, and start a third")
+    status, pull = tutorial_commands("Look at the run")
+    quick = "--pause=0.02", "--steps=100000"
+    with started(paris, tmp_path, *quick) as first, started(tokyo, tmp_path, *quick) as second:
+        wait_for(first, "paris, tokyo")
+        second.kill()
+        with started(lima, tmp_path, *quick):
+            wait_for(first, "lima, paris")
+            shown = subprocess.check_output(status, cwd=tmp_path, text=True)
+    assert all(
+        re.search(rf"^{x} .* loss=", shown, re.MULTILINE) for x in ("lima", "paris", "tokyo")
+    )
+    subprocess.run(pull, cwd=tmp_path, check=True)
+    assert len(safetensors.torch.load_file(tmp_path / "model.safetensors")) == 4
+
+
+def test_the_tutorial_moves_to_a_bucket(bucket, tmp_path):
+    *sites, status = (
+        [bucket.url if each == "s3://bucket/demo" else each for each in command]
+        for command in tutorial_commands("Move to a bucket")
+    )
     with contextlib.ExitStack() as stack:
-        sites = []
-        for line in indented_lines("tutorial", heading):
-            if "torchrun" in line:
-                interface, *command = shlex.split(re.sub(pattern, lambda m: here[m[0]], line))
-                assert interface == "GLOO_SOCKET_IFNAME=lo" and "127.0.0.1" in command
-                site = subprocess.Popen(
-                    [*command, "--timeout=60", *options],
-                    cwd=folder,
-                    env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-                    stdout=subprocess.PIPE,
-                    text=True,
-                )
-                sites.append(stack.enter_context(site))
-                stack.callback(site.terminate)
-        output = "".join(site.communicate(timeout=180)[0] for site in sites)
-        assert {site.returncode for site in sites} == {0}
-    report = r"round +(\d+): loss (\S+) sent (\S+)% .* in (\d+) bytes \(dense: (\d+)"
-    rounds = re.findall(report, output.replace(",", ""))
-    for _, _, percent, sent, dense in rounds:
-        # The automatic codec's choice depends on timing, so allow for its largest packets. Those
-        # have 32 bits for each entry and one for each element, and 1% covers the framing.
-        density = float(percent) / 100
-        assert density < 0.25 and int(sent) < (density + 1 / 32 + 0.01) * int(dense), output
+        quick = "--pause=0.02", "--steps=15"
+        running = [stack.enter_context(started(each, tmp_path, *quick)) for each in sites]
+        output = "".join(site.communicate(timeout=180)[0] for site in running)
     first, second = re.findall(r"ends with weights (\w+)", output)
-    assert first == second
-    return {int(number): float(loss) for number, loss, *_ in rounds}, first
+    losses = {int(step): float(x) for step, x in re.findall(r"step (\d+): loss (\S+),", output)}
+    assert first == second and losses[15] < losses[min(losses)] * 0.8
+    assert subprocess.check_output(status, text=True).count("finished") >= 2
 
 
-def test_the_tutorial_trains_resumes_and_moves_to_two_sites(tmp_path):
-    losses, _ = run_tutorial("Run both sites on one machine", tmp_path)
-    assert list(losses) == list(range(1, 21)) and losses[20] < losses[1] / 2
-
-    (tmp_path / "runs/local/rank-1/20.pt").unlink()  # as if that rank had died before saving it
-    losses, resumed = run_tutorial("Stop and resume", tmp_path)
-    assert list(losses) == list(range(20, 31))
-
-    _, unbroken = run_tutorial("Move to two sites", tmp_path, "--rounds=30")
-    assert resumed == unbroken
+def test_the_page_on_runs(tmp_path):
+    code = CODE["runs", "Runs: training through a bucket"].replace("s3://bucket", str(tmp_path))
+    names = {"model": make_model(), "rounds": 2, "train": lambda model: train(model, 0) or 1.5}
+    exec(code, names)
+    assert names["outer"].steps >= 2 and names["run"].metrics == {"loss": 1.5}
 
 
 def test_serving_a_fleet(tmp_path):
