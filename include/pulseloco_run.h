@@ -99,6 +99,10 @@ typedef struct pulse_run_config {
     size_t term_count;
     /* NULL, or the `state` of an earlier report. The model must then be as it was at that time. */
     const char *state;
+    /* If not 0, only `local` and the residual are, and theta and the momentum are read from the
+     * log; give them as without a state. If the run has a later snapshot, the site starts from
+     * that, without its unsent work. */
+    int lacks_theta;
     /* Told what the site has joined, as PULSE_LOG_INFO, and of any trouble, on the first rank. NULL
      * writes both to stderr. */
     pulse_log_fn log;
@@ -106,7 +110,7 @@ typedef struct pulse_run_config {
 } pulse_run_config;
 
 #define PULSE_RUN_CONFIG_INIT                                                                      \
-    { sizeof(pulse_run_config), 0, 0, 1, -1, 1800, NULL, 0, NULL, NULL, NULL }
+    { sizeof(pulse_run_config), 0, 0, 1, -1, 1800, NULL, 0, NULL, 0, NULL, NULL }
 
 /* Local. Checks that a run could be kept at `url`, which is a folder or a URL that
  * pulse_store_register has been told of: that it can be listed and written, and that it refuses to
@@ -162,6 +166,7 @@ typedef struct pulse_run_report {
     int fragment;      /* how many fragments have taken the next step already */
     int fragments;     /* in the run */
     int has_ended;     /* that round ended the run, as PULSE_RUN_FINISH does */
+    int has_snapshot;  /* the run has one, so a checkpoint can do without theta */
     double idle_share; /* the part of its time since joining that the site has spent in our calls */
     /* The file of the last round that took updates, as docs/run-format.md specifies it, or "{}". */
     const char *last_round;

@@ -129,9 +129,16 @@ static void say_joined(pulse_run *run) {
 
 pl_task pl_plan_catching_up(pulse_run *run, pl_rank_message *order, pl_error *error) {
     pl_run_call *call = &run->call;
+    if (run->is_rebuilding && run->has_theta && run->progress.applied == run->saved.applied) {
+        run->progress = run->saved;
+        run->is_rebuilding = false;
+    }
     pl_task task = pl_plan_jump(run, order, error);
     if (!task && error->status == PULSE_OK)
-        task = pl_plan_replay(run, call->goal, order, error);
+        task =
+            pl_plan_replay(run, run->is_rebuilding ? run->saved.applied : call->goal, order, error);
+    if (!pl_put(order->head, "spares_local", json_boolean(run->is_rebuilding)))
+        pl_no_memory(error);
     if (task || error->status != PULSE_OK)
         return task;
     if (!run->has_theta || run->progress.applied < call->goal ||
@@ -268,10 +275,16 @@ static bool meet_run(pulse_run *run, json_t *described, pl_error *error) {
     }
     if (found && pl_read_manifest(found, &run->manifest, error) &&
         pl_compare_manifests(&run->manifest, &own, error) && prepare_log(run, error)) {
-        run->has_theta = run->config.state || has_first_weights(&run->manifest, &own);
+        run->is_rebuilding = run->config.state && run->config.lacks_theta;
+        run->has_theta =
+            (run->config.state && !run->is_rebuilding) || has_first_weights(&run->manifest, &own);
         run->progress.has_ended = true; /* so that finishing a run with no rounds takes none */
         if (!run->config.state || pl_restore_progress(run, run->config.state, error))
             find_goal(run, error);
+        if (run->is_rebuilding) {
+            run->saved = run->progress;
+            run->progress = (pl_progress){0};
+        }
     }
     pl_free_manifest(&own);
     return error->status == PULSE_OK;

@@ -200,6 +200,10 @@ static pl_task plan_landing(pulse_run *run, pl_rank_message *order, pl_error *er
     pl_jump *jump = &run->jump;
     pl_log *log = &run->log;
     const uint64_t round = jump->name.round;
+    if (!run->has_theta || run->is_rebuilding) {
+        run->is_rebuilding &= round <= run->saved.applied;
+        jump->forgotten = ~(pl_fragments)0;
+    }
     if (!follow_log(run, run->has_theta ? run->progress.applied : round - (round > 0), jump->index,
                     error))
         return PL_NO_TASK;
@@ -208,7 +212,7 @@ static pl_task plan_landing(pulse_run *run, pl_rank_message *order, pl_error *er
     bool is_ready = log->head >= round;
     for (int i = 0; i < run->manifest.fragments; i++) {
         const pl_file_state state = jump->taken[i] ? jump->taken[i]->state : PL_READY;
-        jump->forgotten |= state == PL_UNREADABLE || !run->has_theta ? pl_only(i) : 0;
+        jump->forgotten |= state == PL_UNREADABLE ? pl_only(i) : 0;
         is_ready &= state == PL_READY || state == PL_UNREADABLE;
     }
     if (!is_ready)
@@ -311,7 +315,7 @@ static bool land_shards(pulse_run *run, pulse_updater *host, pl_fragments forgot
               pl_copy_floats(updater, shard->momentum, run->loaded.momentum[i], count, error)))
             return false;
     }
-    return pl_forget_work(run, forgotten, error);
+    return true;
 }
 
 bool pl_do_land(pulse_run *run, const pl_rank_message *order, pl_rank_message *result,
@@ -327,7 +331,10 @@ bool pl_do_land(pulse_run *run, const pl_rank_message *order, pl_rank_message *r
                     error)) {
         memcpy(run->buffers.shared, run->loaded.buffers,
                run->manifest.buffer_elements * sizeof(float));
-        pl_write_buffers(&run->buffers, &run->manifest, &run->model);
+        if (!pl_flag_in(order->head, "spares_local")) {
+            pl_forget_work(run, pl_hex_in(order->head, "forgotten"), error);
+            pl_write_buffers(&run->buffers, &run->manifest, &run->model);
+        }
         pl_report_round(run, json_object_get(order->head, "last_round"));
         run->report.rounds++;
     }

@@ -189,9 +189,12 @@ static bool apply_pass(pass *self, const pl_rank_message *order, pl_error *error
     self->step_count = self->update_count = 0;
     for (size_t i = 0; i < json_array_size(rounds); i++)
         add_step(self, json_array_get(rounds, i), &parts, error);
-    for (size_t i = 0; i < model->count; i++)
+    const bool spares_local = pl_flag_in(order->head, "spares_local");
+    for (size_t i = 0; i < model->count; i++) {
         model->chosen[i] = is_in_pass(self, i) ? model->shards[i]
                                                : pl_empty_shard(&self->run->manifest.tensors[i]);
+        model->chosen[i].local = spares_local ? NULL : model->chosen[i].local;
+    }
     return error->status == PULSE_OK &&
            (self->step_count == 0 ||
             pl_succeeds(pulse_apply(model->given->updater, model->chosen, model->count, self->steps,
@@ -239,7 +242,7 @@ static bool end_rounds(pulse_run *run, const pl_rank_message *order, float *scal
         run->report.rounds++;
     }
     free(values);
-    if (has_buffers)
+    if (has_buffers && !pl_flag_in(order->head, "spares_local"))
         pl_write_buffers(&run->buffers, &run->manifest, &run->model);
     pl_note_written(run, applied);
     pl_report_round(run, last);

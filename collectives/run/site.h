@@ -106,6 +106,10 @@ struct pulse_run {
     pl_log log;
     pl_member member;
     pl_progress progress;
+    /* While theta is brought to the round of a checkpoint that lacks it, the checkpoint's progress
+     * waits here, and the site's own weights are left alone. */
+    bool is_rebuilding;
+    pl_progress saved;
     pl_jump jump;
     pl_run_call call;
     bool has_theta;

@@ -37,6 +37,7 @@ class Site:
         self.random = random.Random(seed)  # the same at all sites
         self.options = {"every": 4, "overlap": self.random.choice([0, 1, 2, 4]), "timeout": 30}
         self.options["dither"] = self.random.choice([0, 1, 4])
+        self.options["lean"] = seed % 3 == 2
         self.group, self.groups = None, 0
         self.start()
         self.first = {name: each.double() for name, each in self.model.state_dict().items()}
@@ -130,13 +131,17 @@ class Site:
     def once(self, begin):
         """Begin no round after one has been committed, since the other site would not come."""
         before = self.outer.stats
-        return lambda weight: self.outer.stats is before and begin(weight)
+        return lambda caller: self.outer.stats is before and begin(caller)
 
     def check(self):
         state = self.outer.state_dict()
         (residual,) = state["residual"].values()
         own = {
-            name: (theta, theta.double() - self.model[name].data + residual[name], self.work[name])
+            name: (
+                theta,
+                theta.double() - self.model[name].data + residual.get(name, 0),
+                self.work[name],
+            )
             for name, theta in state["theta"].items()
         }
         everyones = [None] * SITES
@@ -156,7 +161,8 @@ def live(seeds, rank, folder):
                 getattr(site, event.replace(" ", "_"))()
                 site.check()
             site.outer.finish()
-            site.check()
+            if not site.options["lean"]:  # which drops what is unsent
+                site.check()
             assert all(same(each, site.outer.theta[name]) for name, each in site.model.items())
         except BaseException:
             print(f"seed {seed}, {site.options}: {history}")

@@ -211,6 +211,7 @@ class RunConfig(Structure):
         (POINTER(RunTerm), "terms"),
         (c_size_t, "term_count"),
         (c_char_p, "state"),
+        (c_int, "lacks_theta"),
         (c_void_p, "log log_context"),
     )
 
@@ -218,7 +219,7 @@ class RunConfig(Structure):
 class RunReport(Structure):
     _fields_ = _fields(
         (c_uint64, "steps round"),
-        (c_int, "fragment fragments has_ended"),
+        (c_int, "fragment fragments has_ended has_snapshot"),
         (c_double, "idle_share"),
         (c_char_p, "last_round state"),
         (c_void_p, "written"),

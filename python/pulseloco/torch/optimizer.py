@@ -56,11 +56,13 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             list of them, or a mapping from the parameters' names.
         average_buffers: Whether each outer step sets floating-point buffers to the sites' mean.
         offload: Whether θ, the momentum and the residual stay in host memory.
+        lean: Whether to do without a residual, which saves a copy of the parameters and some time.
+            What is unsent then stays in the site's own weights, until `finish` drops it.
         resume: A state_dict to load at once. On a run, that spares downloading the weights.
         settings: Those of `Settings`.
     """
 
-    _fixed = "group", "every", "overlap", "masters", "average_buffers", "offload"
+    _fixed = "group", "every", "overlap", "masters", "average_buffers", "offload", "lean"
     _misnomers = {"mu": "momentum"}
 
     lr: float = _first_groups("lr")
@@ -78,6 +80,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         masters: Source = None,
         average_buffers: bool = False,
         offload: bool = False,
+        lean: bool = False,
         resume: Mapping[str, Any] | None = None,
         **settings: Unpack[Settings],
     ) -> None:
@@ -88,7 +91,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self.stats: Stats | None = None
         self._settings, self._averages_buffers = settings, average_buffers
         site = group._find_site() if isinstance(group, Run) else _site.site_of(group)
-        self._parameters = Parameters(Model(named_parameters), masters, site, offload)
+        self._parameters = Parameters(Model(named_parameters), masters, site, offload, lean)
         self._watcher = Watcher(self._parameters)
         shared = self._parameters, self._schedule, self._updater
         self._exchange: Exchange = (
@@ -178,6 +181,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             for each in shards:
                 each.has_inherited = False
             self.stats = stats
+            self._parameters.note_round(has_ended=True)
             self._opt_called = True  # which tells PyTorch's schedulers that a step has been taken
         self._parameters.keep_state()
         self._parameters.update_model(shards)
@@ -274,18 +278,22 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         self._updater.close()
 
     @_signals.deferred
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, compact: bool = False) -> dict[str, Any]:
         """All that this rank needs to resume exactly, at any inner step. Save it on every rank.
 
         θ, the momentum and the residual are given by reference. The site's own weights and buffers
         are copies.
+
+        With `compact`, it leaves out the FP32 parameters, so load the model's own state first, in
+        the same sharding. On a run with a snapshot, it also leaves out θ and the momentum.
         """
         self._refresh()
         schedule, (rank, sites) = self._schedule, self._exchange.place()
         rounds = self._exchange.state()
         # A site's place in a run is the same in any layout, so it is kept apart.
         place = {"run": rounds.pop("run")} if "run" in rounds else {}
-        return _checkpoint.write(self._parameters, rank, rounds) | {
+        is_in_log = rounds.pop("is in the log", False)
+        return _checkpoint.write(self._parameters, rank, rounds, compact, is_in_log) | {
             **place,
             "kind": "OuterOptimizer",
             "version": format.VERSION,
@@ -350,10 +358,12 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
                 )
             sites = format.sites_to_load(state, self._exchange.place()[0], residual)
             own, *inherited = self._read(state, sites or [None])
+            if not own.theta and not isinstance(self._exchange, ThroughRun):
+                raise ArgumentError("the state_dict has no θ, which is in the log of its run")
         schedule = self._schedule
         is_same = tuple(state["schedule"] or ()) == (schedule.every, schedule.overlap)
         rounds = own.rounds if is_same else own.rounds | {"under_way": ""}
-        self._exchange.load(rounds | {"run": state.get("run")})
+        self._exchange.load(rounds | {"run": state.get("run"), "lacks theta": not own.theta})
         self._exchange.claims.reset(state["sites"], map(format.site_number, sites))
         own.restore(self._parameters)
         for each in inherited:
@@ -366,6 +376,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         schedule.position = Position(state["steps"], state["fragment"])
         schedule.clock = state["clock"]
         self._parameters.keep_state()
-        self._watcher.note_written(expects_load=bool(own.residual and not own.weights))
+        self._parameters.note_round(has_ended=False)
+        self._watcher.note_written(expects_load=own.is_sites and not own.weights)
         if isinstance(self._exchange, ThroughRun):
             self._exchange.join(self._caller())

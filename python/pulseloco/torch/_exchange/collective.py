@@ -99,6 +99,10 @@ class Collective:
             return [] if pending is None else [pending._complete()]
 
         rounds = self._end_any_fragment(caller) + _retrying(last_step)
+        if (parameters := self.peers.parameters).is_lean:
+            for each in parameters.shards.values():
+                each.forget_progress()
+            caller.written(list(parameters.shards.values()), None)
         return total(rounds) if rounds else None
 
     def _begin_fragment(self, caller: Caller) -> None:

@@ -12,7 +12,7 @@ from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import messages
 from pulseloco.torch._exchange.collective import Collective
 from pulseloco.torch._exchange.messages import Message
-from pulseloco.torch._outer.offer import Offer
+from pulseloco.torch._outer.offer import Offer, undo_scale
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import frozen_digests
 from pulseloco.torch._outer.shard import writing
@@ -31,6 +31,7 @@ def _count_as_taken(
                     updater.rebase(parts, scale=offer.dry_run_scale)
                 updater.select(parts, rates[2:], offer.site, dry_run=False)
             updater.rebase(parts, onto=[each.theta for each in new], taken=[update])
+            undo_scale(updater, new, offer.dry_run_scale or 1)
 
 
 def _can_be_copied(tensor: torch.Tensor) -> bool:

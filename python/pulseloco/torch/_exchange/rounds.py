@@ -129,7 +129,8 @@ class Blocking(Attempt):
                 self._updater.rebase(parts, scale=self._scale)
         # C compares the tensors' names, so an empty tensor carries the hash of the terms.
         empty = torch.empty(0, dtype=torch.float32, device="cpu")
-        terms = Part(f"({self._terms:x})", (0,), (0,), empty, empty, empty, empty)
+        residual = None if self._parameters.is_lean else empty
+        terms = Part(f"({self._terms:x})", (0,), (0,), empty, empty, empty, residual)
         names, _, _, *columns = map(list, zip(*parts, terms, strict=True))
         comm._settings = rates.rule
         pending = comm.begin_outer_step(*columns, lr=rates.lr, mu=rates.momentum, names=names)
@@ -143,7 +144,9 @@ class Blocking(Attempt):
     def commit(self, rounds: list[Round]) -> Stats:
         stats = total([*(each._write() for each in rounds), *self._stats])
         for index, shards in enumerate(self._groups):
-            store_weights(shards, self._parts.pop(index))
+            parts = self._parts.pop(index)
+            _offer.undo_scale(self._updater, parts, self._scale)
+            store_weights(shards, parts)
         return self._conclude(stats)
 
     def note_doubt(self) -> None:

@@ -86,6 +86,8 @@ class ThroughRun:
         self._run, self._averages_buffers = run, averages_buffers
         self._member: _run.Member | None = None
         self._state: str | None = None  # C's, while there is no member; empty if it is lost
+        self._has_snapshot = False
+        self._lacks_theta = False  # so joining with that state reads θ from the log
         self._bound: _Bound | None = None
         self._frozen: dict[str, int] = {}  # their digests when the site joined
         self._checked = 0  # the outer step at which those were last compared
@@ -162,6 +164,7 @@ class ThroughRun:
     def _take_report(self, member: _run.Member) -> _native.RunReport:
         report = member.report
         self._schedule.position = Position(report.steps, report.fragment)
+        self._has_snapshot = bool(report.has_snapshot)
         self._run._take_report(report)
         return report
 
@@ -174,6 +177,7 @@ class ThroughRun:
         config = _native.RunConfig.from_buffer_copy(run._config)
         config.every, config.overlap = self._schedule.every or 0, self._schedule.overlap
         config.state = None if state is None else state.encode()
+        config.lacks_theta, self._lacks_theta = self._lacks_theta, False
         comm = None
         if len(site.ranks) > 1:
             # The first rank may be silent for as long as it waits for the store.
@@ -214,7 +218,7 @@ class ThroughRun:
         with self._calling(caller):
             bound = self._bound = self._bind(caller)
             if action in (_run.FINISH, _run.LEAVE):
-                has_moved = any(each.has_moved() for each in bound.shards)
+                has_moved = self._parameters.may_have_trained()
                 bound.model.has_trained = any(self._parameters.site.gather(has_moved))
             began, stats = time.perf_counter(), None
             bound.model.overhead_seconds, self._overhead = self._overhead + began - start, 0
@@ -280,7 +284,7 @@ class ThroughRun:
             raise StateError(
                 "the site is in between two rounds of the run, so it has no state to save"
             )
-        return {"run": state}
+        return {"run": state, "is in the log": self._has_snapshot}
 
     def check_checkpoint(self, state: object, residual: str) -> None:
         """Refuse one that joining would, before it overwrites anything."""
@@ -301,4 +305,4 @@ class ThroughRun:
 
     def load(self, state: dict[str, Any]) -> None:
         self._drop_member()
-        self._state = state["run"]
+        self._state, self._lacks_theta = state["run"], state["lacks theta"]

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from pulseloco._rounds.update import Update, Updater
+from pulseloco._rounds.update import Part, Update, Updater
 from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.shard import Shard, writing
 
@@ -39,6 +39,12 @@ class Offer:
             self.entries += made.entries
             self.residual_norm = math.hypot(self.residual_norm, made.residual_norm)
         self.select_seconds = time.perf_counter() - start
+
+
+def undo_scale(updater: Updater, parts: list[Part], scale: float) -> None:
+    """What a lean site has not sent stays in its weights, where the next round scales it again."""
+    if scale not in (0, 1) and parts and parts[0].residual is None:
+        updater.rebase(parts, scale=1 / scale)
 
 
 def apply(

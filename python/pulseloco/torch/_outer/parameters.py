@@ -32,8 +32,10 @@ def _fits(shard: Shard, parameter: torch.Tensor) -> bool:
 class Parameters:
     """A Shard for each parameter that has been trainable, in an order that all ranks share."""
 
-    def __init__(self, model: Model, masters: _masters.Source, site: Site, offload: bool) -> None:
-        self.model, self.site = model, site
+    def __init__(
+        self, model: Model, masters: _masters.Source, site: Site, offload: bool, lean: bool
+    ) -> None:
+        self.model, self.site, self.is_lean = model, site, lean
         self.shards: dict[str, Shard] = {}
         self.frozen: Tensors = {}  # the other parameters, which have no state
         self.ties: dict[str, str] = {}  # from any name of a parameter to the one used here
@@ -42,6 +44,7 @@ class Parameters:
         self._seen: object = None  # the parameters at the last refresh
         self._has_begun = False
         self._sees_training = False  # so a new tensor is noticed before it is trained
+        self._has_rested = False  # no inner optimizer has stepped since the last round
         self._masters = _masters.Masters(masters)
         self._offload = offload
         self.refresh()
@@ -90,6 +93,16 @@ class Parameters:
                 if id(shard.parameter) not in rewritten:
                     self.restart(shard, shard.parameter)
         self._has_begun = self._sees_training = True
+        self._has_rested = False
+
+    def note_round(self, *, has_ended: bool) -> None:
+        """Call it when a round has ended, and with False when weights have been loaded."""
+        self._has_rested = has_ended and self._sees_training
+
+    def may_have_trained(self) -> bool:
+        """Since the last round. Lean weights always differ from θ, so their optimizer tells."""
+        is_resting = self.is_lean and self._has_rested
+        return not is_resting and any(each.has_moved() for each in self.shards.values())
 
     def refresh(self, include: Container[str] = ()) -> bool:
         """Catch up with parameters that were replaced, renamed, moved, added or unfrozen.
@@ -127,7 +140,9 @@ class Parameters:
             self._check(name, current[name], masters.get(name), kept.get(name))
         shards = {}
         for name in filter(wanted.__contains__, common):
-            shard = shards[name] = kept.get(name) or Shard(self.site.rank, self._offload)
+            shard = shards[name] = kept.get(name) or Shard(
+                self.site.rank, self._offload, self.is_lean
+            )
             parameter, shard.name = current[name], common[name]
             shard.group = shard.group or self._groups.get(name, 0)
             if name in kept and _fits(shard, parameter) and not shard.theta.is_meta:

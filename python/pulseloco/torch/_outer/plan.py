@@ -77,7 +77,7 @@ def make_plan(
         buffers = parameters.float_buffers() if averages_buffers and is_last else {}
         has_inherited = any(each.has_inherited for each in shards)
         has_work = call == "finish" and (
-            schedule.clock > 0 or has_inherited or any(each.has_moved() for each in shards)
+            schedule.clock > 0 or has_inherited or parameters.may_have_trained()
         )
         samples = {
             each.name: (each.peers, _tensors.sample(each.held()).cpu())

@@ -1,7 +1,7 @@
 """One rank's share of a parameter, and its outer state."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -32,9 +32,10 @@ class Shard:
     group = 0  # its index in param_groups
     has_inherited = False  # another site's unsent work, since its last round
     is_overwritten = False  # by weights that training did not lead to
+    residual: torch.Tensor | None  # a lean one has none, and what is unsent stays in its weights
 
-    def __init__(self, rank: int, offload: bool) -> None:
-        self._rank, self._offload = rank, offload
+    def __init__(self, rank: int, offload: bool, lean: bool) -> None:
+        self._rank, self._offload, self._lean = rank, offload, lean
 
     def start(self, parameter: torch.Tensor, master: torch.Tensor | None, peers: list[int]) -> None:
         """Take θ from the weights. `peers` are the site's ranks that hold the same elements."""
@@ -44,13 +45,17 @@ class Shard:
         # New tensors, since a distributed checkpoint may just have been loaded into the old ones.
         self.theta = dense(self.weights.float(), self._device(), copy=True)
         self.momentum = torch.zeros_like(self.theta)
-        self.residual = torch.zeros_like(self.theta)
+        self.residual = None if self._lean else torch.zeros_like(self.theta)
 
     def follow(self, parameter: torch.Tensor, master: torch.Tensor | None) -> None:
         """Keep the state, for tensors that may be new or on another device."""
         self.parameter, self.master = parameter, master
-        state, device = (self.theta, self.momentum, self.residual), self._device()
-        self.theta, self.momentum, self.residual = (each.to(device) for each in state)
+        device = self._device()
+        self.move_state(lambda each: each.to(device))
+
+    def move_state(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.theta, self.momentum = move(self.theta), move(self.momentum)
+        self.residual = None if self.residual is None else move(self.residual)
 
     def _device(self) -> torch.device:
         return HOST if self._offload else self.held().device
@@ -73,7 +78,8 @@ class Shard:
         return not torch.equal(self.weights.to(self.theta), self.theta)
 
     def forget_progress(self) -> None:
-        self.residual.zero_()
+        if self.residual is not None:
+            self.residual.zero_()
         self.weights.copy_(self.theta)
         self.is_overwritten = self.has_inherited = False
 
@@ -91,8 +97,7 @@ def _can_stream(shards: Sequence[Shard]) -> bool:
         # Without enough pinned memory, the host does the work.
         with contextlib.suppress(RuntimeError), torch.cuda.device(shards[0].weights.device):
             for each in shards:
-                state = each.theta, each.momentum, each.residual
-                each.theta, each.momentum, each.residual = (x.pin_memory() for x in state)
+                each.move_state(torch.Tensor.pin_memory)
             return True
     return False
 
