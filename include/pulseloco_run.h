@@ -163,6 +163,7 @@ PULSE_API pulse_status pulse_run_record(pulse_run *run, const char *name, double
 typedef struct pulse_run_report {
     uint64_t steps;    /* the run's outer steps that theta has taken */
     uint64_t round;    /* the last round that was applied, or 0 */
+    uint64_t joins;    /* how often a site of this name has joined, counting this time */
     int fragment;      /* how many fragments have taken the next step already */
     int fragments;     /* in the run */
     int has_ended;     /* that round ended the run, as PULSE_RUN_FINISH does */

@@ -42,6 +42,7 @@ static bool add_report(pulse_run *run, pl_task task, json_t *head) {
     run->report.bytes_received = run->client.received - run->reported_received;
     return pl_put(head, "task", json_integer(task)) &&
            pl_put(head, "has_snapshot", json_boolean(run->member.snapshot)) &&
+           pl_put(head, "joins", pl_count(run->member.process)) &&
            pl_put(
                head, "idle_share",
                json_real(run->joined_at > 0 ? fmin(idle / (now - run->joined_at + 1e-9), 1) : 0)) &&
@@ -62,6 +63,7 @@ static bool take_report(pulse_run *run, const json_t *head, pl_error *error) {
     report->steps = pl_count_in(state, "count") / (uint64_t)report->fragments;
     report->fragment = pl_fragment_after(&run->manifest, pl_count_in(state, "count"));
     report->round = pl_count_in(state, "round");
+    report->joins = pl_count_in(head, "joins");
     report->has_ended = pl_flag_in(state, "has_ended");
     report->has_snapshot = pl_flag_in(head, "has_snapshot");
     report->idle_share = pl_number_in(head, "idle_share");

@@ -218,7 +218,7 @@ class RunConfig(Structure):
 
 class RunReport(Structure):
     _fields_ = _fields(
-        (c_uint64, "steps round"),
+        (c_uint64, "steps round joins"),
         (c_int, "fragment fragments has_ended has_snapshot"),
         (c_double, "idle_share"),
         (c_char_p, "last_round state"),

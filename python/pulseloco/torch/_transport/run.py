@@ -32,6 +32,8 @@ class Run:
         site: This site's name.
         terms: Texts by name that all sites must have in common, beside the model. Add to them
             before making the OuterOptimizer. The site that makes the run fixes them.
+        joins: How often a site of this name has joined, counting this time. Seed with it and the
+            name, so that a site that returns does not repeat itself.
         round: The last round that this site has applied. With overlap, an outer step takes several.
         sites: The names of the sites whose updates that round took.
         metrics: For each name given to `record`, the latest mean over the sites of a round.
@@ -43,7 +45,7 @@ class Run:
             raise TypeError("a Run comes from join_run")
         self.url, self.site = os.fsdecode(location), site
         self.terms: dict[str, str] = {}
-        self.round = 0
+        self.joins = self.round = 0
         self.sites: tuple[str, ...] = ()
         self.metrics: dict[str, float] = {}
         self.idle_share = 0.0
@@ -81,7 +83,7 @@ class Run:
         self._member = weakref.ref(member) if member else lambda: None
 
     def _take_report(self, report: _native.RunReport) -> None:
-        self.idle_share = report.idle_share
+        self.joins, self.idle_share = report.joins, report.idle_share
         if report.round == self.round and self.sites:
             return
         updates: list[Any] = json.loads(report.last_round).get("updates", [])
