@@ -128,6 +128,16 @@ pulse_status pulse_python_publish_files(pulse_sync *sync, const char *directory,
     return pl_report(&error);
 }
 
+pulse_status pulse_python_read_note(const char *directory, uint64_t step, uint64_t *training_step) {
+    pl_error error = {0};
+    pl_chain chain = {0};
+    pl_note note;
+    const bool is_read =
+        pl_locate(directory, &chain.location, &error) && pl_read_note(&chain, step, &note);
+    *training_step = is_read ? note.training_step : PULSE_ANY_STEP;
+    return pl_report(&error);
+}
+
 pulse_status pulse_python_write_note(const char *directory, uint64_t step, uint64_t training_step,
                                      uint64_t *earlier) {
     pl_error error = {0};

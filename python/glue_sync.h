@@ -35,6 +35,10 @@ PULSE_API pulse_status pulse_python_publish_stripes(pulse_sync *sync, const char
 PULSE_API pulse_status pulse_python_publish_files(pulse_sync *sync, const char *directory,
                                                   const pulse_tensor *files, size_t count);
 
+/* Sets *training_step to that of a step's note, or to PULSE_ANY_STEP if it has none. */
+PULSE_API pulse_status pulse_python_read_note(const char *directory, uint64_t step,
+                                              uint64_t *training_step);
+
 /* pl_write_note. */
 PULSE_API pulse_status pulse_python_write_note(const char *directory, uint64_t step,
                                                uint64_t training_step, uint64_t *earlier);

@@ -98,3 +98,16 @@ def test_pruning_removes_a_step_with_its_note(tmp_path):
 def test_a_bucket_has_both(bucket, tmp_path):
     test_a_new_worker_gets_the_side_files_and_an_old_one_keeps_its_own(bucket.url, tmp_path)
     test_inspect_shows_training_steps_and_where_they_go_back(f"{bucket.url}-notes")
+
+
+def test_a_publisher_sees_what_another_has_published(chain):
+    first, second = sync.Publisher(chain), sync.Publisher(chain)
+    assert second.latest_note() == (None, None) and not second.is_current(weights(0))
+    first.publish(weights(0))
+    assert second.latest_note() == (0, None)
+    first.note(0, training_step=8)
+    assert second.latest_note() == (0, 8)
+    assert second.is_current(weights(0)) and not second.is_current(weights(1))
+    with pytest.raises(pulseloco.ConflictError):
+        second.publish(weights(1), 0)
+    assert second.publish(weights(0), 0).bytes == 0

@@ -193,6 +193,25 @@ class Publisher:
                 stacklevel=3,
             )
 
+    @_signals.deferred
+    def latest_note(self) -> tuple[int | None, int | None]:
+        """The chain's latest step and its training step, whoever published it. Either may be None.
+
+        Publishing the number after that step fails if another publisher has been quicker.
+        """
+        step, noted = _chains.latest_at(self._to.location), ctypes.c_uint64(ANY_STEP)
+        if step is not None:
+            core.pulse_python_read_note(self._to.location, step, ctypes.byref(noted))
+        return step, None if noted.value == ANY_STEP else noted.value
+
+    @_signals.deferred
+    def is_current(self, weights: Any) -> bool:
+        """Whether the chain's latest step has these whole weights. It downloads none."""
+        tensors, step = named(weights), _chains.latest_at(self._to.location)
+        own = Weights(tensors, cast=masters(tensors, self._bfloat16, self._keep_float32))
+        own.rename(_names.to_publish(weights, tensors))
+        return step is not None and _chains.digest_at(self._to.location, step) == own.digest()
+
     def close(self) -> None:
         """Wait for the last step, and free the snapshot. A later step starts as after a restart."""
         with self._turn():
