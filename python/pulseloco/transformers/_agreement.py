@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers.trainer_utils import has_length
 
 from pulseloco import MismatchError, sync
-from pulseloco.transformers._sites import Start
+from pulseloco.torch import OuterOptimizer
+from pulseloco.transformers import _weights
 
 Terms = dict[str, Any]  # as JSON can hold it
 
@@ -17,7 +19,7 @@ WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 # Batch sizes are not among them, since sites' hardware may differ, nor are names for loggers.
 SHARED_ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
-    *("weight_decay", "save_strategy"),
+    "weight_decay",
 )
 
 
@@ -30,33 +32,54 @@ def _digest(tensor: Any) -> list[int]:
     return [sync.digest({"bytes": flat.view(torch.uint8)})]
 
 
-def _epoch_steps(trainer: Any) -> int | None:
+def epoch_steps(trainer: Any) -> int | None:
     batches = trainer.callback_handler.train_dataloader
     together = trainer.args.gradient_accumulation_steps
     return math.ceil(len(batches) / together) if has_length(batches) else None
 
 
-def terms_of(start: Start, data: object) -> Terms:
-    """`data` describes the dataset that the sites share, if they share one."""
-    trainer, state, options = start.trainer, start.trainer.state, start.outer_options
+def shared_settings(trainer: Any, options: Mapping[str, Any]) -> Terms:
+    """Runs store these as texts, so they must never change."""
     kinds = (x for x in type(trainer).__mro__ if x.__module__.startswith(("trl.", "transformers.")))
-    settings = {"Trainer": next(kinds).__name__, "split_data": data is not None}
+    settings = {"Trainer": next(kinds).__name__}
     settings |= {"every": options["every"], "overlap": options.get("overlap", 0)}
-    settings["average_buffers"] = bool(options.get("average_buffers"))
-    for name in "lr", "momentum", "dither", "mantissa_bits", "gate_scale":
-        settings[f"outer {name}"] = float(getattr(start.outer, name))
     for name in SHARED_ARGUMENTS:
         value = getattr(trainer.args, name, None)
-        settings[name] = value if isinstance(value, int | float | str) else repr(value)
+        value = getattr(value, "value", value)
+        value = sorted(value.items()) if isinstance(value, dict) else value or 0
+        settings[name] = f"{value:.9g}" if isinstance(value, int | float) else str(value or 0)
+    return settings
+
+
+def adapted_digests(model: torch.nn.Module) -> dict[str, str]:
+    """Collective over the site. Hash the weights below adapters, the same in any sharding."""
+    adapted, digests = _weights.adapted_weights(model), {}
+    for name, each in model.named_parameters():
+        if id(each) in adapted:
+            whole = each.full_tensor() if hasattr(each, "full_tensor") else each
+            digests[f"the frozen {WRAPPERS.sub('', name)}"] = f"{sum(_digest(whole)):016x}"
+    return digests
+
+
+def terms_of(
+    trainer: Any, outer: OuterOptimizer, options: Mapping[str, Any], saved: Any, data: object
+) -> Terms:
+    """For fixed sites. `data` describes the dataset that they share, if they share one."""
+    state, settings = trainer.state, shared_settings(trainer, options)
+    settings["split_data"] = data is not None
+    settings["average_buffers"] = bool(options.get("average_buffers"))
+    for name in "lr", "momentum", "dither", "mantissa_bits", "gate_scale":
+        settings[f"outer {name}"] = float(getattr(outer, name))
     settings |= {"max_steps": state.max_steps, "first step": state.global_step}
+    settings["save_strategy"] = trainer.args.save_strategy
     if trainer.args.save_strategy == "steps":
         settings["save_steps"] = state.save_steps
     elif trainer.args.save_strategy == "epoch":
-        settings['the steps between saves with save_strategy="epoch"'] = _epoch_steps(trainer)
+        settings['the steps between saves with save_strategy="epoch"'] = epoch_steps(trainer)
     parameters = {WRAPPERS.sub("", name): x for name, x in trainer.model.named_parameters()}
     frozen = {name: _digest(x) for name, x in parameters.items() if not x.requires_grad}
     # After a resume, each site has its own trained weights, and the checkpoints show the job.
-    compared = parameters.keys() - frozen.keys() if start.saved is None else ()
+    compared = parameters.keys() - frozen.keys() if saved is None else ()
     trained = {name: _digest(parameters[name]) for name in compared}
     sizes = {name: each.numel() for name, each in parameters.items()}
     return dict(settings=settings, data=data, sizes=sizes, frozen=frozen, trained=trained)

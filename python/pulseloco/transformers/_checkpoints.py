@@ -6,9 +6,11 @@ a checkpoint from another of the same step.
 
 import json
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from pulseloco import NotFoundError
@@ -17,6 +19,19 @@ from pulseloco.transformers import _ranks
 
 def _job_of(file: Path) -> str:
     return file.stem.rpartition("-")[2]
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """A machine that loses power may leave files cut short, even those that were written first."""
+    try:
+        for file in checkpoint.rglob("*.json"):
+            json.loads(file.read_bytes())
+        for file in checkpoint.rglob("*.safetensors"):
+            safetensors.safe_open(file, "pt")
+    except (ValueError, safetensors.SafetensorError):
+        return False
+    archives = (x for x in checkpoint.iterdir() if x.suffix in (".pt", ".pth", ".bin"))
+    return (checkpoint / "trainer_state.json").exists() and all(map(zipfile.is_zipfile, archives))
 
 
 class Checkpoints:

@@ -1,4 +1,4 @@
-"""Deals a dataset's examples out to the sites, in turn."""
+"""Gives each site its own examples: by dealing them out in turn, or in an order of its own."""
 
 import copy
 import functools
@@ -60,6 +60,13 @@ def _is_turn(site: int, sites: int, _example: Any, index: int) -> bool:
     return index % sites == site
 
 
+def _select(dataset: Any, indices: list[int]) -> Any:
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(dataset, datasets.Dataset):
+        return dataset.select(indices, keep_in_memory=True)
+    return _Subset(dataset, indices)
+
+
 def share_of(dataset: Any, site: int, sites: int) -> Any:
     """The last turn of a dataset with indices wraps around, so that all sites get as many."""
     datasets = sys.modules.get("datasets")
@@ -70,10 +77,13 @@ def share_of(dataset: Any, site: int, sites: int) -> Any:
     if isinstance(dataset, IterableDataset):
         return (_SizedEveryNth if hasattr(dataset, "__len__") else _EveryNth)(dataset, site, sites)
     size = len(dataset)
-    indices = [index % size for index in range(site, math.ceil(size / sites) * sites, sites)]
-    if datasets and isinstance(dataset, datasets.Dataset):
-        return dataset.select(indices)
-    return _Subset(dataset, indices)
+    return _select(dataset, [i % size for i in range(site, math.ceil(size / sites) * sites, sites)])
+
+
+def shuffled(dataset: Any, salt: str) -> Any:
+    """Whatever a sampler's seed, it then draws other examples for each salt."""
+    seed = int.from_bytes(hashlib.sha256(salt.encode()).digest(), "little")
+    return _select(dataset, np.random.default_rng(seed).permutation(len(dataset)).tolist())
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -4,19 +4,18 @@ import contextlib
 import json
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from transformers import TrainerState
 
-import pulseloco
 from pulseloco import ArgumentError, MismatchError, NotFoundError, PulseError, Stats
 from pulseloco.torch import OuterOptimizer, connect
-from pulseloco.transformers import _agreement, _data, _ranks
+from pulseloco.transformers import _agreement, _data, _ranks, _weights
 from pulseloco.transformers._checkpoints import Checkpoints
-from pulseloco.transformers._sites import Start
+from pulseloco.transformers._turns import Turns
 
 
 def _is_within_site(group: Any) -> bool:
@@ -27,7 +26,7 @@ def _is_within_site(group: Any) -> bool:
         return False
 
 
-def _keep_enough_checkpoints(trainer: Any, options: dict[str, Any]) -> None:
+def _keep_enough_checkpoints(trainer: Any, options: Mapping[str, Any]) -> None:
     """A site may be a whole round ahead, and must keep one that the others have finished."""
     args, state = trainer.args, trainer.state
     if args.save_total_limit:
@@ -40,17 +39,20 @@ def _keep_enough_checkpoints(trainer: Any, options: dict[str, Any]) -> None:
 
 
 class JoinedSites:
+    is_fixed = True
+
     def __init__(self, group: Any) -> None:
         if not isinstance(group, dist.ProcessGroup) or _is_within_site(group):
             raise ArgumentError(
                 "Trainer runs DDP over its whole torchrun, so each site needs a torchrun of its "
-                "own. Pass sites=pulseloco.torch.join_sites(address, site, site_count)"
+                "own. Pass as `sites` the result of pulseloco.torch.join_run or join_sites"
             )
         self.group, self._site, self._count = group, group.rank(), group.size()
         self.folder, self.salt = f"site-{self._site}", str(self._site or "")
         self._shared_data: object = None  # the fingerprint of what was dealt out
         self._share: object = None
         self._is_stopping = False  # and all sites know it
+        self.has_left = False
 
     def _gather(self, value: Any) -> list[Any]:
         """Return the value of this rank's counterpart at each site, as JSON gives it back."""
@@ -62,8 +64,11 @@ class JoinedSites:
         by_site = self._gather(_ranks.gather(value))
         return [(site, each) for site, values in enumerate(by_site) for each in values]
 
-    def publishes(self) -> bool:
+    def pushes_to_hub(self) -> bool:
         return self._site == 0
+
+    def turns(self, publisher: Any) -> Turns | None:
+        return Turns(publisher) if self._site == 0 else None
 
     def share_data(self, trainer: Any) -> None:
         if self._count > 1:
@@ -83,12 +88,9 @@ class JoinedSites:
             raise
         for site, failure in self._gather_all(None):
             if failure:
-                kind = (
-                    getattr(pulseloco, failure[0], None) if failure[0].endswith("Error") else None
-                )
-                raise (kind or PulseError)(f"site {site}: {failure[1]}")
+                raise _ranks.error_like(failure[0], f"site {site}: {failure[1]}")
 
-    def find_checkpoint(self, checkpoints: Checkpoints, asked: Path | bool) -> Path | None:
+    def find_checkpoint(self, checkpoints: Checkpoints, asked: Path | bool | None) -> Path | None:
         with self.failing_together():
             own = checkpoints.finished() if asked is True else []
             own = [checkpoints.identify(asked)] if isinstance(asked, Path) else own
@@ -128,29 +130,43 @@ class JoinedSites:
                 "only the dataset that the constructor is given"
             )
 
-    def begin(self, start: Start) -> str:
-        trainer, outer, saved = start.trainer, start.outer, start.saved
-        self._is_stopping = False
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def begin(
+        self, trainer: Any, options: Mapping[str, Any], saved: Any
+    ) -> tuple[OuterOptimizer, str]:
+        self._is_stopping = self.has_left = False
         with self.failing_together():
+            outer = _weights.make_optimizer(trainer, {"group": self.group, **options})
             if saved is not None and saved.get("sites", self._count) != self._count:
                 raise MismatchError(
                     f"the checkpoint is of {saved['sites']} sites, and this job has {self._count}, "
                     "so unsent updates and shares of the data would be lost. Start as many, or "
                     "load one checkpoint's model at all sites, and train it in a new output_dir"
                 )
-            own = _agreement.terms_of(start, self._shared_data)
+            own = _agreement.terms_of(trainer, outer, options, saved, self._shared_data)
         everyones = self._gather(own)
         with self.failing_together():
             _agreement.require_one_job(everyones)
         if self._shared_data is not None:
             self._require_own_data(trainer)
-        _keep_enough_checkpoints(trainer, start.outer_options)
+        _keep_enough_checkpoints(trainer, options)
         if saved is None:
             outer.regroup(self.group)  # new layers may have had other random numbers
         else:
             with self.failing_together():
                 outer.load_state_dict(saved)
-        return str(self._gather_all(secrets.token_hex(4))[0][1])
+        return outer, str(self._gather_all(secrets.token_hex(4))[0][1])
+
+    def plan_epoch(self, trainer: Any, given: dict[str, Any]) -> dict[str, Any] | None:
+        return given
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        pass
+
+    def logs(self) -> dict[str, float]:
+        return {}
 
     def _agree_to_stop(self, *, wants_to: bool) -> bool:
         """After a mismatch, return whether its cause is that some site has stopped.
@@ -166,7 +182,7 @@ class JoinedSites:
             _ranks.warn(f"site {wishes.index(True)} has stopped training, so all sites stop")
         return self._is_stopping
 
-    def step(self, outer: OuterOptimizer, state: TrainerState) -> Stats | None:
+    def step(self, outer: OuterOptimizer, trainer: Any) -> Stats | None:
         try:
             return outer.after_inner_step()
         except MismatchError:
@@ -176,6 +192,9 @@ class JoinedSites:
 
     def is_over(self, state: TrainerState) -> bool:
         return self._is_stopping or state.global_step >= state.max_steps
+
+    def training_step(self, outer: OuterOptimizer, state: TrainerState, *, is_last: bool) -> int:
+        return min(state.global_step, state.max_steps)
 
     def finish(self, outer: OuterOptimizer) -> Stats | None:
         try:
@@ -187,4 +206,5 @@ class JoinedSites:
 
     def leave(self, outer: OuterOptimizer) -> None:
         """The others fail once this process ends, so that all restart, and none reports success."""
+        self.has_left = True
         outer.close()

@@ -1,6 +1,7 @@
 """DiLoCoMixin, which joins the other modules to a Trainer."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import transformers
 
 from pulseloco import ArgumentError, sync
-from pulseloco.torch import OuterOptimizer
+from pulseloco.torch import OuterOptimizer, Run
 from pulseloco.transformers import _refusals, _weights
 from pulseloco.transformers._checkpoints import Checkpoints
 from pulseloco.transformers._joined import JoinedSites
 from pulseloco.transformers._rounds import Rounds
+from pulseloco.transformers._run import RunSites
 from pulseloco.transformers._sites import Sites
 
 
@@ -22,7 +24,7 @@ def _for_site(args: Any, sites: Sites) -> Any:
     args = copy.copy(args)
     if args.push_to_hub:
         args.hub_model_id = args.hub_model_id or Path(args.output_dir).absolute().name
-        args.push_to_hub = sites.publishes()
+        args.push_to_hub = sites.pushes_to_hub()
     args.output_dir = str(Path(args.output_dir, sites.folder))
     return args
 
@@ -30,14 +32,15 @@ def _for_site(args: Any, sites: Sites) -> Any:
 class DiLoCoMixin:
     """Makes a Trainer one site of a DiLoCo job. List it before the Trainer in a class's bases.
 
-    The Trainer's DDP or FSDP stays within the site. Its output goes to `output_dir`/site-N.
+    The Trainer's DDP or FSDP stays within the site. Its output goes to `output_dir`/site-NAME.
 
     Args:
-        sites: The result of `pulseloco.torch.join_sites`.
+        sites: The result of `pulseloco.torch.join_run`, or of `join_sites`. On a run,
+            `state.global_step`, the schedule and the end follow the run's progress.
         outer_options: Keyword arguments for `OuterOptimizer`, of which `every` is required.
-        split_data: Whether each site takes its share of `train_dataset`. Turn it off if the sites
-            have different data already.
-        publisher: If given, site 0 publishes the shared weights in the background, after each
+        split_data: Whether each site takes its share of `train_dataset`, or on a run its own order.
+            Turn it off if the sites have different data already.
+        publisher: If given, one site publishes the shared weights in the background, after each
             outer step. Only its first rank uses it, so give it no `group`.
     """
 
@@ -59,7 +62,7 @@ class DiLoCoMixin:
         publisher: sync.Publisher | None = None,
         **options: Any,
     ) -> None:
-        self._sites: Sites = JoinedSites(sites)
+        self._sites: Sites = RunSites(sites) if isinstance(sites, Run) else JoinedSites(sites)
         if not outer_options.get("every"):
             raise ArgumentError('outer_options needs "every", the inner steps in an outer step')
         self._outer_options, self._publisher = dict(outer_options), publisher
@@ -76,7 +79,7 @@ class DiLoCoMixin:
         if not own:
             self.args = _for_site(self.args, self._sites)
         Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        _refusals.check_trainer(self, self._outer_options, split_data)
+        self._check_settings()
         if split_data:
             self._sites.share_data(self)
 
@@ -84,6 +87,11 @@ class DiLoCoMixin:
     def outer_optimizer(self) -> OuterOptimizer | None:
         """None until training has begun."""
         return getattr(self._rounds, "outer", None)
+
+    def _check_settings(self) -> None:
+        _refusals.check_trainer(
+            self, self._outer_options, split_data=self._split_data, is_fixed=self._sites.is_fixed
+        )
 
     def _give_masters(self, model: Any, optimizer: Any) -> None:
         if "masters" not in self._outer_options:
@@ -97,18 +105,42 @@ class DiLoCoMixin:
         return model
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """Collective. With True, resume from the last checkpoint that all sites have, if any."""
+        """Collective. With True, resume from the last checkpoint that all sites have, if any.
+
+        A site on a run takes its own last checkpoint, if it has one, unless it is given False.
+        """
         with self._sites.failing_together():
-            _refusals.check_trainer(self, self._outer_options, self._split_data)
+            self._check_settings()
             if self.model_init is None:
                 self._give_masters(self.model, self.optimizer)
-        asked = resume_from_checkpoint or False
-        asked = asked if isinstance(asked, bool) else Path(asked)
+        asked = resume_from_checkpoint
+        asked = Path(asked) if asked and asked is not True else asked
         folder = self._sites.find_checkpoint(Checkpoints(Path(self.args.output_dir)), asked)
         self._rounds = Rounds(self, self._sites, self._outer_options, self._publisher, folder)
         others = (each for each in self.callback_handler.callbacks if not isinstance(each, Rounds))
         self.callback_handler.callbacks = [self._rounds, *others]
-        return super().train(folder and str(folder), *arguments, **options)  # type: ignore[misc]
+        with self._sites.training():
+            return super().train(folder and str(folder), *arguments, **options)  # type: ignore[misc]
+
+    def set_initial_training_values(self, *arguments: Any, **options: Any) -> Any:
+        """On a run, a site takes as many epochs as the run lasts."""
+        epochs, *rest = super().set_initial_training_values(*arguments, **options)  # type: ignore[misc]
+        return epochs if self._sites.is_fixed else sys.maxsize, *rest
+
+    def _run_epoch(self, **given: Any) -> None:
+        if (planned := self._sites.plan_epoch(self, given)) is None:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(**planned)  # type: ignore[misc]
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        loss = super().training_step(*arguments, **options)  # type: ignore[misc]
+        if not self._sites.is_fixed:
+            # It is this batch's part of the step's loss. TRL keeps rewards until it logs them.
+            rewards = getattr(self, "_metrics", {}).get("train", {}).get("reward")
+            metrics = {"loss": loss * getattr(self, "current_gradient_accumulation_steps", 1)}
+            self._sites.record(metrics | ({"reward": rewards[-1]} if rewards else {}))
+        return loss
 
     def hyperparameter_search(self, *_arguments: Any, **_options: Any) -> Any:
         raise ArgumentError(
@@ -116,13 +148,17 @@ class DiLoCoMixin:
         )
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        """Adds the density and this site's bytes, over the rounds since the last such entry."""
-        if self._rounds and self._rounds.unlogged and ("loss" in logs or "train_loss" in logs):
+        """Adds the run's state, and this site's density and bytes since the last such entry."""
+        is_training = "loss" in logs or "train_loss" in logs
+        if is_training:
+            logs.update(self._sites.logs())
+        if self._rounds and self._rounds.unlogged and is_training:
             rounds, self._rounds.unlogged = self._rounds.unlogged, []
             elements = max(sum(each.elements for each in rounds), 1)
             logs["outer/density"] = sum(each.entries_sent for each in rounds) / elements
             logs["outer/bytes_sent"] = sum(each.bytes_sent for each in rounds)
         super().log(logs, *arguments, **options)  # type: ignore[misc]
+        self._sites.record({x: logs[x] for x in ("eval_loss", "eval_reward") if x in logs})
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         rounds, step = self._rounds, self.state.global_step

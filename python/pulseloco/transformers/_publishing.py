@@ -1,6 +1,7 @@
 """Publishes the shared weights in the background, so that no chain holds training up or ends it."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from pulseloco import sync
 from pulseloco.torch import OuterOptimizer
 from pulseloco.transformers import _model_files, _ranks
+from pulseloco.transformers._turns import Turns
 
 
 def _assemble(part: sync.Slice, places: list[Any], device: torch.device) -> torch.Tensor | None:
@@ -29,22 +31,23 @@ def _assemble(part: sync.Slice, places: list[Any], device: torch.device) -> torc
 class Publishing:
     """The site's first rank gets a copy of θ in host memory, and a thread publishes that."""
 
-    def __init__(self, publisher: Any, trainer: Any, outer: OuterOptimizer) -> None:
-        """`publisher` is a sync.Publisher on the first rank, and may be None on the others."""
-        self._publisher, self._outer = publisher, outer
+    def __init__(self, trainer: Any, turns: Turns | None) -> None:
+        """`turns` is None on every rank but the first, and at a site that never publishes."""
+        self._turns = turns
         self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._names = _model_files.tensor_names(self._model)
-        self._files = _model_files.side_files(self._model, trainer.processing_class)  # until sent
+        if turns:
+            turns.files = _model_files.side_files(self._model, trainer.processing_class)
         is_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         self._device = torch.device("cpu") if is_gloo else trainer.args.device
         self._thread: threading.Thread | None = None
 
-    def _shared_weights(self) -> dict[str, Any]:
+    def _shared_weights(self, outer: OuterOptimizer) -> dict[str, Any]:
         """Collective over the site. Only its first rank gets them."""
-        state, slices = self._model.state_dict(keep_vars=True), self._outer.theta_slices
+        state, slices = self._model.state_dict(keep_vars=True), outer.theta_slices
         parts = {
             id(each): name
-            for group in self._outer.param_groups
+            for group in outer.param_groups
             for name, each in zip(group["param_names"], group["params"], strict=True)
         }
         places = _ranks.gather({name: (x.offsets, x.tensor.shape) for name, x in slices.items()})
@@ -58,29 +61,31 @@ class Publishing:
                 weights[name] = None if _ranks.rank() else tensor.to("cpu", copy=True)
         return weights
 
-    def _publish(self, weights: dict[str, Any], training_step: int) -> None:
-        try:
-            if self._files:
-                self._publisher.publish_files(self._files)
-                self._files = {}
-            step = self._publisher.publish(weights).step
-            self._publisher.note(step, training_step=training_step)
-        except Exception as error:
-            _ranks.warn(
-                f"publishing training step {training_step} failed, so workers may keep older "
-                f"weights until the next is published: {error}"
-            )
+    def _start(self, work: Callable[[], None], training_step: int) -> None:
+        def work_or_warn() -> None:
+            try:
+                work()
+            except Exception as error:
+                _ranks.warn(
+                    f"publishing training step {training_step} failed, so workers may keep older "
+                    f"weights until the next is published: {error}"
+                )
 
-    def begin(self, training_step: int) -> bool:
+        self._thread = threading.Thread(target=work_or_warn, name="pulseloco-publish")
+        self._thread.start()
+
+    def begin(self, outer: OuterOptimizer, training_step: int, *, is_last: bool = False) -> bool:
         """Collective over the site. Returns False, and does nothing, if the last is under way."""
-        if any(_ranks.gather(self._thread is not None and self._thread.is_alive())):
+        turns, is_busy = self._turns, self._thread is not None and self._thread.is_alive()
+        is_due = turns is not None and not is_busy and (is_last or turns.is_due(training_step))
+        is_busy, is_due = _ranks.gather((is_busy, is_due))[0]
+        if is_busy:
             return False
-        arguments = self._shared_weights(), training_step
-        if _ranks.rank() == 0:
-            self._thread = threading.Thread(
-                target=self._publish, args=arguments, name="pulseloco-publish"
-            )
-            self._thread.start()
+        weights = self._shared_weights(outer) if is_due else {}
+        if turns and is_due:
+            self._start(lambda: turns.take(weights, training_step, is_last=is_last), training_step)
+        elif turns:
+            self._start(lambda: turns.watch(training_step), training_step)
         return True
 
     def wait(self) -> None:

@@ -1,9 +1,13 @@
 """The ranks of one site, which are those of the default process group."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch.distributed as dist
+
+import pulseloco
 
 Value = TypeVar("Value")
 
@@ -18,6 +22,26 @@ def gather(value: Value) -> list[Value]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def error_like(kind: str, text: str) -> Exception:
+    """Return an error for one that another process has raised, whose class had that name."""
+    known = getattr(pulseloco, kind, None) if kind.endswith("Error") else None
+    return (known or pulseloco.PulseError)(text)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Collective over the site."""
+    try:
+        yield
+    except Exception as error:
+        gather((type(error).__name__, str(error)))
+        raise
+    failures: list[tuple[str, str] | None] = gather(None)
+    for number, failure in enumerate(failures):
+        if failure:
+            raise error_like(failure[0], f"rank {number}: {failure[1]}")
 
 
 def warn(text: str) -> None:

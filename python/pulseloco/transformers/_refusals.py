@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from pulseloco import ArgumentError
 
 DEEPSPEED = "deepspeed keeps the weights where an outer step cannot reach them; use fsdp"
@@ -37,8 +39,31 @@ def _of_arguments(args: Any) -> Iterator[str]:
             yield f"{name} rounds the FP32 weights to 16 bits when it generates; turn it off"
 
 
-def _of_trainer(trainer: Any, options: Mapping[str, Any], split_data: bool) -> Iterator[str]:
+def _on_a_run(trainer: Any) -> Iterator[str]:
+    if not hasattr(trainer, "_run_epoch"):
+        yield "a run needs a later version of transformers; upgrade it"
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    is_given = scheduler is not None
+    if _class_among(scheduler, ["ReduceLROnPlateau", "GreedyLR"]) or (
+        not is_given and trainer.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+    ):
+        yield (
+            "this lr_scheduler_type follows one site's own metrics, which a newcomer to the run "
+            "lacks; use a schedule that follows the steps"
+        )
+    if "layerwise" in trainer.args.optim or (is_given and not isinstance(scheduler, LRScheduler)):
+        yield (
+            "the schedule of a layerwise optim, or a scheduler that is no LRScheduler, cannot be "
+            "brought to the run's step; use another"
+        )
+
+
+def _of_trainer(
+    trainer: Any, options: Mapping[str, Any], split_data: bool, is_fixed: bool
+) -> Iterator[str]:
     yield from _of_arguments(trainer.args)
+    if not is_fixed:
+        yield from _on_a_run(trainer)
     if trainer.is_deepspeed_enabled:
         yield DEEPSPEED
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
@@ -52,8 +77,13 @@ def _of_trainer(trainer: Any, options: Mapping[str, Any], split_data: bool) -> I
     for callback in trainer.callback_handler.callbacks:
         if kind := _class_among(callback, COPIERS):
             steps = (getattr(callback, x, getattr(trainer.args, x, 1)) for x in COPIERS[kind])
+            name = "sync_ref_model" if kind == "SyncRefModelCallback" else kind
+            if not is_fixed:
+                yield (
+                    f"{name} keeps a copy of the model's past, which a newcomer to the run lacks; "
+                    "turn it off, or use join_sites"
+                )
             if options.get("overlap") or any(each % options["every"] for each in steps):
-                name = "sync_ref_model" if kind == "SyncRefModelCallback" else kind
                 yield (
                     f"{name} would copy each site's own weights, and not the shared ones; set "
                     f"{' and '.join(COPIERS[kind])} to a multiple of `every`, with no `overlap`"
@@ -66,6 +96,8 @@ def check_arguments(args: Any) -> None:
         raise ArgumentError(reason)
 
 
-def check_trainer(trainer: Any, options: Mapping[str, Any], split_data: bool) -> None:
-    for reason in _of_trainer(trainer, options, split_data):
+def check_trainer(
+    trainer: Any, options: Mapping[str, Any], *, split_data: bool, is_fixed: bool
+) -> None:
+    for reason in _of_trainer(trainer, options, split_data, is_fixed):
         raise ArgumentError(reason)

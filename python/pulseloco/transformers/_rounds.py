@@ -8,10 +8,10 @@ import transformers
 
 from pulseloco import Stats, sync
 from pulseloco.torch import OuterOptimizer
-from pulseloco.transformers import _ranks, _seeds, _weights
+from pulseloco.transformers import _ranks, _seeds
 from pulseloco.transformers._checkpoints import Checkpoints
 from pulseloco.transformers._publishing import Publishing
-from pulseloco.transformers._sites import Sites, Start
+from pulseloco.transformers._sites import Sites
 
 
 class Rounds(transformers.TrainerCallback):
@@ -37,16 +37,14 @@ class Rounds(transformers.TrainerCallback):
         self._is_seeded = self._has_finished = self._is_preempted = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        inner = getattr(objects["optimizer"], "optimizer", objects["optimizer"])
-        has_publisher = _ranks.gather(self._publisher is not None)[0]
+        publisher = None if _ranks.rank() else self._publisher
+        has_publisher = _ranks.gather(publisher is not None)[0]
         with self._sites.failing_together():
-            model = _weights.WithoutAdaptedWeights(objects["model"])
-            options = {"masters": inner, **self._options}
-            self.outer = OuterOptimizer(model, group=self._sites.group, **options)
             saved = self.resume_from and self.checkpoints.read(self.resume_from)
             if has_publisher:
-                self._publishing = Publishing(self._publisher, self._trainer, self.outer)
-        job = self._sites.begin(Start(self._trainer, self.outer, self._options, saved))
+                turns = self._sites.turns(publisher) if publisher else None
+                self._publishing = Publishing(self._trainer, turns)
+        self.outer, job = self._sites.begin(self._trainer, self._options, saved)
         self.checkpoints.begin(job, self.resume_from)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -64,18 +62,20 @@ class Rounds(transformers.TrainerCallback):
             self.outer.load_state_dict(self.checkpoints.read(self.resume_from))
             return
         steps = self.outer.steps
-        self._record(self._sites.step(self.outer, state))
+        self._record(self._sites.step(self.outer, self._trainer))
+        if self._sites.has_left:
+            return
         if self._sites.is_over(state):
             control.should_training_stop = True
             self._finish()  # now, so that the last checkpoint has the shared model
             return
         if self.outer.steps > steps:
-            self._unpublished = state.global_step
+            self._unpublished = self._sites.training_step(self.outer, state, is_last=False)
         if self._unpublished is not None and self._publish(self._unpublished):
             self._unpublished = None
 
     def _finish(self) -> None:
-        if not self._has_finished:
+        if not self._has_finished and not self._sites.has_left:
             self._record(self._sites.finish(self.outer))
         self._has_finished = True
 
@@ -83,11 +83,10 @@ class Rounds(transformers.TrainerCallback):
         if stats is not None:
             self.unlogged += _ranks.gather(stats)
 
-    def _publish(self, training_step: int) -> bool:
+    def _publish(self, training_step: int, *, is_last: bool = False) -> bool:
         """Returns False if it has to be tried again."""
-        if self._publishing is None or not self._sites.publishes():
-            return True
-        return self._publishing.begin(training_step)
+        publishing = self._publishing
+        return not publishing or publishing.begin(self.outer, training_step, is_last=is_last)
 
     def _wait_for_publisher(self) -> None:
         if self._publishing is not None:
@@ -100,11 +99,12 @@ class Rounds(transformers.TrainerCallback):
         """
         if any(_ranks.gather(self._is_preempted)) and not self._has_finished:
             self._sites.leave(self.outer)
-            return
         self._finish()
+        if self._sites.has_left:
+            return
         self.checkpoints.unmark()
         self._wait_for_publisher()
-        self._publish(min(state.global_step, state.max_steps))
+        self._publish(self._sites.training_step(self.outer, state, is_last=True), is_last=True)
         self._wait_for_publisher()
 
     def save(self, step: int, *, is_preempted: bool) -> None:

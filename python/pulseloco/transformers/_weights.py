@@ -1,10 +1,11 @@
 """Makes a Trainer's model fit for an OuterOptimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from pulseloco.torch import OuterOptimizer
 from pulseloco.transformers import _ranks
 
 HALVES = torch.bfloat16, torch.float16
@@ -38,7 +39,13 @@ def _is_adapter(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "unmerge") and "base_layer" in module._modules
 
 
-class WithoutAdaptedWeights(torch.nn.Module):
+def adapted_weights(model: torch.nn.Module) -> set[int]:
+    """Return the ids of the frozen weights that have adapters."""
+    bases: Any = (x.base_layer for x in model.modules() if _is_adapter(x))
+    return {id(each) for base in bases for each in base.parameters() if not each.requires_grad}
+
+
+class _WithoutAdaptedWeights(torch.nn.Module):
     """A model as the OuterOptimizer sees it: without the frozen weights that have adapters.
 
     Merging and unmerging an adapter rounds those, differently at each site, and an outer step would
@@ -50,8 +57,12 @@ class WithoutAdaptedWeights(torch.nn.Module):
         self.module = model  # a name that the optimizer ignores, as it does DDP's
 
     def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-        bases: Any = (x.base_layer for x in self.modules() if _is_adapter(x))
-        adapted = {id(each) for base in bases for each in base.parameters()}
+        adapted = adapted_weights(self)
         for name, each in super().named_parameters(*arguments, **options):
-            if each.requires_grad or id(each) not in adapted:
+            if id(each) not in adapted:
                 yield name, each
+
+
+def make_optimizer(trainer: Any, options: Mapping[str, Any]) -> OuterOptimizer:
+    inner = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    return OuterOptimizer(_WithoutAdaptedWeights(trainer.model), **{"masters": inner, **options})
