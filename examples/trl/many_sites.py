@@ -5,7 +5,7 @@ import random
 import re
 
 from datasets import Dataset
-from pulseloco.torch import join_sites
+from pulseloco.torch import join_run
 from pulseloco.transformers import DiLoCoMixin
 from trl import GRPOConfig, GRPOTrainer
 
@@ -14,7 +14,7 @@ parser.add_argument("output")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=48)
 parser.add_argument("--cpu", action="store_true")
-parser.add_argument("--join", nargs=3, required=True, metavar=("HOST:PORT", "SITE", "SITES"))
+parser.add_argument("--run", nargs=2, required=True, metavar=("URL", "SITE"))
 options = parser.parse_args()
 
 
@@ -27,9 +27,6 @@ def question(seed: int) -> dict[str, object]:
 def reward(completions: list[str], answer: list[int], **_: object) -> list[float]:
     named = [re.findall(r"\d+", text)[:1] for text in completions]
     return [float(first == [str(right)]) for first, right in zip(named, answer, strict=True)]
-
-
-class Trainer(DiLoCoMixin, GRPOTrainer): ...
 
 
 config = GRPOConfig(
@@ -45,13 +42,13 @@ config = GRPOConfig(
     use_cpu=options.cpu,
     bf16=not options.cpu,
 )
+class Trainer(DiLoCoMixin, GRPOTrainer): ...
 trainer = Trainer(
     options.model,
     reward,
     config,
     Dataset.from_list([question(seed) for seed in range(4096)]),
-    sites=join_sites(options.join[0], *map(int, options.join[1:])),
-    outer_options={"every": 4, "dither": 1},
+    sites=join_run(*options.run), outer_options={"every": 4, "overlap": 2, "dither": 1},
 )
-trainer.train(resume_from_checkpoint=True)
+trainer.train()
 trainer.save_model()

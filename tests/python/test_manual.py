@@ -91,6 +91,11 @@ def test_every_snippet_has_a_test():
         *("With PyTorch", "OuterOptimizer", "When a rank dies or joins", "Reducer", "torchft"),
         *("NumPy and MPI", "Weight patches"),
         "Runs: training through a bucket",
+        *(
+            "TRL on spot machines",
+            "Change the script",
+            "Feed inference workers",
+        ),  # test_trainer_runs
         "Python and Fortran",  # in tests/release, since it needs the shim
     }
 

@@ -99,8 +99,8 @@ class Manual(unittest.TestCase):
             (self.folder / name).mkdir()
             (self.folder / name / "m.safetensors").write_bytes(safetensors(model(step)))
         commands = snippets("sh")
-        # The Python package's tests run these.
-        del commands["python", "The GRPO example"], commands["training", "Trainer and TRL"]
+        # The Python package's tests run this.
+        del commands["python", "The GRPO example"]
         self.assertGreater(len(commands), 4)
         for line in "".join(commands.values()).replace("/nfs/run", "chain").splitlines():
             if "--follow" in line:
