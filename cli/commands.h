@@ -16,7 +16,9 @@ struct request {
     pl_store includes; /* The patterns of --include, as a path list. The caller closes it. */
     uint64_t step;     /* This and base_step are PULSE_ANY_STEP unless they were given. */
     uint64_t base_step;
+    uint64_t round; /* Likewise. */
     uint64_t rounds;
+    const char *plot;
     pulse_chain_config chain;
     double interval;
     int threads;
@@ -34,6 +36,7 @@ bool run_apply(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_publish(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_pull(pulse_sync *sync, const request *asked, pl_error *error);
+bool run_prune(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_status(pulse_sync *sync, const request *asked, pl_error *error);
 bool run_verify(pulse_sync *sync, const request *asked, pl_error *error);
 

@@ -16,6 +16,9 @@ typedef struct destination {
     /* write_output sets this if it failed because someone else wrote to the path, so that a retry
      * may work. */
     bool changed;
+    /* If this is set, the stack has only a result, and the caller has chosen what that replaces:
+     * the files with these file_keys. It is sorted. */
+    const key_set *replaces;
 } destination;
 
 #endif

@@ -8,6 +8,8 @@
 #include "commands.h"
 #include "messages.h"
 #include "paths.h"
+#include "run_commands.h"
+#include "run_reader.h"
 #include "sync/notes.h"
 
 /* Bytes that are not UTF-8, which JSON cannot hold, become question marks. */
@@ -194,12 +196,13 @@ static json_t *inspect_patch(const char *path, bool prints, pl_error *error) {
 }
 
 bool run_inspect(pulse_sync *sync, const request *asked, pl_error *error) {
-    (void)sync;
     const char *path = asked->paths[0];
     json_t *report = (is_chain(path) ? inspect_chain : inspect_patch)(path, !asked->json, error);
     bool done = report &&
                 (!asked->json || print_json(report, JSON_INDENT(1) | JSON_REAL_PRECISION(6))) &&
                 error->status == PULSE_OK;
     json_decref(report);
-    return done || pl_no_memory(error);
+    if (!done)
+        pl_no_memory(error);
+    return done || try_as_run(inspect_run, sync, asked, error);
 }

@@ -4,6 +4,7 @@
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "commands.h"
 #include "messages.h"
@@ -14,13 +15,13 @@ static const char overview[] =
     "usage: pulseloco COMMAND [OPTION...] PATH...\n"
     "Lossless patches between checkpoints. A checkpoint is a safetensors file, or a folder of "
     "them\n"
-    "with their configuration and tokenizer. A chain is a directory of patches and anchors.\n\n";
+    "with their configuration and tokenizer. A chain is a directory of patches and anchors.\n"
+    "A run is the log of rounds through which sites train.\n\n";
 
 static const char about_urls[] =
-    "\nWith the command that pip installs, CHAIN may also be a URL: s3://BUCKET/PATH, gs://..., "
-    "az://...,\n"
-    "or https://... for reading only. Credentials come from the cloud's usual environment "
-    "variables.\n";
+    "\nWith the command that pip installs, CHAIN or RUN may be a URL: s3://BUCKET/PATH, gs://...,\n"
+    "az://..., or https://... for reading a chain. Credentials come from the cloud's usual\n"
+    "environment variables.\n";
 
 static const char epilogue[] =
     "\nOptions of all commands:\n"
@@ -59,27 +60,31 @@ static const subcommand subcommands[] = {
     {"apply", run_apply, 2, 2, "oF", "BASE PATCH -o OUT", "write the patch's result, byte for byte",
      "  -o, --output OUT    may be BASE; it appears whole, or not at all\n"
      "      --force         replace or remove even what the patch does not describe\n"},
-    {"inspect", run_inspect, 1, 1, "j", "PATCH|CHAIN",
-     "show each tensor's changes, or a chain's steps", "      --json\n"},
+    {"inspect", run_inspect, 1, 1, "j", "PATCH|CHAIN|RUN",
+     "show a patch's changes, a chain's steps or a run's tensors", "      --json\n"},
     {"publish", run_publish, 2, 2, "sbakI", "CHAIN CHECKPOINT", "add a step to a chain",
      "      --step N          (one more than the latest)\n"
      "      --base OLD        the latest step's checkpoint, which saves rebuilding it\n"
      "      --anchor-every K  steps from one anchor to the next (50)\n"
      "      --keep N          remove what the latest N steps do not need (keep "
      "all)\n" ABOUT_INCLUDE},
-    {"pull", run_pull, 2, 2, "sfiF", "CHAIN CHECKPOINT",
+    {"pull", run_pull, 2, 2, "srfiF", "CHAIN|RUN CHECKPOINT",
      "bring a checkpoint up to date, or fetch one",
-     "      --step N          (the latest)\n"
+     "      --step N          a chain's step, or a run's outer step (the latest)\n"
+     "      --round N         a run's round\n"
      "  -f, --follow          go on pulling new steps, until a signal or until --step\n"
-     "      --interval SECONDS  between looks at the chain (1)\n"
-     "      --force           replace or remove even what the chain does not describe\n"},
-    {"verify", run_verify, 1, 2, "", "PATCH|CHAIN [CHECKPOINT]",
+     "      --interval SECONDS  between looks at the source (1)\n"
+     "      --force           replace or remove even what the source does not describe\n"},
+    {"verify", run_verify, 1, 2, "", "PATCH|CHAIN|RUN [CHECKPOINT]",
      "check every byte, and say which step a checkpoint is", ""},
-    {"status", run_status, 1, 1, "jfiR", "RUN", "show a run's sites and its last rounds",
+    {"status", run_status, 1, 1, "jfiRp", "RUN", "show a run's sites and its last rounds",
      "      --json\n"
+     "      --plot FILE       draw who took part when, and the metrics (.png, .svg or .pdf)\n"
      "      --rounds N        how many of the last rounds to show (10)\n"
      "  -f, --follow          go on showing what changes, until a signal\n"
      "      --interval SECONDS  between looks at the run (1)\n"},
+    {"prune", run_prune, 1, 1, "k", "RUN --keep N", "remove a run's old updates and snapshots",
+     "      --keep N          keep what the last N outer steps need\n"},
     {0}};
 
 static const struct option known[] = {{"output", required_argument, NULL, 'o'},
@@ -88,6 +93,8 @@ static const struct option known[] = {{"output", required_argument, NULL, 'o'},
                                       {"base", required_argument, NULL, 'b'},
                                       {"anchor-every", required_argument, NULL, 'a'},
                                       {"keep", required_argument, NULL, 'k'},
+                                      {"round", required_argument, NULL, 'r'},
+                                      {"plot", required_argument, NULL, 'p'},
                                       {"rounds", required_argument, NULL, 'R'},
                                       {"include", required_argument, NULL, 'I'},
                                       {"interval", required_argument, NULL, 'i'},
@@ -112,7 +119,7 @@ static int help(const subcommand *chosen, FILE *to) {
     } else {
         fputs(overview, to);
         for (const subcommand *each = subcommands; each->name; each++)
-            fprintf(to, "  %-8s%-26s%s\n", each->name, each->usage, each->summary);
+            fprintf(to, "  %-8s%-30s%s\n", each->name, each->usage, each->summary);
         fputs("\nEach has a --help of its own.\n", to);
     }
     if (!chosen || takes_url(chosen))
@@ -150,8 +157,26 @@ static bool read_raw(const char *text, uint64_t least, uint64_t most, uint64_t *
     return isdigit((unsigned char)*text) && !*end && !errno && *value >= least && *value <= most;
 }
 
-/* Stores an option's value and returns NULL, or returns a description of what the value should have
- * been. */
+static bool names_picture(const char *path) {
+    const char *suffix = strrchr(path, '.');
+    return suffix && (strcasecmp(suffix, ".png") == 0 || strcasecmp(suffix, ".svg") == 0 ||
+                      strcasecmp(suffix, ".pdf") == 0);
+}
+
+/* These two store an option's value and return NULL, or return a description of what the value
+ * should have been. */
+static const char *set_path(int key, const char *text, request *asked) {
+    const bool is_path = text[0] && !resembles_url(text);
+    if (key == 'I')
+        return is_path && text[0] != '/' ? NULL : "a path relative to the checkpoint";
+    if (key == 'p') {
+        asked->plot = text;
+        return is_path && names_picture(text) ? NULL : "a .png, .svg or .pdf file";
+    }
+    *(key == 'o' ? &asked->output : &asked->base) = text;
+    return is_path && strcmp(text, "-") != 0 ? NULL : "a path";
+}
+
 static const char *set_option(int key, const char *text, request *asked) {
     const uint64_t most = PULSE_ANY_STEP - 1;
     uint64_t threads;
@@ -159,12 +184,9 @@ static const char *set_option(int key, const char *text, request *asked) {
     switch (key) {
     case 'o':
     case 'b':
-        *(key == 'o' ? &asked->output : &asked->base) = text;
-        return text[0] && strcmp(text, "-") != 0 && !resembles_url(text) ? NULL : "a path";
+    case 'p':
     case 'I':
-        return text[0] && text[0] != '/' && !resembles_url(text)
-                   ? NULL
-                   : "a path relative to the checkpoint";
+        return set_path(key, text, asked);
     case 's':
     case 'B':
         return read_raw(text, 0, most, key == 's' ? &asked->step : &asked->base_step)
@@ -175,8 +197,11 @@ static const char *set_option(int key, const char *text, request *asked) {
         return read_raw(text, 1, most, key == 'a' ? &asked->chain.anchor_every : &asked->chain.keep)
                    ? NULL
                    : "a whole number above 0";
+    case 'r':
     case 'R':
-        return read_raw(text, 0, most, &asked->rounds) ? NULL : "a whole number";
+        return read_raw(text, 0, most, key == 'r' ? &asked->round : &asked->rounds)
+                   ? NULL
+                   : "a whole number";
     case 't':
         if (!read_raw(text, 0, 1024, &threads))
             return "a whole number from 0 to 1024";
@@ -250,6 +275,7 @@ int parse_request(int argc, char **argv, request *asked) {
     *asked = (request){.step = PULSE_ANY_STEP,
                        .base_step = PULSE_ANY_STEP,
                        .chain = PULSE_CHAIN_CONFIG_INIT,
+                       .round = PULSE_ANY_STEP,
                        .rounds = 10,
                        .interval = 1};
     const subcommand *chosen = NULL;
@@ -270,13 +296,15 @@ int parse_request(int argc, char **argv, request *asked) {
     if (status >= 0 || !chosen)
         return status >= 0 ? status : help(NULL, stderr);
     bool needs_output = chosen->run == run_diff || chosen->run == run_apply;
-    if (paths < chosen->fewest || paths > chosen->most || (needs_output && !asked->output)) {
+    if (paths < chosen->fewest || paths > chosen->most || (needs_output && !asked->output) ||
+        (chosen->run == run_prune && asked->chain.keep == 0)) {
         fprintf(stderr, "usage: pulseloco %s [OPTION...] %s\n", chosen->name, chosen->usage);
         return 2;
     }
     for (int i = 0; i < paths; i++) {
         if (resembles_url(asked->paths[i]) && (i > 0 || !takes_url(chosen))) {
-            print_error("only a chain can be a URL; a checkpoint or a patch must be a path");
+            print_error(
+                "only a chain or a run can be a URL; a checkpoint or a patch must be a path");
             return 2;
         }
         if (resembles_url(asked->paths[i]) && !pl_is_url(asked->paths[i])) {

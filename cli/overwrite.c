@@ -247,6 +247,8 @@ static bool check_contents(overwrite_check *self, const item *file, pl_error *er
 
 static bool is_workers_own(const overwrite_check *self, const item *each) {
     const char *path = each->path;
+    if (self->out->replaces)
+        return !has_key(self->out->replaces, file_key(path, each->status));
     if (!path[0] || pl_has_file(self->result, path))
         return false;
     if (is_hidden(path))
@@ -316,7 +318,7 @@ static bool check_item(overwrite_check *self, item each, bool has_children, pl_e
     self->current = &each;
     bool done =
         add_key(&self->old->files, file_key(each.path, each.status), error) &&
-        (self->out->force || has_children ||
+        (self->out->force || self->out->replaces || has_children ||
          (is_subfolder ? add_unknown_file(self, OTHER_FILE, key_of_path(each.path, true), error)
                        : check_contents(self, &each, error)));
     self->current = NULL;
@@ -486,7 +488,7 @@ bool check_overwrite(pulse_sync *sync, const destination *out, replaceable *old,
     overwrite_check self = {.sync = sync,
                             .out = out,
                             .result = &out->stack->result.checkpoint,
-                            .from_memory = last->result.file_count == 0,
+                            .from_memory = !last || last->result.file_count == 0,
                             .chain = out->chain ? chain_key(out->chain->directory) : 0,
                             .old = old};
     bool wants_folder = self.result->files->flags & PL_IS_FOLDER;
@@ -501,7 +503,7 @@ bool check_overwrite(pulse_sync *sync, const destination *out, replaceable *old,
         return pl_fail(error, PULSE_ERROR_CONFLICT,
                        "the chain lies inside %s; pull to another folder", pl_brief(out->path));
     bool done = describe_paths(&self.described, self.result, error) &&
-                describe_patch(&self.described, last, out->base, !out->chain, error) &&
+                (!last || describe_patch(&self.described, last, out->base, !out->chain, error)) &&
                 (wants_folder && exists
                      ? (self.from_memory || list_model(&self, error)) && check_folder(&self, error)
                      : check_item(&self, (item){out->path, "", &name}, false, error)) &&

@@ -12,6 +12,9 @@
 #include "paths.h"
 #include "progress.h"
 #include "read_checkpoint.h"
+#include "run_commands.h"
+#include "run_reader.h"
+#include "sync/notes.h"
 
 enum {
     EARLIER_STEPS = 3,
@@ -97,7 +100,7 @@ static bool read_own(job *self, uint64_t step, pl_error *error) {
     const selection wanted = {.patch = goal, .chain = chain_key(self->asked->paths[0])};
     bool is_remote = chain.location.is_remote;
     bool is_unreachable = is_remote && (cause.status == PULSE_ERROR_IO || chain.lost_access);
-    bool is_open = pl_had_access(&chain, &cause) && !is_unreachable &&
+    bool is_open = pl_had_access(&chain, &cause) && !is_unreachable && chain.count > 0 &&
                    open_source(&self->own, path, &wanted, &cause);
     pulse_patch_destroy(goal);
     pl_chain_free(&chain);
@@ -170,6 +173,9 @@ typedef struct follower {
     /* This reason was printed last. It is cleared once there is a chain again. */
     pl_error waiting_for;
     double remind_at;
+    /* The training step of the last pulled step that had a note, or 0. */
+    uint64_t training_step;
+    bool awaits_note; /* That of the step that was reached has yet to be read. */
 } follower;
 
 /* A trainer that has not begun looks the same as a mistyped path, so this warns and does not
@@ -184,6 +190,21 @@ static void report_waiting(follower *self, const pl_error *reason) {
     self->remind_at = pl_now() + REMINDER_SECONDS;
 }
 
+/* Says if the step that was reached is from earlier in training than the one before. A publisher
+ * writes a step's note after the step, so it may take several looks. */
+static void read_note(follower *self) {
+    pl_chain chain = {self->job.asked->paths[0]};
+    pl_note note;
+    if (!self->awaits_note || !pl_locate(chain.directory, &chain.location, &(pl_error){0}) ||
+        !pl_read_note(&chain, self->reached.step, &note))
+        return;
+    if (note.training_step < self->training_step)
+        print_error("step %" PRIu64 " of %s goes back from training step %" PRIu64 " to %" PRIu64,
+                    self->reached.step, chain.directory, self->training_step, note.training_step);
+    self->training_step = note.training_step;
+    self->awaits_note = false;
+}
+
 /* Pulls the goal, and returns whether to keep following. A failed pull is tried again at the next
  * step, and until then at growing intervals, since a file that a mirror is still copying looks
  * truncated. */
@@ -191,6 +212,8 @@ static bool catch_up(follower *self, poll_result seen, pl_error *error) {
     const request *asked = self->job.asked;
     const pulse_sync_report *report = &self->job.report;
     bool is_retry = seen.goal == self->tried.goal && seen.checksum == self->tried.checksum;
+    if (!is_retry || self->training_step > 0) /* so that a chain without notes costs little */
+        read_note(self);
     if (is_retry && pl_now() < self->retry_at)
         return true;
     self->delay = is_retry ? fmin(2 * self->delay, LONGEST_DELAY) : asked->interval;
@@ -205,13 +228,16 @@ static bool catch_up(follower *self, poll_result seen, pl_error *error) {
                     before);
     if (report->bytes > 0 || (done && seen.goal != before))
         print_report(asked, "pulled", report);
+    if (done) {
+        self->reached = seen.origin;
+        self->awaits_note = true;
+        read_note(self);
+    }
     if ((done && seen.goal == asked->step) || stop_signal())
         return false;
     self->retry_at = done ? INFINITY : pl_now() + self->delay;
-    if (done) {
-        self->reached = seen.origin;
+    if (done)
         return true;
-    }
     bool is_transient = cause.status == PULSE_ERROR_NOT_FOUND || cause.status == PULSE_ERROR_IO ||
                         self->job.changed;
     if (!is_transient || (seen.goal == asked->step && seen.latest > seen.goal))
@@ -231,6 +257,8 @@ static bool follow(pulse_sync *sync, const request *asked, pl_error *error) {
                 break;
         } else if (stop_signal()) {
             break;
+        } else if (cause.status == PULSE_ERROR_NOT_FOUND && is_run(asked->paths[0])) {
+            return pull_from_run(sync, asked, error);
         } else if (cause.status == PULSE_ERROR_NOT_FOUND || self.tried.goal != PULSE_ANY_STEP ||
                    (cause.status == PULSE_ERROR_IO && pl_is_url(asked->paths[0]))) {
             report_waiting(&self, &cause);
@@ -242,11 +270,13 @@ static bool follow(pulse_sync *sync, const request *asked, pl_error *error) {
 }
 
 bool run_pull(pulse_sync *sync, const request *asked, pl_error *error) {
+    if (asked->round != PULSE_ANY_STEP)
+        return pull_from_run(sync, asked, error);
     if (asked->follow)
         return follow(sync, asked, error);
     job self = {sync, asked};
     bool done = pull(&self, asked->step, error);
     if (done)
         print_report(asked, "pulled", &self.report);
-    return done;
+    return done || try_as_run(pull_from_run, sync, asked, error);
 }

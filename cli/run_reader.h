@@ -12,5 +12,14 @@ bool open_run(const request *asked, pulse_run **run, pl_error *error);
 
 /* With the lock. Sets *latest to the last round, which is at least what it is now. */
 bool find_latest_round(pulse_run *run, uint64_t *latest, pl_error *error);
+/* With the lock. Sets *round to the one that completed an outer step, or to a number after `latest`
+ * if none has. */
+bool find_step(pulse_run *run, uint64_t step, uint64_t latest, uint64_t *round, pl_error *error);
+
+/* Whether a folder or a URL has a run, and no chain. */
+bool is_run(const char *path);
+/* Follows a command that took its first path for a chain. If it found no steps because that is a
+ * run, this runs `for_runs` instead. A chain thus pays for no request of a run's. */
+bool try_as_run(command for_runs, pulse_sync *sync, const request *asked, pl_error *error);
 
 #endif

@@ -5,11 +5,13 @@
 
 #include "messages.h"
 #include "progress.h"
+#include "run.h"
 #include "status_report.h"
 #include "status_text.h"
 
 enum {
-    DIGITS = JSON_REAL_PRECISION(9) /* as in the run's files */
+    DIGITS = JSON_REAL_PRECISION(9), /* as in the run's files */
+    PLOTTED_ROUNDS = 1500
 };
 
 typedef struct watcher {
@@ -37,6 +39,19 @@ static bool show(const watcher *self, const json_t *status, uint64_t now, pl_err
     return true;
 }
 
+/* Takes over the report. Without one, it only checks that it could draw. */
+static bool plot(const request *asked, json_t *status, pl_error *error) {
+    if (!asked->package)
+        return pl_fail(error, PULSE_ERROR_STATE,
+                       "--plot needs the command that pip installs: pip install 'pulseloco[plot]'");
+    const pulse_status failure = status ? PULSE_ERROR_IO : PULSE_ERROR_STATE;
+    char *text = status ? json_dumps(status, JSON_COMPACT) : NULL;
+    const char *cause = asked->package->plot(text, asked->plot);
+    free(text);
+    json_decref(status);
+    return !cause || pl_fail(error, failure, "%s", cause);
+}
+
 static bool look(watcher *self, pl_error *error) {
     const request *asked = self->asked;
     if (!self->seen.run && !open_run(asked, &self->seen.run, error)) {
@@ -44,15 +59,16 @@ static bool look(watcher *self, pl_error *error) {
         self->seen.run = NULL;
         return false;
     }
-    if (!update_survey(&self->seen, asked->rounds, 0, error))
+    if (!update_survey(&self->seen, asked->rounds, asked->plot ? PLOTTED_ROUNDS : 0, error))
         return false;
     const uint64_t now = (uint64_t)time(NULL);
     const uint64_t fresh = self->seen.head - pl_count_in(self->shown, "round");
     json_t *status = report_status(&self->seen, self->shown ? fresh : asked->rounds, now);
     if (!status)
         return pl_no_memory(error);
-    if ((!self->shown || has_changed(status, self->shown)) && show(self, status, now, error) &&
-        fflush(stdout) != 0)
+    if ((!self->shown || has_changed(status, self->shown)) &&
+        (!asked->plot || plot(asked, report_status(&self->seen, UINT64_MAX, now), error)) &&
+        show(self, status, now, error) && fflush(stdout) != 0)
         pl_fail_on(error, "write", "the standard output");
     json_decref(self->shown);
     self->shown = status;
@@ -77,7 +93,8 @@ static bool follow(watcher *self, pl_error *error) {
 bool run_status(pulse_sync *sync, const request *asked, pl_error *error) {
     (void)sync;
     watcher self = {asked};
-    const bool done = (asked->follow ? follow : look)(&self, error);
+    const bool done =
+        (!asked->plot || plot(asked, NULL, error)) && (asked->follow ? follow : look)(&self, error);
     pulse_run_destroy(self.seen.run);
     free_survey(&self.seen);
     json_decref(self.shown);

@@ -36,7 +36,7 @@ static site_process *process_of(survey *self, uint64_t tag, uint64_t number) {
     if (!all)
         return NULL;
     memmove(all + low + 1, all + low, (self->count++ - low) * sizeof *all);
-    all[low] = (site_process){tag, number, .metrics = json_object()};
+    all[low] = (site_process){tag, number, .metrics = json_object(), .probe_width = 1};
     self->processes = all;
     return &all[low];
 }
@@ -124,27 +124,31 @@ static bool is_replaced(const survey *self, size_t index) {
     return index + 1 < self->count && self->processes[index + 1].tag == self->processes[index].tag;
 }
 
-/* Wants rounds at doubling distances after the last one known, and then the next few. Processes
- * share the probes, which are a little off the grid since a slow site may be in only every other
- * round. Returns false if all of those have been read, and so lack the process. */
+/* Wants rounds at doubling distances after the last one known, on a grid that processes share, and
+ * then the next few. Returns false if all of those have been read, and so lack the process. */
 static bool probe(reading *job, size_t index) {
     const survey *self = job->survey;
-    const site_process *process = &self->processes[index];
+    site_process *process = &self->processes[index];
     const uint64_t from = PL_MAX(process->round, pl_count_in(process->joined, "round"));
     const uint64_t patience = LONGEST_ABSENCE + (uint64_t)self->run->manifest.fragments;
     const uint64_t until = is_replaced(self, index) && json_is_object(process[1].joined)
                                ? pl_count_in(process[1].joined, "round") + patience
                                : self->head;
+    /* The grid has missed it, as it may a slow site that is in only some rounds. */
+    if (process->scanned > 0 && from >= process->scanned)
+        process->probe_width = PL_MIN(2 * process->probe_width, LONGEST_ABSENCE);
+    process->scanned = 0;
     bool is_waiting = false;
     for (uint64_t stride = LONGEST_ABSENCE; stride <= until; stride *= 2) {
         const uint64_t mark = (from / stride + 1) * stride;
-        const uint64_t round = mark + (mark * UINT64_C(0x9E3779B97F4A7C15) >> 61);
-        is_waiting |= round <= until && want(job, round);
+        for (uint64_t round = mark; round < mark + process->probe_width && round <= until; round++)
+            is_waiting |= want(job, round);
     }
     if (is_waiting)
         return true;
     for (uint64_t round = from + 1; round <= PL_MIN(from + patience, until); round++)
         is_waiting |= want(job, round);
+    process->scanned = is_waiting ? from + 1 : 0;
     return is_waiting;
 }
 
@@ -247,11 +251,13 @@ static bool find_head_and_snapshot(survey *self, pl_error *error) {
     return error->status == PULSE_OK;
 }
 
-static void forget_rounds_before(survey *self, uint64_t first) {
+static void forget_rounds_before(survey *self, uint64_t first, uint64_t stride) {
     for (void *at = json_object_iter(self->rounds); at;
-         at = json_object_iter_next(self->rounds, at))
-        if (pl_count_in(json_object_iter_value(at), "round") < first)
+         at = json_object_iter_next(self->rounds, at)) {
+        const uint64_t round = pl_count_in(json_object_iter_value(at), "round");
+        if (round < first && (stride == 0 || round % stride != 0))
             json_object_iter_set_new(self->rounds, at, json_true());
+    }
 }
 
 static bool read_run(reading *job, uint64_t recent, uint64_t spread, pl_error *error) {
@@ -259,12 +265,15 @@ static bool read_run(reading *job, uint64_t recent, uint64_t spread, pl_error *e
     if (!find_head_and_snapshot(self, error))
         return false;
     const uint64_t first = self->head + 1 - PL_MIN(PL_MAX(recent, LEAST_RECENT), self->head);
-    if (spread == 0)
-        forget_rounds_before(self, first);
+    /* A power of 3 keeps some of the last look's rounds, and is less likely than an even stride to
+     * keep missing a slow site. */
+    uint64_t stride = spread > 0;
+    while (spread > 0 && first / stride > spread)
+        stride *= 3;
+    forget_rounds_before(self, first, stride);
     for (uint64_t round = first; round <= self->head; round++)
         want(job, round);
-    /* An odd stride is less likely than an even one to keep missing a slow site. */
-    for (uint64_t round = 1; spread > 0 && round < first; round += (first / spread) | 1)
+    for (uint64_t round = stride; stride > 0 && round < first; round += stride)
         want(job, round);
     size_t budget = MOST_PROBES;
     if (!read_wanted(job, error) || !read_site_files(job, error) ||

@@ -16,7 +16,10 @@ typedef struct site_process {
     uint64_t time;
     json_t *entry;
     json_t *metrics; /* for each name, the last round that had it, and the value */
-    bool is_traced;  /* the search for its last round has ended */
+    /* The search for its last round. */
+    uint64_t probe_width; /* in rounds */
+    uint64_t scanned;     /* the round after which the next few were last read, plus 1 */
+    bool is_traced;       /* it has ended */
 } site_process;
 
 /* Start from zeros and a run. */
@@ -32,8 +35,8 @@ typedef struct survey {
     json_t *unreadable; /* has the path of each file that is damaged or missing */
 } survey;
 
-/* Brings the survey up to date. It then has the last `recent` rounds, and `spread` more from all
- * through the log. */
+/* Brings the survey up to date. It then has the last `recent` rounds, and up to `spread` more from
+ * all through the log. */
 bool update_survey(survey *self, uint64_t recent, uint64_t spread, pl_error *error);
 void free_survey(survey *self);
 

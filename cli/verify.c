@@ -13,6 +13,8 @@
 #include "paths.h"
 #include "progress.h"
 #include "read_checkpoint.h"
+#include "run_commands.h"
+#include "run_reader.h"
 
 enum {
     /* While a gap may be a pruning under way, the chain is listed up to this often, 50 ms apart. */
@@ -220,5 +222,6 @@ static bool verify_chain(pulse_sync *sync, const request *asked, pl_error *error
 }
 
 bool run_verify(pulse_sync *sync, const request *asked, pl_error *error) {
-    return (is_chain(asked->paths[0]) ? verify_chain : verify_patch)(sync, asked, error);
+    return (is_chain(asked->paths[0]) ? verify_chain : verify_patch)(sync, asked, error) ||
+           try_as_run(verify_run, sync, asked, error);
 }

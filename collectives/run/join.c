@@ -8,6 +8,7 @@
 #include "base/sized_struct.h"
 #include "kernels/local_settings.h"
 #include "run/tasks.h"
+#include "sync/chain.h"
 
 /* A site that makes a run stays this long in pulse_run_join for its first snapshot. */
 static const double FIRST_SNAPSHOT_SECONDS = 2;
@@ -30,10 +31,25 @@ static bool create_unless_there(pl_client *client, pl_path path, json_t *documen
     return *exists || cause.status == PULSE_OK || pl_fail(error, cause.status, "%s", cause.text);
 }
 
+static bool check_not_a_chain(const pl_client *client, const json_t *names, pl_error *error) {
+    bool has_steps = false;
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (strcmp(name, PL_MANIFEST_PATH) == 0)
+            return true;
+        for (pl_entry_kind kind = 0; kind < PL_ENTRY_KINDS; kind++)
+            has_steps |= strcmp(name, pl_entry_name(strtoull(name, NULL, 10), kind).text) == 0;
+    }
+    return !has_steps || pl_fail(error, PULSE_ERROR_ARGUMENT,
+                                 "%s holds a chain, and a run needs a place of its own",
+                                 pl_brief(client->at.path));
+}
+
 bool pl_check_store(pl_client *client, pl_error *error) {
     json_t *listing = pl_check_writes(&client->at, error)
-                          ? pl_carry_out(client, (pl_request){PL_LIST, pl_offers_folder(0)}, error)
+                          ? pl_carry_out(client, (pl_request){PL_LIST}, error)
                           : NULL;
+    check_not_a_chain(client, listing, error);
     bool exists = false;
     for (int attempt = 0; listing && attempt < 2 && !exists && error->status == PULSE_OK; attempt++)
         create_unless_there(client, pl_make_path("probe"),

@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 
+#include "kernels/kernels.h"
 #include "run/buffers.h"
 
 enum {
@@ -59,6 +60,9 @@ void pl_free_snapshot_writer(pl_snapshot_writer *writer);
 
 /* ---- Reading (snapshot_read.c) --------------------------------------------------------------- */
 
+/* Accepts exactly the paths that pl_index_path makes. */
+bool pl_read_index_path(const char *path, pl_snapshot_name *name);
+
 /* With the lock. Returns the names of all whole snapshots, from malloc, with the latest first. */
 pl_snapshot_name *pl_list_snapshots(pl_client *client, size_t *count, pl_error *error);
 
@@ -66,6 +70,15 @@ pl_snapshot_name *pl_list_snapshots(pl_client *client, size_t *count, pl_error *
  * Gives PULSE_ERROR_CORRUPT or PULSE_ERROR_NOT_FOUND if it cannot be used. */
 json_t *pl_fetch_index(pl_client *client, const pl_manifest *manifest, pl_snapshot_name name,
                        pl_error *error);
+
+/* Gives a part's `count` values of theta and then as many of the momentum, or else the buffers. */
+bool pl_decode_part(pulse_sync *sync, const json_t *part, pl_span bytes, float *values,
+                    size_t count, pl_error *error);
+
+/* With the lock (snapshot_check.c). Reads all of a snapshot, and compares its theta with the
+ * digests in the rounds that follow. Errors are as in pl_fetch_index. */
+bool pl_check_snapshot(pl_client *client, const pl_manifest *manifest, const pl_kernels *kernels,
+                       const json_t *index, pl_error *error);
 
 /* A rank's shards of a snapshot, in host memory. */
 typedef struct pl_loaded_snapshot {

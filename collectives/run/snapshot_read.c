@@ -11,11 +11,12 @@ enum {
 
 /* ---- Finding one ----------------------------------------------------------------------------- */
 
-static bool read_name(const char *file, pl_snapshot_name *name) {
-    return sscanf(file, "%15" SCNu64 "-%16" SCNx64 "-%15" SCNu64 "-%15" SCNu64 "-%15" SCNu64,
+bool pl_read_index_path(const char *path, pl_snapshot_name *name) {
+    return sscanf(path,
+                  "snapshots/%15" SCNu64 "-%16" SCNx64 "-%15" SCNu64 "-%15" SCNu64 "-%15" SCNu64,
                   &name->round, &name->tag, &name->process, &name->rank, &name->ranks) == 5 &&
-           strcmp(file, pl_index_path(name).text + strlen("snapshots/")) == 0 &&
-           name->round < PL_COUNT_LIMIT && name->rank < name->ranks && name->ranks <= MOST_RANKS;
+           strcmp(path, pl_index_path(name).text) == 0 && name->round < PL_COUNT_LIMIT &&
+           name->rank < name->ranks && name->ranks <= MOST_RANKS;
 }
 
 static int latest_first(const void *a, const void *b) {
@@ -35,7 +36,9 @@ pl_snapshot_name *pl_list_snapshots(pl_client *client, size_t *count, pl_error *
     size_t found = 0;
     *count = 0;
     for (size_t i = 0; names && i < json_array_size(files); i++)
-        found += read_name(json_string_value(json_array_get(files, i)), &names[found]);
+        found += pl_read_index_path(
+            pl_make_path("snapshots/%s", json_string_value(json_array_get(files, i))).text,
+            &names[found]);
     json_decref(files);
     if (!names) {
         pl_no_memory(error);
@@ -172,6 +175,23 @@ static size_t scatter(loading *self, const json_t *blocks, const float *values, 
     return held;
 }
 
+bool pl_decode_part(pulse_sync *sync, const json_t *part, pl_span bytes, float *values,
+                    size_t count, pl_error *error) {
+    const bool has_blocks = json_object_get(part, "blocks") != NULL;
+    const pulse_tensor tensors[] = {{has_blocks ? "theta" : "buffers", values, count, PULSE_F32},
+                                    {"momentum", values + count, count, PULSE_F32}};
+    pulse_patch *anchor = NULL;
+    pulse_status status = pulse_patch_from_bytes(bytes.data, bytes.size, &anchor);
+    if (status == PULSE_OK)
+        status = pulse_sync_apply(sync, anchor, tensors, has_blocks ? 2 : 1);
+    if (status == PULSE_ERROR_MEMORY)
+        pl_no_memory(error);
+    else if (status != PULSE_OK && status != PULSE_ERROR_REPEATED)
+        pl_invalid(pl_text_in(part, "path"), pulse_last_error(), error);
+    pulse_patch_destroy(anchor);
+    return error->status == PULSE_OK;
+}
+
 static bool take_part(loading *self, const json_t *part, pl_span bytes, pl_error *error) {
     const json_t *blocks = json_object_get(part, "blocks");
     const size_t count = count_elements(self->manifest, part);
@@ -180,21 +200,9 @@ static bool take_part(loading *self, const json_t *part, pl_span bytes, pl_error
     float *values = blocks ? calloc(count + 1, 2 * sizeof(float)) : self->into->buffers;
     if (!values)
         return pl_no_memory(error);
-    const pulse_tensor tensors[] = {{blocks ? "theta" : "buffers", values, count, PULSE_F32},
-                                    {"momentum", values + count, count, PULSE_F32}};
-    pulse_patch *anchor = NULL;
-    pulse_status status = pulse_patch_from_bytes(bytes.data, bytes.size, &anchor);
-    if (status == PULSE_OK)
-        status = pulse_sync_apply(self->sync, anchor, tensors, blocks ? 2 : 1);
-    if (status == PULSE_ERROR_MEMORY)
-        pl_no_memory(error);
-    else if (status != PULSE_OK && status != PULSE_ERROR_REPEATED)
-        pl_invalid(pl_text_in(part, "path"), pulse_last_error(), error);
-    else if (blocks)
+    if (pl_decode_part(self->sync, part, bytes, values, count, error) && blocks)
         scatter(self, blocks, values, count);
-    else
-        self->filled[self->model->count] += count;
-    pulse_patch_destroy(anchor);
+    self->filled[self->model->count] += blocks ? 0 : count;
     if (blocks)
         free(values);
     return error->status == PULSE_OK;

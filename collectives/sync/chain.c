@@ -90,7 +90,7 @@ static bool open_store(pl_chain *chain, pl_entry *entry, pl_store *store) {
          (entry->kind == PL_PATCH_FILE && header->base_step >= header->step)))
         pl_fail(&cause, PULSE_ERROR_CORRUPT, "%s does not hold what its name says",
                 pl_patch_name(store));
-    entry->state = PL_READ;
+    entry->state = PL_HEADER_READ;
     if (cause.status == PULSE_OK)
         return true;
     pl_store_close(store);
@@ -102,7 +102,7 @@ const pl_header *pl_entry_header(pl_chain *chain, pl_entry *entry) {
     pl_store store;
     if (entry->state == PL_UNREAD && open_store(chain, entry, &store))
         pl_store_close(&store);
-    return entry->state == PL_READ ? &entry->header : NULL;
+    return entry->state == PL_HEADER_READ ? &entry->header : NULL;
 }
 
 pulse_patch *pl_entry_open(pl_chain *chain, pl_entry *entry) {

@@ -18,7 +18,7 @@ typedef struct pl_entry {
     enum {
         PL_ABSENT,
         PL_UNREAD,
-        PL_READ, /* its header has been read */
+        PL_HEADER_READ,
         PL_BAD
     } state;
     pl_entry_kind kind;

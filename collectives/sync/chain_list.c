@@ -163,7 +163,7 @@ static bool adopt_headers(pl_chain *chain, recent_entries recent) {
         return false;
     for (const pl_header *header = recent.headers; header < last; header++)
         if ((entry = entry_for(chain, header)))
-            *entry = (pl_entry){PL_READ, entry->kind, entry->step, *header};
+            *entry = (pl_entry){PL_HEADER_READ, entry->kind, entry->step, *header};
     return true;
 }
 

@@ -313,6 +313,22 @@ static chain_history *history_of(pulse_sync *sync, const char *directory, pl_err
                                                              : NULL;
 }
 
+/* A run starts its run.json like this, and a user's own file of that name is no reason to refuse.
+ */
+static bool check_not_a_run(const pl_location *at, pl_error *error) {
+    static const char START[] = "{\"check\":\"";
+    uint8_t start[sizeof START - 1];
+    pl_store file = {0};
+    const bool is_run = at->ops->open(at, "run.json", sizeof start, &file, &(pl_error){0}) &&
+                        file.size > sizeof start &&
+                        pl_store_read_now(&file, 0, sizeof start, start, &(pl_error){0}) &&
+                        memcmp(start, START, sizeof start) == 0;
+    pl_store_close(&file);
+    return !is_run ||
+           pl_fail(error, PULSE_ERROR_ARGUMENT,
+                   "%s holds a run, and a chain needs a place of its own", pl_brief(at->path));
+}
+
 bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl_checkpoint *next,
                 uint64_t step, const pulse_chain_config *config, pulse_sync_report *report,
                 pl_store *written, pl_error *error) {
@@ -335,6 +351,7 @@ bool pl_publish(pulse_sync *sync, const char *directory, pl_checkpoint *base, pl
         own = (publication){.sync = sync, .history = history, .next = next, .step = step};
         cause = (pl_error){0};
         if (pl_chain_list_near(&own.chain, directory, PL_LIST_RECENT, step, &cause) &&
+            (own.chain.count > 0 || check_not_a_run(&at, &cause)) &&
             publish_listed(&own, base, least, config->anchor_every, report, &cause))
             tidy_up(&own, config->keep, &cause);
         close_publication(&own, written);

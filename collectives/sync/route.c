@@ -45,7 +45,7 @@ static ptrdiff_t find_cheapest_route(pl_chain *chain, pl_chain_step *step, const
         /* It is no fault that a pruned chain, or a listing of recent steps, starts somewhere. */
         if (step == chain->steps && best >= 0)
             break;
-        step = patch->state == PL_READ ? pl_step_before(chain, header) : NULL;
+        step = patch->state == PL_HEADER_READ ? pl_step_before(chain, header) : NULL;
     }
     return best;
 }

@@ -1,6 +1,7 @@
 """The `pulseloco` command. It is the C command of cli/, run in this process."""
 
 import ctypes
+import json
 import os
 import signal
 import sys
@@ -13,11 +14,12 @@ class _Command:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._urls: dict[bytes, str] = {}  # by the name that C has for each
+        self._failure = ctypes.create_string_buffer(0)  # C reads it after the call
 
     def run(self, arguments: list[str]) -> int:
         words = [b"pulseloco", *map(self._without_secrets, arguments)]
         argv = (ctypes.c_char_p * (len(words) + 1))(*words, None)
-        services = _native.SERVE_RUN(self._serve_run), None
+        services = _native.SERVE_RUN(self._serve_run), _native.PLOT(self._plot)
         status: int = self._library.pulse_python_main(len(words), argv, *services)
         return status
 
@@ -34,6 +36,21 @@ class _Command:
     def _serve_run(self, name: bytes) -> None:
         if name in self._urls:
             self._register(self._urls[name], is_run=True)
+
+    def _plot(self, status: bytes | None, path: bytes) -> int | None:
+        try:
+            from pulseloco import _plot
+
+            if status is not None:
+                _plot.draw(json.loads(status), os.fsdecode(path))
+        except ImportError as error:
+            cause = f"--plot needs matplotlib: pip install 'pulseloco[plot]' ({error})"
+        except Exception as error:  # ctypes would print it, and report success
+            cause = str(error) if isinstance(error, OSError) else f"cannot draw the run: {error!r}"
+        else:
+            return None
+        self._failure = ctypes.create_string_buffer(cause.encode(errors="replace"))
+        return ctypes.addressof(self._failure)
 
 
 def main() -> int:

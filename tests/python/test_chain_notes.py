@@ -111,3 +111,22 @@ def test_a_publisher_sees_what_another_has_published(chain):
     with pytest.raises(pulseloco.ConflictError):
         second.publish(weights(1), 0)
     assert second.publish(weights(0), 0).bytes == 0
+
+
+def test_a_follower_says_when_training_goes_back(chain, tmp_path):
+    publisher = sync.Publisher(chain)
+    publisher.publish(weights(0))
+    words = ["pull", chain, tmp_path / "worker", "--follow", "--interval=0.01"]
+    line = ["timeout", "100", sys.executable, "-m", "pulseloco", *words]
+    with subprocess.Popen(line, stdout=-1, stderr=subprocess.STDOUT, text=True) as worker:
+        try:
+            assert "pulled step 0" in worker.stdout.readline()
+            for step in 1, 2:
+                publisher.note(step - 1, training_step=12 * step)  # after the step was pulled
+                publisher.publish(weights(step))
+                assert f"pulled step {step}" in worker.stdout.readline()
+            with pytest.warns(UserWarning):
+                publisher.note(2, training_step=8)
+            assert "goes back from training step 24 to 8" in worker.stdout.readline()
+        finally:
+            worker.terminate()
