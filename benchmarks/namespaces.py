@@ -21,6 +21,8 @@ from pathlib import Path
 
 SERVERS = "198.18.0.1"  # where sites find whatever listens on 127.0.0.1 within `internet`
 
+# Reserved for benchmarks. Other addresses have no route, so a look-up of a name fails at once.
+_NETWORK = "198.18.0.0/15"
 _HERE = Path(__file__).resolve().parent
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _CLONE_NEWNET = 0x40000000
@@ -107,12 +109,13 @@ class Site:
         with _inside(None):
             self._router = _open_current()
             stack.callback(os.close, self._router)
+        self._host_path = _path_of(self._host)
 
     def _connect(self, mbit: float, nat: bool) -> None:
         limit = f"root tbf rate {mbit}mbit burst 32kb latency 1s"
         with _inside(self._router):
             _join_switch(self.router_address)
-            _run(f"ip link add lan up type veth peer name eth0 netns {_path_of(self._host)}")
+            _run(f"ip link add lan up type veth peer name eth0 netns {self._host_path}")
             _run(f"ip address add {self._gateway}/24 dev lan")
             _run(f"tc qdisc add dev lan {limit}")
             _set("ip_forward", 1)
@@ -121,12 +124,13 @@ class Site:
         with _inside(self._host):
             _run(f"ip address add {self.address}/24 dev eth0")
             _run("ip link set eth0 up")
-            _run(f"ip route add default via {self._gateway}")
+            _run(f"ip route add {_NETWORK} via {self._gateway}")
             _run(f"tc qdisc add dev eth0 {limit}")
 
     def enter(self) -> None:
-        """Move this thread to the site for good: after a fork, or as a `preexec_fn`."""
-        _check(_LIBC.setns(self._host, _CLONE_NEWNET))
+        """Move this thread to the site for good. Any process may, as in a `preexec_fn`."""
+        with open(self._host_path, "rb") as host:
+            _check(_LIBC.setns(host.fileno(), _CLONE_NEWNET))
 
     def traffic(self) -> tuple[int, int]:
         """Return the bytes that the site has sent and received, with every packet's headers."""
@@ -150,7 +154,7 @@ def _join_switch(address: str) -> None:
     _run(f"ip address add {address}/24 dev eth0")
     # Packets wait in this queue while the switch waits for a core, and a full one drops them.
     _run("ip link set eth0 up txqueuelen 16384")
-    _run("ip route add default dev eth0")
+    _run(f"ip route add {_NETWORK} dev eth0")
 
 
 def _tune_tcp(is_tuned: bool) -> None:
