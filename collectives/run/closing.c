@@ -276,6 +276,7 @@ static void close_round(pl_member *member, bool ends) {
     const uint64_t round = pl_open_round(&member->inbox);
     pl_request request =
         pl_write_document(PL_CREATE, pl_round_path(round), make_round(member, ends));
+    request.is_bulky = true; /* a race may make it slow, which says nothing of the link */
     request.done = end_closing;
     request.owner = member;
     request.number = round;

@@ -229,7 +229,10 @@ static void poll_round(pl_member *member, double now) {
     const pl_request request = {PL_LIST, pl_offers_folder(pl_open_round(inbox)),
                                 .done = end_listing, .owner = member,
                                 .number = pl_open_round(inbox)};
-    member->listings += pl_submit(client_of(member), request) != NULL;
+    /* A site that is closing still looks for the round, since a store may take seconds to refuse
+     * the loser of a race. */
+    if (!member->is_closing)
+        member->listings += pl_submit(client_of(member), request) != NULL;
     member->polled = now;
     check_name(member, now);
     /* A round that has closed has offers, unless it ended the run or has been pruned. */
@@ -254,7 +257,7 @@ double pl_tick_member(pl_member *member) {
     double poll_at = member->polled < 0 ? now : member->polled + poll_interval(member, now);
     if (look_at > member->polled)
         poll_at = fmin(poll_at, look_at);
-    if (member->listings >= (pl_is_due(member) ? 2 : 1) || member->is_closing)
+    if (member->listings >= (pl_is_due(member) ? 2 : 1) && !member->is_closing)
         return INFINITY;
     if (poll_at > now)
         return poll_at - now;
