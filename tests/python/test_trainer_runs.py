@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import multiprocessing.connection
 import os
 import random
 import runpy
@@ -90,9 +91,9 @@ class Job:
 
     def plain_site(self, **joining):
         """Return an optimizer in the run, with its model, for a thread or a callback to step."""
-        peer, model = join_run(self.url, "fast", timeout=120, **joining), Small()
-        peer.terms.update(self.terms)
-        return OuterOptimizer(model, group=peer, every=4), model
+        self.peer, model = join_run(self.url, "fast", timeout=120, **joining), Small()
+        self.peer.terms.update(self.terms)
+        return OuterOptimizer(model, group=self.peer, every=4), model
 
     def training_steps(self):
         command = [sys.executable, "-m", "pulseloco", "inspect", "--json", self.chain]
@@ -108,7 +109,7 @@ def sigterm_at(at):
 def job(tmp_path):
     gc.freeze()  # each call of train collects garbage, which would take most of the time
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the run has reached|.*pin_memory")
+        warnings.filterwarnings("ignore", "the run has reached|.*pin_memory|a step failed after")
         yield Job(tmp_path)
     gc.unfreeze()
 
@@ -167,18 +168,16 @@ def test_a_slow_site_jumps_and_misses_no_interval(job):
         if step == 2:
             job.terms = slow._sites._run.terms
             outer, model = job.plain_site(grace=0)
-            for _ in range(3):
+            for _ in range(9):
                 model.weight.data += 0.01
                 outer.step()
             outer.close()
-        if 2 <= step < 12:  # until its threads have fetched those rounds
-            threading.Event().wait(0.2)
 
-    settings = {"logging_steps": 11, "save_steps": 11, "max_steps": 20, "learning_rate": 0.02}
+    settings = {"logging_steps": 11, "save_steps": 11, "max_steps": 44, "learning_rate": 0.044}
     slow = job.site("slow", overtake, joining={"grace": 0}, **SAVING | settings)
     slow.train()
-    assert len(slow.taken) < 20 and slow.taken[-1] == 20
-    assert slow.rates == [20 - step for step in [0, *slow.taken[:-1]]]
+    assert len(slow.taken) < 44 and slow.taken[-1] == 44
+    assert slow.rates == [44 - step for step in [0, *slow.taken[:-1]]]
     landed = next(step for step in slow.taken if step >= 11)
     assert slow.state.log_history[0]["step"] == landed
     assert (job.folder / f"out/site-slow/checkpoint-{landed}").is_dir()
@@ -247,11 +246,27 @@ def test_sigterm_sends_the_work_and_ends_a_wait_and_reaches_the_programs_handler
     assert waiting.taken[-1] == 4 and calls == [1]
 
 
+def test_a_site_sends_its_work_though_sigterm_has_ended_its_data_workers(job):
+    def signal_all(step, _):
+        if step == 2:
+            signal.raise_signal(signal.SIGTERM)
+            for each in set(multiprocessing.active_children()) - earlier:
+                each.kill()
+                multiprocessing.connection.wait([each.sentinel])
+
+    earlier = set(multiprocessing.active_children())
+    with pytest.raises(SystemExit, match="143"):
+        job.trained(then=signal_all, dataloader_num_workers=1)
+    job.trained("tokyo")
+    assert any('"paris"' in each.read_text() for each in (job.url / "rounds").iterdir())
+
+
 def test_a_site_that_stops_early_ends_with_the_others_model(job):
     def train_on():
         outer, model = peer
         while outer.steps < 6:
             model.weight.data += 0.01
+            job.peer.record(max_steps=26)
             outer.after_inner_step()
         outer.finish()
 
@@ -264,8 +279,9 @@ def test_a_site_that_stops_early_ends_with_the_others_model(job):
 
     peer, thread = [], threading.Thread(target=train_on)
     trainer = job.site(then=stop, joining={"min_sites": 2, "grace": 60}, max_steps=24)
-    with pytest.warns(UserWarning, match="follows the run until the others"):
+    with pytest.warns(UserWarning, match="follows the run|max_steps is 24.* 25 on") as said:
         trainer.train()
+    assert sum(x in str(each.message) for each in said for x in ("follows", "25 on")) == 2
     thread.join()
     assert trainer.outer_optimizer.steps >= 6 and sync.digest(trainer.model) == sync.digest(peer[1])
 

@@ -29,6 +29,14 @@ def _for_site(args: Any, sites: Sites) -> Any:
     return args
 
 
+def _latest_reward(trainer: Any) -> float | None:
+    """TRL keeps each batch's until it logs them."""
+    kept = getattr(trainer, "_metrics", None)
+    for key in "train", "reward":
+        kept = kept.get(key) if isinstance(kept, dict) else None
+    return kept[-1] if kept else None
+
+
 class DiLoCoMixin:
     """Makes a Trainer one site of a DiLoCo job. List it before the Trainer in a class's bases.
 
@@ -136,10 +144,8 @@ class DiLoCoMixin:
     def training_step(self, *arguments: Any, **options: Any) -> Any:
         loss = super().training_step(*arguments, **options)  # type: ignore[misc]
         if not self._sites.is_fixed:
-            # It is this batch's part of the step's loss. TRL keeps rewards until it logs them.
-            rewards = getattr(self, "_metrics", {}).get("train", {}).get("reward")
-            metrics = {"loss": loss * getattr(self, "current_gradient_accumulation_steps", 1)}
-            self._sites.record(metrics | ({"reward": rewards[-1]} if rewards else {}))
+            batches = getattr(self, "current_gradient_accumulation_steps", 1)  # that share the loss
+            self._sites.record({"loss": loss * batches, "reward": _latest_reward(self)})
         return loss
 
     def hyperparameter_search(self, *_arguments: Any, **_options: Any) -> Any:

@@ -39,6 +39,8 @@ class RunSites:
         self._shuffles = False
         self._adapted: dict[str, str] | None = None  # from before any merging has rounded them
         self._checkpoint: Path | None = None
+        self._outer: OuterOptimizer | None = None  # during training
+        self._has_warned_of_ends = False
         self._turns: SharedTurns | None = None
         self._sigterm = Sigterm()
         self._epoch: tuple[Any, int] | None = None  # the site's batches, and its epoch's number
@@ -96,7 +98,14 @@ class RunSites:
         self._sigterm = Sigterm()
         try:
             yield
+        except Exception as error:
+            if not (self._sigterm.has_come and self._outer):
+                raise
+            # The signal has probably ended a process that the step needed, such as a data loader's.
+            _ranks.warn(f"a step failed after SIGTERM, so the site leaves at once: {error!r}")
+            self.leave(self._outer)
         finally:
+            self._outer = None
             self._sigterm.stop_watching()
         self._sigterm.pass_on()
 
@@ -145,6 +154,7 @@ class RunSites:
                 f"{self._checkpoint} cannot be resumed: {error}. Nothing has been overwritten. To "
                 "join without it, move that site's folder away, or give another output_dir"
             ) from None
+        self._outer = outer
         self._sigterm.watch()
         self.salt, self.has_left, self._epoch = f"{run.joins} {run.round} {run.site}", False, None
         self._clock = Clock(trainer, options["every"], options.get("overlap", 0), outer.steps)
@@ -194,10 +204,24 @@ class RunSites:
         logs |= {name: run.metrics[name] for name in METRICS if name in run.metrics}
         return {f"outer/{name}": each for name, each in logs.items()}
 
+    def _compare_ends(self) -> None:
+        """A difference is no error, since sites that restart with a new max_steps do so in turn."""
+        run, own = self._run, self._clock.end
+        mean = run.metrics.get("max_steps", own)
+        if abs(mean - own) > 1e-6 * own and len(run.sites) > 1 and not self._has_warned_of_ends:
+            self._has_warned_of_ends = True
+            _ranks.warn(
+                f"max_steps is {own} at this site, and {mean:g} on average over the run's sites. "
+                "Their learning rates may differ, and those that end first wait for the others"
+            )
+
     def step(self, outer: OuterOptimizer, trainer: Any) -> Stats | None:
         stats = None
+        self._run.record(max_steps=self._clock.end)
         with self._sigterm.waiting():
             stats = outer.after_inner_step()
+        if stats is not None:
+            self._compare_ends()
         self._clock.tick(outer.steps)
         if self._sigterm.is_agreed:
             self.leave(outer)

@@ -24,8 +24,9 @@ class Sigterm:
 
     def __init__(self) -> None:
         self.is_agreed = self.has_ended_a_wait = False  # as of the last `waiting`
-        self._has_come = False
-        self._previous: Any = None
+        self.has_come = False
+        self._previous: Any = None  # the handlers of SIGTERM and of SIGCHLD
+        self._on_child: Any = None
         self._waiting_since: float | None = None
         self._is_done = threading.Event()
         self._reminder = threading.Thread(target=self._remind, daemon=True)
@@ -38,10 +39,13 @@ class Sigterm:
 
     def _is_overdue(self) -> bool:
         since = self._waiting_since
-        return self._has_come and since is not None and time.monotonic() > since + WAIT_SECONDS
+        return self.has_come and since is not None and time.monotonic() > since + WAIT_SECONDS
 
     def _handle(self, _number: int, _frame: FrameType | None) -> None:
-        self._has_come = True
+        self.has_come = True
+        if self._on_child is None and callable(signal.getsignal(signal.SIGCHLD)):
+            # torchrun signals a DataLoader's workers too, and PyTorch raises as soon as one dies.
+            self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if self._is_overdue():
             self._waiting_since = None
             raise _Interrupted
@@ -67,7 +71,7 @@ class Sigterm:
                 self._waiting_since = None
         except (_Interrupted, PulseError) as error:
             failure = error
-        found = _ranks.gather((self._has_come, failure is not None))
+        found = _ranks.gather((self.has_come, failure is not None))
         self.is_agreed, self.has_ended_a_wait = map(any, zip(*found, strict=True))
         if failure and not self.is_agreed:
             raise failure
@@ -78,10 +82,12 @@ class Sigterm:
             self._reminder.join()
             if signal.getsignal(signal.SIGTERM) == self._handle:
                 signal.signal(signal.SIGTERM, self._previous)
+        if self._on_child is not None:
+            signal.signal(signal.SIGCHLD, self._on_child)
 
     def pass_on(self) -> None:
         """Run the program's own handler, or else exit, so that nothing takes the job for done."""
-        if self._has_come and callable(self._previous):
+        if self.has_come and callable(self._previous):
             self._previous(signal.SIGTERM, None)
-        elif self._has_come or self.is_agreed:
+        elif self.has_come or self.is_agreed:
             raise SystemExit(128 + signal.SIGTERM)
