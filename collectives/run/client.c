@@ -43,7 +43,7 @@ double pl_clock(pl_client *client) {
 }
 
 pl_request *pl_submit(pl_client *client, pl_request request) {
-    pl_request *copy = malloc(sizeof *copy);
+    pl_request *copy = request.error.status == PULSE_OK ? malloc(sizeof *copy) : NULL;
     if (!copy) {
         free(request.owned);
         return NULL;
@@ -80,7 +80,9 @@ void pl_end_attempt(pl_client *client, pl_request *request) {
     bool has_failed = status == PULSE_ERROR_IO || status == PULSE_ERROR_MEMORY ||
                       status == PULSE_ERROR_ABORTED || status == PULSE_ERROR_ARGUMENT;
     bool may_pass = client->is_proven || (client->at.is_remote && status == PULSE_ERROR_IO);
-    if (has_failed && may_pass && !request->is_abandoned) {
+    /* A file that looks damaged is read once more, in case that happened on its way. */
+    bool is_doubted = status == PULSE_ERROR_CORRUPT && request->last_failure.status != status;
+    if (((has_failed && may_pass) || is_doubted) && !request->is_abandoned) {
         request->last_failure = request->error;
         request->retry_at = pl_clock(client) + fmin(0.05 * (request->failures + 1), 1);
         request->failures = PL_MIN(request->failures + 1, 100);

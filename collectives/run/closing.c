@@ -280,7 +280,7 @@ static void close_round(pl_member *member, bool ends) {
     request.done = end_closing;
     request.owner = member;
     request.number = round;
-    member->is_closing = request.owned && pl_submit(client_of(member), request);
+    member->is_closing = pl_submit(client_of(member), request) != NULL;
 }
 
 /* ---- The rule -------------------------------------------------------------------------------- */

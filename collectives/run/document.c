@@ -1,5 +1,6 @@
 #include "run/document.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,8 +14,18 @@ enum {
     STYLE = JSON_COMPACT | JSON_REAL_PRECISION(9)
 };
 
+/* When an allocation fails, json_dumps may leave out part of a key, and still succeed. */
+char *pl_dump(const json_t *object) {
+    const size_t size = object ? json_dumpb(object, NULL, 0, STYLE) : 0;
+    char *text = size > 0 ? calloc(size + 1, 1) : NULL;
+    if (text && json_dumpb(object, text, size, STYLE) == size)
+        return text;
+    free(text);
+    return NULL;
+}
+
 uint8_t *pl_seal(const json_t *object, size_t spare, size_t *size) {
-    char *plain = object ? json_dumps(object, STYLE) : NULL;
+    char *plain = pl_dump(object);
     size_t rest = plain ? strlen(plain) - 1 : 0; /* after its opening brace */
     char *text = plain ? malloc(CHECK_BYTES + rest + spare + 1) : NULL;
     if (text) {
@@ -40,8 +51,9 @@ json_t *pl_unseal(pl_span text, const char *name, pl_error *error) {
         return NULL;
     }
     json_error_t fault;
+    errno = 0; /* Jansson reports most lacks of memory as bad syntax */
     json_t *object = json_loadb((const char *)text.data, text.size, JSON_REJECT_DUPLICATES, &fault);
-    if (!object && (json_error_code(&fault) == json_error_out_of_memory || !fault.text[0]))
+    if (!object && errno == ENOMEM)
         pl_no_memory(error);
     else if (!object)
         pl_invalid(name, fault.text, error);
@@ -56,14 +68,11 @@ pl_request pl_read_document(pl_path path) {
     return (pl_request){PL_READ, path, .limit = PL_DOCUMENT_LIMIT, .examine = unseal_request};
 }
 
-static bool lack_memory(pl_request *request) {
-    return pl_no_memory(&request->error);
-}
-
 pl_request pl_write_document(pl_verb verb, pl_path path, json_t *object) {
     pl_request request = {verb, path};
     request.bytes.data = request.owned = pl_seal(object, 0, &request.bytes.size);
-    request.prepare = request.owned ? NULL : lack_memory;
+    if (!request.owned)
+        pl_no_memory(&request.error);
     json_decref(object);
     return request;
 }

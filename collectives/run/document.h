@@ -15,6 +15,8 @@ enum {
 /* Counts in documents are below this, so that JSON's readers hold them, and sums cannot wrap. */
 #define PL_COUNT_LIMIT (UINT64_C(1) << 53)
 
+/* Returns compact JSON from malloc, or NULL if out of memory or if `object` is NULL. */
+char *pl_dump(const json_t *object);
 /* Returns the text of an object that has members, from malloc, with `spare` bytes of room after it.
  * Returns NULL if out of memory, or if `object` is NULL. */
 uint8_t *pl_seal(const json_t *object, size_t spare, size_t *size);
@@ -23,8 +25,8 @@ json_t *pl_unseal(pl_span text, const char *name, pl_error *error);
 
 /* A request that gives a document as `found`. */
 pl_request pl_read_document(pl_path path);
-/* A request that writes a document, and takes over `object`. If memory is short, its `owned` is
- * NULL, and it fails when it is tried. */
+/* A request that writes a document, and takes over `object`. If memory is short, it has an error,
+ * and so cannot be submitted. */
 pl_request pl_write_document(pl_verb verb, pl_path path, json_t *object);
 
 /* Digests are 16 hexadecimal digits. */

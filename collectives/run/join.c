@@ -360,8 +360,11 @@ bool pl_join_run(const char *url, const char *site, const pulse_run_config *conf
         PL_CHECK_SIZE(config, PULSE_RUN_CONFIG_INIT, error) && check_config(site, config, error);
     create_run(url, is_valid ? config->timeout : 1, comm, engine, joined, error);
     pulse_run *run = *joined;
-    if (!run || !run->ranks.messages)
+    if (!run || !run->ranks.messages) {
+        if (comm) /* the other ranks are in a call that this one cannot take part in */
+            pulse_comm_interrupt(comm);
         return false;
+    }
     if (error->status == PULSE_OK) {
         run->config = *config;
         if ((run->site = strdup(site)) || pl_no_memory(error))

@@ -14,6 +14,7 @@ static const double PATIENCE_SECONDS = 15;
 
 static void reject(pl_jump *jump, const pl_error *cause, pl_error *error) {
     jump->cause = *cause;
+    jump->after_rejected = PL_MAX(jump->after_rejected, jump->name.round + 1);
     json_decref(jump->index);
     jump->index = NULL;
     jump->rejected = jump->rejected ? jump->rejected : json_object();
@@ -124,6 +125,7 @@ static bool ask_for_snapshot(pulse_run *run, uint64_t needed, pl_error *fault, p
     json_decref(round);
     if (!has_hope)
         return give_up(run, needed, fault, error);
+    needed = PL_MAX(needed, jump->after_rejected); /* the others take those for sound */
     pl_post_notice(&run->member, latest + 1, PL_STUCK, needed);
     if (latest > before && !is_new)
         pl_post_notice(&run->member, latest + 1 + (latest - before), PL_STUCK, needed);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 enum {
-    ATTEMPTS = 3, /* at a file that should be there, in case it was damaged on its way */
+    ATTEMPTS = 2, /* at a file that should be there, in case the first came too early */
     MOST_DOWNLOADS = 16,
     /* How far downloads may run ahead of a site that is catching up. */
     MOST_QUEUED = 1024,
@@ -117,6 +117,7 @@ static void tend_files(pl_log *log) {
         if (file->holds > 0 && file->state == PL_WANTED && log->downloads < MOST_DOWNLOADS &&
             pl_submit(log->client,
                       (pl_request){PL_READ, file->path, true, pl_update_file_limit(log->manifest),
+                                   .expected = 8 * (uint64_t)log->manifest->elements,
                                    .examine = examine_file, .done = end_download, .owner = file,
                                    .number = file->needs_validating})) {
             file->state = PL_DOWNLOADING;
@@ -261,6 +262,10 @@ static bool take_next(pl_log *log) {
     const pulse_status status = next->fault.status;
     if (next->file) {
         log->streak = next->misses > 0 ? log->streak / 2 : PL_MIN(log->streak + 1, 4);
+        /* The rounds that were missing when this one was may have closed since, too. */
+        for (int i = 0; next->misses > 0 && i < PL_MOST_AHEAD; i++)
+            if (&log->ahead[i] != next && log->ahead[i].fault.status == PULSE_ERROR_NOT_FOUND)
+                log->ahead[i] = (pl_read_ahead){0};
         return advance(log, next->file);
     }
     if (status == PULSE_ERROR_NOT_FOUND && next->round > PL_MAX(log->known, log->skipped)) {

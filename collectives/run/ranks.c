@@ -53,7 +53,7 @@ static bool take_span(pl_span *from, pl_span *span) {
 
 /* The error, and then the head's text and each part, after their sizes. */
 static uint8_t *pack(const pl_rank_message *message, const pl_error *error, size_t *size) {
-    char *head = message->head ? json_dumps(message->head, JSON_COMPACT) : strdup("{}");
+    char *head = message->head ? pl_dump(message->head) : strdup("{}");
     *size = sizeof *error + sizeof(uint64_t) + (head ? strlen(head) : 0);
     for (size_t i = 0; i < message->parts.count; i++)
         *size += sizeof(uint64_t) + message->parts.items[i].size;

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 
 enum {
-    RANGE_BYTES = 16 << 20 /* the most that one read asks a remote store for */
+    RANGE_BYTES = 16 << 20, /* the most that one read asks a remote store for */
+    SMALL_BYTES = 120 << 10 /* few documents are larger, and malloc maps no memory for this */
 };
 
 pl_path pl_make_path(const char *format, ...) {
@@ -32,13 +33,14 @@ static bool make_room(pl_request *request, uint64_t size) {
 
 /* The first read tells the size, and is usually the only one. */
 static bool download(const pulse_store *store, const char *url, pl_request *request) {
-    uint64_t size = RANGE_BYTES;
+    uint64_t size = PL_MIN(SMALL_BYTES + request->expected, RANGE_BYTES);
     free(request->owned);
     if (!(request->owned = malloc(size)))
         return pl_no_memory(&request->error);
-    for (uint64_t at = 0, whole = 0; at < size; at += RANGE_BYTES) {
-        pulse_status status = store->read(store->context, url, at, PL_MIN(size - at, RANGE_BYTES),
-                                          request->owned + at, &whole);
+    for (uint64_t at = 0, whole = 0, range; at < size; at += range) {
+        range = PL_MIN(size - at, RANGE_BYTES);
+        pulse_status status =
+            store->read(store->context, url, at, range, request->owned + at, &whole);
         if (status != PULSE_OK)
             return pl_store_failed(store, status, PULSE_ERROR_NOT_FOUND, "read", url,
                                    &request->error);

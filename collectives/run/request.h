@@ -31,6 +31,7 @@ struct pl_request {
     uint8_t *owned; /* freed with the request */
     json_t *found;  /* a listing's names, or whatever `examine` has made; freed likewise */
     pl_error error;
+    uint64_t expected; /* the most that a read is likely to give, beyond a small document */
 
     /* Work that goes with the request, and runs on its thread with no lock held: before a write,
      * and after a read. Either may be NULL, and may fail the request. */

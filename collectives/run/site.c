@@ -1,5 +1,6 @@
 #include "run/site.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,8 +39,7 @@ void pl_note_written(pulse_run *run, pl_fragments fragments) {
 }
 
 void pl_report_round(pulse_run *run, const json_t *file) {
-    char *text =
-        pl_entries_of(file) ? json_dumps(file, JSON_COMPACT | JSON_REAL_PRECISION(9)) : NULL;
+    char *text = pl_entries_of(file) ? pl_dump(file) : NULL;
     if (text) {
         free(run->last_round);
         run->report.last_round = run->last_round = text;
@@ -91,8 +91,10 @@ static bool read_progress(pulse_run *run, const json_t *state, pl_error *error) 
 }
 
 bool pl_restore_progress(pulse_run *run, const char *state, pl_error *error) {
+    errno = 0;
     json_t *parsed = json_loads(state, 0, NULL);
-    bool is_restored = read_progress(run, parsed, error);
+    bool is_restored =
+        !parsed && errno == ENOMEM ? pl_no_memory(error) : read_progress(run, parsed, error);
     json_decref(parsed);
     return is_restored;
 }

@@ -45,8 +45,9 @@ typedef struct pl_jump {
     json_t *index; /* of the snapshot that has been chosen */
     pl_snapshot_name name;
     bool is_loaded;
-    json_t *rejected; /* has the path of each that could not be read */
-    pl_error cause;   /* why the last could not */
+    json_t *rejected;        /* has the path of each that could not be read */
+    pl_error cause;          /* why the last could not */
+    uint64_t after_rejected; /* the round of the latest, plus 1 */
     /* What the rounds in between have done to the site's unsent work. */
     pl_fragments forgotten;
     pl_held_file *taken[PL_MOST_FRAGMENTS];

@@ -225,8 +225,9 @@ static pl_rank_message fetch_part(pl_client *client, const json_t *parts, size_t
         requests[i % DOWNLOADS] =
             next ? pl_submit(client,
                              (pl_request){PL_READ, pl_make_path("%s", pl_text_in(next, "path")),
-                                          true, pl_count_in(next, "bytes"), .examine = check_hash,
-                                          .number = pl_hex_in(next, "hash")})
+                                          true, pl_count_in(next, "bytes"),
+                                          .expected = pl_count_in(next, "bytes"),
+                                          .examine = check_hash, .number = pl_hex_in(next, "hash")})
                  : NULL;
     }
     const pl_request *request = requests[part % DOWNLOADS];

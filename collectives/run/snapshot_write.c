@@ -182,7 +182,7 @@ void pl_upload_snapshot(pl_snapshot_writer *writer, pl_client *client) {
         request.is_bulky = true;
         request.done = end_index;
         request.owner = writer;
-        writer->started += request.owned && pl_submit(client, request);
+        writer->started += pl_submit(client, request) != NULL;
     }
 }
 

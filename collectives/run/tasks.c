@@ -53,7 +53,7 @@ static bool take_report(pulse_run *run, const json_t *head, pl_error *error) {
     const json_t *state = json_object_get(head, "state");
     if (!state || run->fatal.status != PULSE_OK)
         return true;
-    char *text = json_dumps(state, JSON_COMPACT);
+    char *text = pl_dump(state);
     if (!text)
         return pl_no_memory(error);
     pulse_run_report *report = &run->report;
@@ -89,6 +89,8 @@ static void take_news(pulse_run *run) {
 bool pl_share_order(pulse_run *run, pl_task task, pl_rank_message order, pl_error *error) {
     order.head = order.head ? order.head : json_object();
     pl_lock(&run->client);
+    if (run->writer.client) /* in case it has stalled for lack of memory */
+        pl_upload_snapshot(&run->writer, &run->client);
     if ((run->ranks.rank == 0 && !add_report(run, task, order.head)) ||
         (run->writer.has_finished && !pl_put(order.head, "uploaded", pl_count(run->writer.bytes))))
         pl_no_memory(error);
