@@ -82,6 +82,28 @@ void free_workload(workload *data) {
     free(data->grad);
 }
 
+size_t model_tensor_count(size_t tensor) {
+    enum {
+        HIDDEN = 576,
+        MLP = 1536,
+        QUERIES = 9 * 64,
+        KEYS = 3 * 64,
+        VOCABULARY = 49152
+    };
+    /* Every tensor has a side of HIDDEN. A layer has q, k, v, o, gate, up, down, and two norms. */
+    static const size_t other_side[] = {QUERIES, KEYS, KEYS, QUERIES, MLP, MLP, MLP, 1, 1};
+    if (tensor == MODEL_TENSORS - 1)
+        return HIDDEN;
+    return HIDDEN * (tensor == 0 ? VOCABULARY : other_side[(tensor - 1) % 9]);
+}
+
+size_t model_count(void) {
+    size_t count = 0;
+    for (size_t tensor = 0; tensor < MODEL_TENSORS; tensor++)
+        count += model_tensor_count(tensor);
+    return count;
+}
+
 static int ascending(const void *left, const void *right) {
     double a = *(const double *)left;
     double b = *(const double *)right;

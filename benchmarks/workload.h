@@ -19,6 +19,11 @@ typedef struct workload {
 workload make_workload(size_t count, int rank, double density);
 void free_workload(workload *data);
 
+/* SmolLM2-135M's tensors: the embedding, which is also the head, 30 layers of 9, and a norm. */
+#define MODEL_TENSORS ((size_t)272)
+size_t model_tensor_count(size_t tensor);
+size_t model_count(void);
+
 /* Zeroed, with its pages in place. Ends the process if there is no memory. */
 void *allocate_touched(size_t count, size_t size) __attribute__((returns_nonnull));
 

@@ -17,6 +17,7 @@ else
   train=("$launch" 2 "$finetune" --pretraining-steps 100 --rounds 15 --lr 3e-5)
   expect 0 '^the gate +[0-9.]+ +(8|9|10)[0-9]\.' "${train[@]}"
   expect 0 '^dithered +[0-9.]+ +(9|10)[0-9]\.' "${train[@]}" --dither 2
+  expect 0 '^dithered +[0-9.]+ +(9|10)[0-9]\.' "${train[@]}" --lean
 fi
 expect 1 'dither is 3' "$launch" 2 "$finetune" --dither 3
 expect 0 '11358 bytes of text' "$launch" 1 "$finetune" --pretraining-steps 0 --rounds 1 --lr 3e-5 \

@@ -49,27 +49,29 @@ void free_arena(arena *self) {
     free(self->step_list);
 }
 
-/* Spread evenly over 16 octaves, as from a bias to an embedding. */
-static double tensor_weight(rng *random) {
-    return exp2((double)random_below(random, 16000) / 1000);
+/* A model's own size, or one spread evenly over 16 octaves, as from a bias to an embedding. */
+static double tensor_weight(const options *settings, size_t tensor, rng *random) {
+    return settings->is_model ? (double)model_tensor_count(tensor)
+                              : exp2((double)random_below(random, 16000) / 1000);
 }
 
-void set_count(arena *self, size_t count) {
+void set_call(arena *self, size_t count, bool lean) {
     size_t tensors = self->settings->tensors;
     const buffers *b = &self->work;
     self->count = count;
+    self->lean = lean;
     rng random = {0};
     double total = 0;
     for (size_t t = 0; t < tensors; t++)
-        total += tensor_weight(&random);
+        total += tensor_weight(self->settings, t, &random);
     random = (rng){0};
     double so_far = 0;
     for (size_t t = 0, at = 0; t < tensors; t++) {
-        so_far += tensor_weight(&random);
-        size_t size = (size_t)(so_far / total * (double)count) - at;
+        so_far += tensor_weight(self->settings, t, &random);
+        size_t size = (size_t)llround(so_far / total * (double)count) - at;
         if (self->settings->fused)
-            self->step_list[t] = (pulse_outer_step_tensor){b->theta + at, b->local + at,
-                                                           b->out + at, b->residual + at, size};
+            self->step_list[t] = (pulse_outer_step_tensor){
+                b->theta + at, b->local + at, b->out + at, residual_at(self, at), size};
         else
             self->reduce_list[t] = (pulse_allreduce_tensor){
                 b->data.grad + at, b->out + at, b->data.theta + at, b->residual + at, size};
@@ -136,11 +138,12 @@ static void define_all_sent(const arena *self, float *sent) {
 bool results_are_exact(const arena *self) {
     const buffers *b = fetch_results(self);
     float *sums = self->scratch;
+    float *own = b->residual; /* what this rank sent, once the residual has been compared */
     bool exact = true;
     define_all_sent(self, sums);
     for (size_t i = 0; i < self->count; i++) {
-        exact &= same(b->residual[i], b->data.grad[i] - sums[i]);
-        sums[i] = 0 + sums[i];
+        exact &= self->lean || same(b->residual[i], b->data.grad[i] - sums[i]);
+        own[i] = sums[i] = 0 + sums[i];
     }
     world_sum_in_order(sums, self->count);
 
@@ -148,9 +151,10 @@ bool results_are_exact(const arena *self) {
         float out = sums[i];
         if (self->settings->fused) {
             float theta = b->data.theta[i];
+            float progress = self->lean ? (theta - own[i]) - b->data.local[i] : 0;
             out = 0;
             define_nesterov(&theta, &out, sums[i] / (float)world_size(), LR, MU);
-            exact &= same(b->theta[i], theta) && same(b->local[i], theta);
+            exact &= same(b->theta[i], theta) && same(b->local[i], theta - progress);
         }
         exact &= same(b->out[i], out);
     }

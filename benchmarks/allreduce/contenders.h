@@ -21,6 +21,7 @@ typedef struct arena {
     const struct place *place;
     pulse_comm *comm;
     size_t count; /* of the size being timed */
+    bool lean;    /* the calls are given no residual */
     buffers host;
     buffers work;   /* what the calls are given: the same, or copies on a GPU */
     float *scratch; /* the dense step's gradient */
@@ -51,7 +52,12 @@ extern const place *const on_gpu; /* NULL in a build without CUDA */
 
 arena make_arena(const options *settings, const place *where, pulse_comm *comm);
 void free_arena(arena *self);
-void set_count(arena *self, size_t count);
+/* Sets what the next calls are given. */
+void set_call(arena *self, size_t count, bool lean);
+
+static inline float *residual_at(const arena *self, size_t element) {
+    return self->lean ? NULL : self->work.residual + element;
+}
 
 /* Puts back the inputs and zeroes the residual, so that every call does the same work. */
 void reset(const arena *self);

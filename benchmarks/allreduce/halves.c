@@ -54,7 +54,7 @@ static void list_shards(halves *self) {
             .theta = b->theta + at,
             .local = b->local + at,
             .momentum = b->out + at,
-            .residual = b->residual + at,
+            .residual = residual_at(field, at),
             .ndim = 1,
             .shape = field->settings->tensors ? &field->step_list[t].count : &field->count};
     }
@@ -237,7 +237,7 @@ bool time_halves(arena *field, bool speaks) {
         print_titles(settings);
     bool all_exact = true;
     for (size_t size = settings->min_size; size <= settings->max_size; size *= 2) {
-        set_count(field, size / sizeof(float));
+        set_call(field, size / sizeof(float), settings->lean);
         list_shards(&self);
         make_updates(&self);
         double medians[COLUMNS];

@@ -54,22 +54,28 @@ static row measure(arena *field, size_t size) {
     row result = {.size = size / sizeof(float) * sizeof(float),
                   .iterations = iterations_at(settings, size)};
     size_t iterations = (size_t)result.iterations;
-    double *speedups = allocate_touched(2 * iterations, sizeof *speedups);
+    double *speedups = allocate_touched(3 * iterations, sizeof *speedups);
     double *against_flat = speedups + iterations;
-    set_count(field, size / sizeof(float));
+    double *against_residual = against_flat + iterations;
+    void (*run_ours)(const arena *) = settings->tensors ? run_list : run_flat;
     for (int i = -warmup_at(settings, size); i < result.iterations; i++) {
+        set_call(field, size / sizeof(float), false);
+        timing with_residual = settings->lean ? time_call(field, run_ours) : (timing){0};
+        set_call(field, size / sizeof(float), settings->lean);
         timing flat = settings->tensors ? time_call(field, run_flat) : (timing){0};
         timing dense = time_call(field, field->place->run_dense);
-        timing ours = time_call(field, settings->tensors ? run_list : run_flat);
+        timing ours = time_call(field, run_ours);
         if (i < 0)
             continue;
         add_figures(field, ours, dense, &result);
         speedups[i] = dense.slowest / ours.slowest;
         against_flat[i] = flat.slowest / ours.slowest;
+        against_residual[i] = with_residual.slowest / ours.slowest;
     }
     result.exact = !settings->validate || results_are_exact(field);
     result.speedup = median(speedups, iterations);
     result.against_flat = median(against_flat, iterations);
+    result.against_residual = median(against_residual, iterations);
     result.min_latency_us = over_ranks(result.means[LATENCY_US], WORLD_MIN);
     result.max_latency_us = over_ranks(result.means[LATENCY_US], WORLD_MAX);
     for (int i = 0; i < FIGURES; i++)

@@ -85,8 +85,8 @@ static void run_dense(const arena *self) {
 static pulse_status call_flat(const arena *self) {
     const buffers *b = &self->work;
     return self->settings->fused
-               ? pulse_cuda_outer_step(b->theta, b->local, b->out, b->residual, self->count, LR, MU,
-                                       self->comm, NULL)
+               ? pulse_cuda_outer_step(b->theta, b->local, b->out, residual_at(self, 0),
+                                       self->count, LR, MU, self->comm, NULL)
                : pulse_cuda_allreduce(b->data.grad, b->out, b->data.theta, b->residual, self->count,
                                       PULSE_SUM, self->comm, NULL);
 }
@@ -120,31 +120,19 @@ static void observe(void *context, pl_kernel kernel, bool launched, cudaStream_t
 }
 
 static void print_kernels(const arena *self, stopwatch *watch) {
-    static const char *const names[PL_KERNEL_COUNT + 1] = {"gate",
-                                                           "add_up",
-                                                           "commit",
-                                                           "dither",
-                                                           "commit",
-                                                           "pack",
-                                                           "measure",
-                                                           "encode",
-                                                           "decode",
-                                                           "union",
-                                                           "squares",
-                                                           "digest",
-                                                           "sample",
-                                                           "gather",
-                                                           "census",
-                                                           "number",
-                                                           "scatter",
-                                                           "resolve",
-                                                           [PL_KERNEL_COUNT] = "copy"};
+    static const char *const names[PL_KERNEL_COUNT + 1] = {
+        "gate",   "add_up",  "commit", "dither", "commit",  "dither",  "commit",
+        "pack",   "measure", "encode", "decode", "union",   "squares", "digest",
+        "sample", "gather",  "census", "number", "scatter", "resolve", [PL_KERNEL_COUNT] = "copy"};
     /* How many dense buffers each kernel reads or writes. */
-    const int streams[PL_KERNEL_COUNT + 1] = {[PL_GATE_KERNEL] = 3,
-                                              [PL_DITHER_KERNEL] = 3,
-                                              [PL_DITHER_COMMIT_KERNEL] =
-                                                  self->settings->fused ? 8 : 4,
-                                              [PL_COMMIT_KERNEL] = self->settings->fused ? 8 : 4,
+    const int to_select = self->lean ? 2 : 3;
+    const int to_commit = self->lean ? 6 : self->settings->fused ? 8 : 4;
+    const int streams[PL_KERNEL_COUNT + 1] = {[PL_GATE_KERNEL] = to_select,
+                                              [PL_DITHER_KERNEL] = to_select,
+                                              [PL_LEAN_DITHER_KERNEL] = to_select,
+                                              [PL_LEAN_DITHER_COMMIT_KERNEL] = to_commit,
+                                              [PL_DITHER_COMMIT_KERNEL] = to_commit,
+                                              [PL_COMMIT_KERNEL] = to_commit,
                                               [PL_KERNEL_COUNT] = 2};
     bool json = self->settings->json;
     double kilobytes = 1e-3 * (double)self->count * sizeof(float);

@@ -39,10 +39,11 @@ static void run_dense(const arena *self) {
 
 static pulse_status call_flat(const arena *self) {
     const buffers *b = &self->work;
-    return self->settings->fused ? pulse_outer_step(b->theta, b->local, b->out, b->residual,
-                                                    self->count, LR, MU, self->comm)
-                                 : pulse_allreduce(b->data.grad, b->out, b->data.theta, b->residual,
-                                                   self->count, PULSE_SUM, self->comm);
+    return self->settings->fused
+               ? pulse_outer_step(b->theta, b->local, b->out, residual_at(self, 0), self->count, LR,
+                                  MU, self->comm)
+               : pulse_allreduce(b->data.grad, b->out, b->data.theta, b->residual, self->count,
+                                 PULSE_SUM, self->comm);
 }
 
 static pulse_status call_list(const arena *self) {

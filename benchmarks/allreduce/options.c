@@ -36,12 +36,16 @@ static const char usage[] =
     "      --threads N               (this rank's share of the cores)\n"
     "      --fused                   pulse_outer_step, against subtracting, MPI_Allreduce and\n"
     "                                Nesterov\n"
+    "      --lean                    the same with no residual, also timed against a step with "
+    "one\n"
     "      --updates                 pulse_select and pulse_apply, against pulse_outer_step, in\n"
     "                                processor time\n"
     "      --replay ROUNDS           one pulse_apply of so many rounds of two sites, in outer\n"
     "                                steps' worth of processor time\n"
     "      --tensors N               a list of N tensors of mixed sizes, also timed against\n"
     "                                one flat buffer\n"
+    "      --model smollm2-135m      the same with that model's tensors, and its size; a later -m\n"
+    "                                scales them\n"
     "  -h, --help\n"
     "  -v, --version\n";
 
@@ -55,9 +59,11 @@ enum {
     DITHER,
     THREADS,
     FUSED,
+    LEAN,
     UPDATES,
     REPLAY,
-    TENSORS
+    TENSORS,
+    MODEL
 };
 
 static const struct option known[] = {
@@ -76,9 +82,11 @@ static const struct option known[] = {
     {"dither", required_argument, NULL, DITHER},
     {"threads", required_argument, NULL, THREADS},
     {"fused", no_argument, NULL, FUSED},
+    {"lean", no_argument, NULL, LEAN},
     {"updates", no_argument, NULL, UPDATES},
     {"replay", required_argument, NULL, REPLAY},
     {"tensors", required_argument, NULL, TENSORS},
+    {"model", required_argument, NULL, MODEL},
     {"help", no_argument, NULL, 'h'},
     {"version", no_argument, NULL, 'v'},
     {0},
@@ -175,14 +183,21 @@ static const char *set_option(int key, const char *text, options *parsed) {
         parsed->fused = parsed->updates = true;
         parsed->replay = whole(text, 1, 100000);
         return unless(parsed->replay > 0, "a whole number from 1 to 100000");
+    case MODEL:
+        parsed->is_model = true;
+        parsed->tensors = MODEL_TENSORS;
+        parsed->min_size = parsed->max_size = model_count() * sizeof(float);
+        return unless(strcmp(text, "smollm2-135m") == 0, "smollm2-135m");
     case TENSORS:
+        parsed->is_model = false;
         parsed->tensors = (size_t)whole(text, 1, 10000000);
         return unless(parsed->tensors != SIZE_MAX, "a whole number from 1 to 10000000");
     default:
         parsed->full |= key == 'f';
         parsed->validate |= key == 'c';
         parsed->json |= key == JSON;
-        parsed->fused |= key == FUSED || key == UPDATES;
+        parsed->fused |= key == FUSED || key == LEAN || key == UPDATES;
+        parsed->lean |= key == LEAN;
         parsed->updates |= key == UPDATES;
         return NULL;
     }

@@ -14,10 +14,12 @@ typedef struct options {
     bool validate;
     bool json;
     bool fused;
+    bool lean;
     bool updates; /* select and apply, against the fused step */
     int replay;   /* if not 0, an apply of so many rounds is timed instead */
     bool cuda;
     size_t tensors; /* 0 for one flat buffer */
+    bool is_model;  /* the tensors are SmolLM2-135M's */
     double density;
     pulse_config config;
 } options;

@@ -13,16 +13,17 @@ void print_head(const options *settings, const pulse_comm *comm, const char *bas
     if (settings->json) {
         printf("{\"version\": \"%s\", \"call\": \"%s\", \"ranks\": %d, \"isa\": \"%s\", "
                "\"threads\": %d, \"codec\": \"%s\", \"mantissa_bits\": %d, \"gate_scale\": %g, "
-               "\"dither\": %g, \"tensors\": %zu, \"results\": [",
+               "\"dither\": %g, \"lean\": %s, \"tensors\": %zu, \"results\": [",
                pulse_version(), call, pulse_comm_size(comm), stats.isa, stats.threads,
                codec_names[config->codec], config->mantissa_bits, config->gate_scale,
-               config->dither, settings->tensors ? settings->tensors : 1);
+               config->dither, settings->lean ? "true" : "false",
+               settings->tensors ? settings->tensors : 1);
         return;
     }
     printf("# pulseloco Allreduce Latency Test v%s\n# Datatype: MPI_FLOAT.\n"
-           "# %s against %s\n"
+           "# %s%s against %s\n"
            "# ranks %d, isa %s, threads %d, codec %s, mantissa_bits %d, gate_scale %g, dither %g\n",
-           pulse_version(), call,
+           pulse_version(), call, settings->lean ? ", lean," : "",
            settings->replay    ? "pulse_apply"
            : settings->updates ? "pulse_select + pulse_apply"
                                : baseline,
@@ -35,9 +36,10 @@ void print_head(const options *settings, const pulse_comm *comm, const char *bas
         printf("%18s%18s%12s", "Min Latency(us)", "Max Latency(us)", "Iterations");
     if (settings->validate)
         printf("%12s", "Validation");
-    printf("%18s%10s%12s%12s%12s%11s%s\n", settings->cuda ? "NCCL Latency(us)" : "MPI Latency(us)",
-           "Speed-up", "Density(%)", "Bytes Sent", "Ring Bytes", "Algorithm",
-           settings->tensors ? "  Against Flat" : "");
+    printf("%18s%10s%12s%12s%12s%11s%s%s\n",
+           settings->cuda ? "NCCL Latency(us)" : "MPI Latency(us)", "Speed-up", "Density(%)",
+           "Bytes Sent", "Ring Bytes", "Algorithm", settings->tensors ? "  Against Flat" : "",
+           settings->lean ? "  Against Residual" : "");
 }
 
 static void print_json_row(const options *settings, const row *result, bool first) {
@@ -64,6 +66,8 @@ static void print_json_row(const options *settings, const row *result, bool firs
            result->min_latency_us, result->max_latency_us, algorithm_names[result->algorithm]);
     if (settings->tensors)
         printf(", \"against_flat\": %.4g", result->against_flat);
+    if (settings->lean)
+        printf(", \"against_residual\": %.4g", result->against_residual);
     if (settings->validate)
         printf(", \"validation\": \"%s\"", result->exact ? "Pass" : "Fail");
     printf("}");
@@ -82,6 +86,8 @@ static void print_text_row(const options *settings, const row *result) {
            algorithm_names[result->algorithm]);
     if (settings->tensors)
         printf("%14.2f", result->against_flat);
+    if (settings->lean)
+        printf("%18.2f", result->against_residual);
     printf("\n");
 }
 

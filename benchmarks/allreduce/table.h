@@ -33,6 +33,7 @@ typedef struct row {
     /* Medians over iterations, of the ratio between the slowest ranks' times. */
     double speedup;
     double against_flat;
+    double against_residual;
     pulse_algorithm algorithm;
     bool exact;
 } row;

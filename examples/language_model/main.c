@@ -70,10 +70,10 @@ static void average(const job *run, float *values) {
 }
 
 /* The same examples every time, shared out among the ranks. */
-static double held_out_loss(const job *run, trainer *self) {
+static double held_out_loss(const job *run, trainer *self, const float *weights) {
     unsigned short seed[3] = {0};
     double total = 0;
-    model_cast(self->local, self->cast);
+    model_cast(weights, self->cast);
     for (int i = 0; i < HELD_OUT_BATCHES; i++) {
         batch data = corpus_draw(&run->text, HELD_OUT, seed);
         if (i % run->ranks == run->rank)
@@ -104,7 +104,7 @@ static void pretrain(const job *run, trainer *self) {
         adamw_step(&self->optimizer, self->local, self->gradient, lr);
         if (!time_to_report(step, steps))
             continue;
-        double loss = held_out_loss(run, self);
+        double loss = held_out_loss(run, self, self->local);
         if (run->rank == 0)
             printf("pretraining   step  %4d/%d   held-out loss %.4f\n", step, steps, loss);
     }
@@ -127,8 +127,9 @@ static void dense_outer_step(const job *run, trainer *self, outcome *total) {
 }
 
 static void pulse_step(const job *run, pulse_comm *comm, trainer *self, outcome *total) {
-    check(run, pulse_outer_step(self->theta, self->local, self->momentum, self->residual,
-                                PARAMETERS, OUTER_LR, OUTER_MOMENTUM, comm));
+    float *residual = run->settings.lean ? NULL : self->residual;
+    check(run, pulse_outer_step(self->theta, self->local, self->momentum, residual, PARAMETERS,
+                                OUTER_LR, OUTER_MOMENTUM, comm));
     pulse_stats stats = PULSE_STATS_INIT;
     check(run, pulse_comm_get_stats(comm, &stats));
     total->entries += (double)stats.entries_sent;
@@ -154,7 +155,8 @@ static outcome fine_tune(const job *run, trainer *self, const float *pretrained,
             pulse_step(run, run->comms[which], self, &total);
         if (!time_to_report(round, rounds))
             continue;
-        total.loss = held_out_loss(run, self);
+        /* After a lean step, each rank's own weights also hold what it has not sent. */
+        total.loss = held_out_loss(run, self, self->theta);
         double bytes = mean_over_ranks(run, total.bytes);
         if (run->rank == 0)
             printf("%-13s round %4d/%d    held-out loss %.4f   %7.2f MB sent\n", names[which],
@@ -222,13 +224,13 @@ static int compare(job *run) {
     check(run, pulse_comm_get_stats(run->comms[GATE], &stats));
     if (run->rank == 0)
         printf("pulseloco %s on %s kernels; ranks: %d; %d parameters; %zu bytes of text\n"
-               "AdamW, %d steps a round, BF16 forward pass, dither %g\n\n",
+               "AdamW, %d steps a round, BF16 forward pass, dither %g%s\n\n",
                pulse_version(), stats.isa, run->ranks, PARAMETERS, run->text.size,
-               run->settings.inner_steps, run->settings.dither);
+               run->settings.inner_steps, run->settings.dither, run->settings.lean ? ", lean" : "");
 
     pretrain(run, &self);
     memcpy(pretrained, self.local, sizeof pretrained);
-    double before = held_out_loss(run, &self);
+    double before = held_out_loss(run, &self, pretrained);
     for (const float *lr = run->settings.rates; *lr > 0; lr++) {
         if (run->rank == 0)
             printf("\nAt a learning rate of %g:\n", *lr);

@@ -18,7 +18,8 @@ static const char usage[] =
     "                          fine-tuning, and then 3e-4, as in pre-training)\n"
     "  --mantissa-bits N       the gate's (23)\n"
     "  --gate-scale X          the gate's (1)\n"
-    "  --dither X              the dithered rule's, a power of two such as 0.25 or 4 (1)\n";
+    "  --dither X              the dithered rule's, a power of two such as 0.25 or 4 (1)\n"
+    "  --lean                  both rules keep no residual\n";
 
 static const struct option known[] = {
     {"pretraining-steps", required_argument, NULL, 'p'},
@@ -28,6 +29,7 @@ static const struct option known[] = {
     {"mantissa-bits", required_argument, NULL, 'm'},
     {"gate-scale", required_argument, NULL, 'g'},
     {"dither", required_argument, NULL, 'd'},
+    {"lean", no_argument, NULL, 'n'},
     {"help", no_argument, NULL, 'h'},
     {0},
 };
@@ -72,7 +74,8 @@ int parse_options(int argc, char **argv, bool speaks, options *parsed) {
                 fputs(usage, letter == 'h' ? stdout : stderr);
             return letter == 'h' ? 0 : 2;
         }
-        const char *wanted = set_option(letter, optarg, parsed);
+        parsed->lean |= letter == 'n';
+        const char *wanted = letter == 'n' ? NULL : set_option(letter, optarg, parsed);
         if (wanted && speaks)
             fprintf(stderr, "finetune: --%s is \"%s\"; it must be %s\n", known[index].name, optarg,
                     wanted);

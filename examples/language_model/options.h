@@ -10,6 +10,7 @@ typedef struct options {
     int inner_steps;
     float rates[3]; /* AdamW's learning rates to try, ending with 0 */
     float dither;
+    bool lean;
     pulse_config config; /* the gate's */
     char **paths;
     int path_count;
