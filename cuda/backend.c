@@ -108,7 +108,9 @@ static void launch_commit(pl_gpu *gpu, pl_geometry geometry, pl_range chunks, co
         geometry,     gpu->arithmetic,
         chunks.first, gpu->sent + pl_slot_count(gpu, chunks.first) * PL_LANES,
         gpu->sums,    gpu->squares + chunks.first * geometry.tiles};
-    pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? PL_DITHER_COMMIT_KERNEL : PL_COMMIT_KERNEL,
+    const pl_kernel dithered =
+        gpu->arithmetic.is_lean ? PL_LEAN_DITHER_COMMIT_KERNEL : PL_DITHER_COMMIT_KERNEL;
+    pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? dithered : PL_COMMIT_KERNEL,
                chunks.count * geometry.tiles, &args);
 }
 

@@ -65,7 +65,7 @@ static bool locate_tensor(const pl_tensors *tensors, size_t index, int rank, int
                           uint8_t *on_host, pl_error *error) {
     const pl_tensor *tensor = &tensors->items[index];
     for (unsigned array = 0; array < PL_ARRAYS; array++) {
-        bool is_state = tensors->form == PL_FORM_STEP && array != PL_INPUT;
+        bool is_state = pl_is_step(tensors->form) && array != PL_INPUT;
         if (tensor->arrays.all[array] &&
             !locate(tensors, index, array, rank, device, is_state ? on_host : NULL, error))
             return false;
@@ -172,7 +172,7 @@ void pl_describe_buffers(pl_gpu *gpu, const pl_plan *plan) {
                       .last = chunks - 1,
                       .last_words = (uint32_t)pl_chunk_words(plan, chunks - 1).count,
                       .tiles = (uint32_t)PL_MAX(pl_ceil_div(longest, PL_BLOCK_WORDS), 1)};
-    gpu->arithmetic = (pl_arithmetic){.form = rule->form,
+    gpu->arithmetic = (pl_arithmetic){.form = pl_is_step(rule->form) ? PL_FORM_STEP : rule->form,
                                       .unit = 1U << (23 - rule->mantissa_bits),
                                       .gate_scale = rule->gate_scale,
                                       .divisor = rule->divisor,
@@ -180,7 +180,8 @@ void pl_describe_buffers(pl_gpu *gpu, const pl_plan *plan) {
                                       .mu = rule->mu,
                                       .adds_own = rule->add_own && rule->form != PL_FORM_LOSSLESS,
                                       .dither = rule->dither,
-                                      .first_counter = rule->first_counter};
+                                      .first_counter = rule->first_counter,
+                                      .is_lean = rule->form == PL_FORM_LEAN};
     gpu->keys = &on_device->keys;
     gpu->first_bad = &on_device->first_bad;
 }

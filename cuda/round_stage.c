@@ -33,7 +33,8 @@ static uint16_t *sent_bits(const pl_gpu *gpu, pl_range chunks) {
 
 static void launch_gate(pl_gpu *gpu, pl_geometry geometry, pl_range chunks, const void *entries) {
     const pl_gate_args args = pl_gate_arguments(gpu, geometry, chunks, entries);
-    pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? PL_DITHER_KERNEL : PL_GATE_KERNEL,
+    const pl_kernel dithered = gpu->arithmetic.is_lean ? PL_LEAN_DITHER_KERNEL : PL_DITHER_KERNEL;
+    pl_enqueue(&gpu->queue, gpu->arithmetic.dither ? dithered : PL_GATE_KERNEL,
                chunks.count * geometry.tiles, &args);
 }
 

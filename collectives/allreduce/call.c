@@ -174,9 +174,6 @@ bool pl_accept_call(const pl_call *call, bool dithered, pl_tensors *tensors,
             continue;
         if (tensors->elements == 0)
             tensors->form = form_of(call, tensor);
-        if (tensors->form == PL_FORM_LEAN && call->device_backend)
-            return pl_fail(error, PULSE_ERROR_ARGUMENT, "rank %d: residual is NULL",
-                           workspace->rank);
         if (!check_tensor(tensors, index, workspace->rank, error))
             return false;
         end = list_extents(tensors, index, end);

@@ -115,7 +115,7 @@ PL_DEVICE double withdraw_row(const dense_tile *dense, bool writes, warp_tile ow
 
 /* Selects a warp tile's entries, packs them into the warp's staging area, and adds theta to the
  * hash in `sums`. */
-PL_DEVICE selection select_warp_tile(dense_tile dense, bool dithered, bool withdraws,
+PL_DEVICE selection select_warp_tile(dense_tile dense, bool dithered, bool withdraws, bool lean,
                                      const pl_gate_args *args, warp_tile own, run_sums *sums) {
     enum {
         COUNT = 4 * GATE_ROWS
@@ -123,8 +123,9 @@ PL_DEVICE selection select_warp_tile(dense_tile dense, bool dithered, bool withd
     const pl_arithmetic *rule = &args->arithmetic;
     bool gated = dithered || withdraws || rule->form != PL_GPU_LOSSLESS;
     /* A search gives zeros for an array that a tensor lacks. */
-    bool has_residual =
-        withdraws ? dense.access == BY_SEARCH || dense.tensor->arrays[PL_GPU_RESIDUAL] : gated;
+    bool has_residual = withdraws
+                            ? dense.access == BY_SEARCH || dense.tensor->arrays[PL_GPU_RESIDUAL]
+                            : gated && !lean;
     selection found = {0, 0, 0, 0};
     PL_NO_UNROLL
     for (unsigned row = 0; row < PL_ROWS; row += GATE_ROWS) {
@@ -162,13 +163,13 @@ PL_DEVICE selection select_warp_tile(dense_tile dense, bool dithered, bool withd
 
 /* Does error feedback, the range check, selection, compaction and theta's hash, in one pass over
  * memory. */
-PL_DEVICE void select_tile(const pl_gate_args args, bool dithered, bool withdraws) {
+PL_DEVICE void select_tile(const pl_gate_args args, bool dithered, bool withdraws, bool lean) {
     __shared__ run_sums sums;
     warp_tile own =
         own_warp_tile(&args.geometry, args.first_chunk + launch_index(args.geometry.tiles));
     dense_tile dense = find_dense(&args.geometry, own);
     selection found =
-        WITH_CONSTANT_ACCESS(select_warp_tile, dense, dithered, withdraws, &args, own, &sums);
+        WITH_CONSTANT_ACCESS(select_warp_tile, dense, dithered, withdraws, lean, &args, own, &sums);
     store_entries(&args.selected, own, found.sent, found.count);
     if (found.out_of_range)
         atomicMin(args.first_bad, own.first + offset_of(own, __ffs((int)found.out_of_range) - 1));
@@ -183,21 +184,26 @@ PL_DEVICE void select_tile(const pl_gate_args args, bool dithered, bool withdraw
         write_squares(args.squares, found.squares);
 }
 
-/* Each rule has a kernel of its own, so that neither needs registers for the other. */
+/* Each rule has a kernel of its own, so that neither needs registers for the other. The dithered
+ * rule has none to spare, so its lean steps have their own too. */
 PL_KERNEL(GATE_BLOCKS) gate_kernel(const pl_gate_args args) {
-    select_tile(args, false, false);
+    select_tile(args, false, false, args.arithmetic.is_lean);
 }
 
 PL_KERNEL(GATE_BLOCKS) dither_kernel(const pl_gate_args args) {
-    select_tile(args, true, false);
+    select_tile(args, true, false, false);
+}
+
+PL_KERNEL(GATE_BLOCKS) lean_dither_kernel(const pl_gate_args args) {
+    select_tile(args, true, false, true);
 }
 
 PL_KERNEL(SELECT_BLOCKS) select_kernel(const pl_gate_args args) {
-    select_tile(args, false, true);
+    select_tile(args, false, true, false);
 }
 
 PL_KERNEL(SELECT_BLOCKS) dither_select_kernel(const pl_gate_args args) {
-    select_tile(args, true, true);
+    select_tile(args, true, true, false);
 }
 
 #endif

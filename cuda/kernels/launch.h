@@ -155,6 +155,7 @@ typedef struct pl_arithmetic {
     float lr;
     float mu;
     uint32_t adds_own; /* the sums lack this rank's own entries */
+    uint32_t is_lean;  /* the step has no residual */
     /* The rest are for the dithered rule. */
     uint32_t dither; /* a pl_dither_code */
     uint32_t first_counter;
@@ -317,6 +318,8 @@ typedef struct pl_sample_args {
     X(PL_COMMIT_KERNEL, commit_kernel, pl_commit_args)                                             \
     X(PL_DITHER_KERNEL, dither_kernel, pl_gate_args)                                               \
     X(PL_DITHER_COMMIT_KERNEL, dither_commit_kernel, pl_commit_args)                               \
+    X(PL_LEAN_DITHER_KERNEL, lean_dither_kernel, pl_gate_args)                                     \
+    X(PL_LEAN_DITHER_COMMIT_KERNEL, lean_dither_commit_kernel, pl_commit_args)                     \
     X(PL_PACK_KERNEL, pack_kernel, pl_packet_args)                                                 \
     X(PL_MEASURE_KERNEL, measure_kernel, pl_encode_args)                                           \
     X(PL_ENCODE_KERNEL, encode_kernel, pl_encode_args)                                             \

@@ -63,6 +63,7 @@ static void each_path(member *self) {
         plan.rounds = 1;
         plan.data = kinds[i % 3];
         plan.call = (trial_call)(i / 2 % 3);
+        plan.lean_ranks = 2;
         use_dither(&plan, i < 6 ? 0 : 1);
         plan.tensors = i % 2 ? 5 : 0;
         plan.config.codec = i % 3 == 1 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;
@@ -84,6 +85,7 @@ static void full_chunks(nccl_rank *self) {
         plan.rounds = 1;
         plan.data = kinds[i % 4];
         plan.call = (trial_call)(i < 12 ? i % 3 : i % 2);
+        plan.lean_ranks = 1U << i / 3 % 2;
         use_dither(&plan, i < 12 ? 0 : 1);
         plan.place = i % 12 < 8 && self->rank == 1 ? &on_host : &on_gpu;
         plan.config.codec = i % 12 < 4 ? PULSE_CODEC_SMALL : PULSE_CODEC_FAST;

@@ -12,8 +12,10 @@
 #include "kernels/launch.h"
 
 static const char usage[] =
-    "usage: costs [--allreduce] [--dither] [--chunk-words N] [--check] ELEMENTS[K|M]\n"
+    "usage: costs [--allreduce | --lean [--offload]] [--dither] [--chunk-words N] [--check] "
+    "ELEMENTS[K|M]\n"
     "Prints the counts of the second of two outer steps, or all-reduces.\n"
+    "--offload keeps theta and the momentum in pinned host memory.\n"
     "--chunk-words shrinks chunks to N words of 64 elements.\n"
     "--check fails if a count is over its limit. It takes traffic and bytes from ELEMENTS, and\n"
     "the rest from as many small chunks as 32 Mi elements have large ones, and ten times as "
@@ -25,9 +27,11 @@ enum {
     STANDARD_CHUNKS = STANDARD_ELEMENTS / (PL_CHUNK_WORDS * PL_WORD),
     SMALL_CHUNK_WORDS = 2,
     /* Bytes for each element. Selection reads 12, and a step's commit reads 16 and writes 16. An
-     * all-reduce's reads 8 and writes 8. */
+     * all-reduce's reads 8 and writes 8. A lean step neither reads nor writes a residual. */
     STEP_TRAFFIC = 44,
     ALLREDUCE_TRAFFIC = 28,
+    LEAN_TRAFFIC = 32,
+    OFFLOADED_BUS_TRAFFIC = 20, /* theta to select, and theta and the momentum both ways */
 
     MOST_LAUNCHES = 24,
     MOST_WAITS = 8,
@@ -37,6 +41,8 @@ enum {
 
 typedef struct workload {
     bool allreduce;
+    bool lean;
+    bool offload;
     bool dither;
     size_t elements;
     size_t chunk_words;
@@ -87,18 +93,46 @@ static void use_codec(pulse_comm *comm, pulse_codec codec) {
     EXPECT_OK(pulse_comm_set_config(comm, &config));
 }
 
+static trainer buffers_to_use(const trainer *all) {
+    trainer used = *all;
+    used.residual = current.lean ? NULL : all->residual;
+    return used;
+}
+
+static float *pin(const float *host) {
+    void *pinned = NULL;
+    EXPECT_CUDA(cudaHostAlloc(&pinned, current.elements * sizeof(float), 0));
+    memcpy(pinned, host, current.elements * sizeof(float));
+    return pinned;
+}
+
+static void unpin(float *pinned, float *device) {
+    EXPECT_CUDA(cudaMemcpy(device, pinned, current.elements * sizeof(float), cudaMemcpyDefault));
+    EXPECT_CUDA(cudaFreeHost(pinned));
+}
+
 static costs round_on_gpu(pulse_comm *comm, const trainer *host, trainer *device, bool accesses) {
     *device = send_trainer(host);
+    trainer used = buffers_to_use(device);
+    if (current.offload) {
+        used.theta = pin(host->theta);
+        used.momentum = pin(host->momentum);
+    }
     EXPECT_CUDA(cudaStreamSynchronize(own_stream));
     const costs before = costs_since(&(costs){0});
     emulator_count_accesses(accesses);
     EXPECT_OK(current.allreduce
                   ? pulse_cuda_allreduce(device->grad, device->out, device->theta, device->residual,
                                          device->count, PULSE_MEAN, comm, own_stream)
-                  : step_on_gpu(device, comm));
+                  : step_on_gpu(&used, comm));
     EXPECT_CUDA(cudaStreamSynchronize(own_stream));
     emulator_count_accesses(false);
-    return costs_since(&before);
+    const costs spent = costs_since(&before);
+    if (current.offload) {
+        unpin(used.theta, device->theta);
+        unpin(used.momentum, device->momentum);
+    }
+    return spent;
 }
 
 static void run_rank(nccl_rank *self) {
@@ -115,8 +149,9 @@ static void run_rank(nccl_rank *self) {
     *own = round_on_gpu(self->comm, &host, &device, !current.skips_accesses);
 
     use_codec(self->comm, PULSE_CODEC_SMALL);
-    EXPECT_OK(current.allreduce ? trainer_allreduce(&host, self->comm)
-                                : trainer_step(&host, self->comm));
+    trainer used = buffers_to_use(&host);
+    EXPECT_OK(current.allreduce ? trainer_allreduce(&used, self->comm)
+                                : trainer_step(&used, self->comm));
     own->small_codec_bytes = stats_of(self->comm).bytes_sent;
     EXPECT(matches_host(&device, &host));
     drop_trainer(&device);
@@ -125,7 +160,13 @@ static void run_rank(nccl_rank *self) {
 
 static double traffic_ratio(const costs *own) {
     return (double)own->all.global.traffic_bytes / (double)current.elements /
-           (current.allreduce ? ALLREDUCE_TRAFFIC : STEP_TRAFFIC);
+           (current.allreduce ? ALLREDUCE_TRAFFIC
+            : current.lean    ? LEAN_TRAFFIC
+                              : STEP_TRAFFIC);
+}
+
+static double bus_traffic(const costs *own) {
+    return (double)own->all.bus_bytes / (double)current.elements;
 }
 
 static double bytes_ratio(const costs *own) {
@@ -150,7 +191,9 @@ static void print_kernels(const costs *own) {
 
 static void print_costs(void) {
     printf("%s with %s: %zu elements, in chunks of up to %zu\n",
-           current.allreduce ? "An all-reduce" : "An outer step",
+           current.allreduce ? "An all-reduce"
+           : current.lean    ? "A lean step"
+                             : "An outer step",
            current.dither ? "dither=1" : "the gate", current.elements,
            current.chunk_words * PL_WORD);
     for (int rank = 0; rank < RANKS; rank++) {
@@ -162,7 +205,7 @@ static void print_costs(void) {
                bytes_ratio(own), own->small_codec_bytes);
         if (current.skips_accesses)
             continue;
-        printf("  PCIe: %zu bytes\n", all->bus_bytes);
+        printf("  PCIe: %zu bytes, %.3f for each element\n", all->bus_bytes, bus_traffic(own));
         printf("  global memory: %zu bytes requested, %zu transactions\n",
                all->global.requested_bytes, all->global.transactions);
         printf("  traffic: %zu bytes, %.3f times what the arithmetic needs\n",
@@ -197,6 +240,15 @@ static workload in_small_chunks(workload like, size_t chunks) {
     like.chunk_words = SMALL_CHUNK_WORDS;
     like.data = DATA_HALF;
     return like;
+}
+
+static bool meets_offloaded_limits(void) {
+    const double state = OFFLOADED_BUS_TRAFFIC;
+    bool passed = true;
+    for (int r = 0; r < RANKS; r++)
+        passed &= is_within(r, "PCIe bytes an element", bus_traffic(&results[r]), state,
+                            state + (double)MOST_BUS_BYTES / (double)current.elements);
+    return passed;
 }
 
 /* The lower bounds fail a counter that has gone blind. */
@@ -254,6 +306,8 @@ static size_t parse_size(const char *text) {
 
 int main(int argc, char **argv) {
     static const struct option options[] = {{"allreduce", no_argument, NULL, 'a'},
+                                            {"lean", no_argument, NULL, 'l'},
+                                            {"offload", no_argument, NULL, 'o'},
                                             {"dither", no_argument, NULL, 'd'},
                                             {"chunk-words", required_argument, NULL, 'w'},
                                             {"check", no_argument, NULL, 'c'},
@@ -263,12 +317,15 @@ int main(int argc, char **argv) {
     bool understood = true;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         given.allreduce |= option == 'a';
+        given.lean |= option == 'l';
+        given.offload |= option == 'o';
         given.dither |= option == 'd';
         given.chunk_words = option == 'w' ? parse_size(optarg) : given.chunk_words;
         checks |= option == 'c';
         understood &= option != '?';
     }
     given.elements = optind + 1 == argc ? parse_size(argv[optind]) : 0;
+    understood &= given.lean ? !given.allreduce : !given.offload;
     if (!understood || given.elements == 0 || given.chunk_words == 0 ||
         given.chunk_words > PL_CHUNK_WORDS) {
         fputs(usage, stderr);
@@ -283,5 +340,5 @@ int main(int argc, char **argv) {
     if (results == MAP_FAILED)
         abort();
     measure(given);
-    return checks && !meets_limits(given);
+    return checks && !(given.offload ? meets_offloaded_limits() : meets_limits(given));
 }

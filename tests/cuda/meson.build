@@ -60,6 +60,8 @@ costs = executable('costs', 'costs.c',
 foreach name, options : {
   'a step': [],
   'a dithered step': ['--dither'],
+  'a lean step': ['--lean'],
+  'an offloaded lean step': ['--lean', '--offload', '--dither'],
   'an all-reduce': ['--allreduce'],
 }
   test('emulated GPU, costs of ' + name, costs,

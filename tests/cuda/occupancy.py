@@ -18,6 +18,8 @@ LEAST_OCCUPANCY = {
     "dither_kernel": 0.5,
     "commit_kernel": 0.5,
     "dither_commit_kernel": 0.5,
+    "lean_dither_kernel": 0.5,
+    "lean_dither_commit_kernel": 0.5,
     "select_kernel": 0.375,
     "dither_select_kernel": 0.375,
     "step_kernel": 0.375,

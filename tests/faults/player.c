@@ -109,7 +109,10 @@ pulse_status take_turn(player *self, pulse_comm *comm) {
     if ((self->rules->seed / 8 + self->turn) % 2)
         return trainer_allreduce(&self->trainer, comm);
     pulse_round *round = NULL;
-    pulse_status status = trainer_begin(&self->trainer, comm, &round);
+    trainer buffers = self->trainer;
+    if (self->rules->seed / 5 >> self->rank % 2 & 1)
+        buffers.residual = NULL; /* a lean step, on all ranks, some or none */
+    pulse_status status = trainer_begin(&buffers, comm, &round);
     return status == PULSE_OK ? pulse_round_commit(round) : status;
 }
 
