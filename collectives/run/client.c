@@ -18,10 +18,8 @@ bool pl_open_client(pl_client *client, const char *url, const pl_engine *engine,
         return pl_fail(error, PULSE_ERROR_ARGUMENT, "the run's URL is NULL or empty");
     if (!(client->at.path = strdup(url)))
         return pl_no_memory(error);
-    if (!pl_locate(client->at.path, &client->at, error) || !engine->create(client, error))
-        return false;
     client->engine_clock = engine->now(client);
-    return true;
+    return pl_locate(client->at.path, &client->at, error) && engine->create(client, error);
 }
 
 void pl_close_client(pl_client *client) {

@@ -14,7 +14,7 @@ typedef struct pl_engine {
     bool (*create)(pl_client *client, pl_error *error); /* sets client->engine_state */
     /* Without the lock. Once it returns, no request runs and nothing is called back. */
     void (*destroy)(pl_client *client);
-    double (*now)(pl_client *client);
+    double (*now)(pl_client *client); /* at any time, even before `create` */
     /* Later calls pl_perform_request without the lock, and then pl_end_attempt with it. */
     void (*start)(pl_client *client, pl_request *request);
     /* Has pl_tick called, with the lock, after this many seconds. It replaces any earlier alarm. */

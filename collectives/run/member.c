@@ -80,8 +80,11 @@ void pl_make_due(pl_member *member) {
          (pl_is_due(member) || own->nearest.place.kind == PL_DUE)))
         return;
     offer_again(member, &own->nearest, round, PL_DUE);
-    if (own->offer.place.round < round)
+    /* After a second miss this may be late too, so tend_offer must still offer further ahead. */
+    if (own->offer.place.round < round && own->misses == 0) {
         own->offer = own->nearest;
+        own->misses++;
+    }
     note_due(member, pl_clock(client_of(member)));
 }
 
