@@ -65,6 +65,7 @@ endif
 
 subdir('sync')
 subdir('update')
+subdir('run')
 subdir('faults')
 subdir('fuzz')
 
@@ -161,7 +162,8 @@ if mpi.found()
       suite: 'mpi',
     )
     test('examples', find_program('examples.sh'),
-      args: [launch.full_path(), minimal, finetune, get_option('b_sanitize') == 'none' ? [] : '--brief'],
+      args: [launch.full_path(), minimal, finetune, join_run,
+        get_option('b_sanitize') == 'none' ? [] : '--brief'],
       timeout: 300,
       suite: 'mpi',
     )

@@ -26,8 +26,10 @@ void *plain_memalign(size_t, size_t) KNOWN_AS("__libc_memalign");
 static _Thread_local malloc_faults *own __attribute__((tls_model("initial-exec")));
 static malloc_faults *everyones;
 
-void inject_malloc_faults(malloc_faults *plan) {
+malloc_faults *inject_malloc_faults(malloc_faults *plan) {
+    malloc_faults *before = own;
     own = plan;
+    return before;
 }
 
 __attribute__((constructor)) static void read_variable(void) {

@@ -12,8 +12,9 @@ typedef struct malloc_faults {
     size_t seen;
 } malloc_faults;
 
-/* Applies the plan to the calling thread, until this is called with NULL. memalign never fails. */
-void inject_malloc_faults(malloc_faults *plan);
+/* Applies the plan to the calling thread, until this is called with NULL. memalign never fails.
+ * Returns the plan that the thread had. */
+malloc_faults *inject_malloc_faults(malloc_faults *plan);
 
 static inline bool has_failed_malloc(const malloc_faults *plan) {
     return plan->seen > plan->at;

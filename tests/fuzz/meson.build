@@ -1,4 +1,4 @@
-targets = {'packets': [], 'messages': [], 'patches': [], 'chains': [], 'updates': []}
+targets = {'packets': [], 'messages': [], 'patches': [], 'chains': [], 'updates': [], 'runs': simulated}
 if has_cli
   targets += {
     'safetensors': declare_dependency(
