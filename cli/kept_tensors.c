@@ -5,55 +5,14 @@
 #include <stdlib.h>
 
 #include "kernels/local_settings.h"
+#include "saved_names.h"
 #include "update/upkeep.h"
-
-/* A frozen weight is the run's term "the frozen NAME", with a value such as "float32 [2, 3] HASH".
- */
-#define FROZEN "the frozen "
 
 typedef enum fate {
     UNEXPLAINED,
     KEPT,
     REPLACED
 } fate;
-
-const char *saved_name(const pl_declared *tensor, size_t index) {
-    const json_t *names = json_object_get(tensor->record, "saved_as");
-    return names ? json_string_value(json_array_get(names, index)) : index ? NULL : tensor->name;
-}
-
-/* A run's names lack the prefix that all of a model's have, and its saved names do not. Returns a
- * saved name, and sets how much of it is that prefix. */
-static const char *find_prefix(const pl_declared *tensor, int *length) {
-    for (size_t i = 0; saved_name(tensor, i); i++) {
-        const char *name = saved_name(tensor, i);
-        *length = (int)strlen(name) - (int)strlen(tensor->name);
-        if (*length >= 0 && strcmp(name + *length, tensor->name) == 0)
-            return name;
-    }
-    *length = 0;
-    return "";
-}
-
-json_t *list_frozen(const pl_manifest *manifest) {
-    int length;
-    const char *prefix = find_prefix(manifest->tensors, &length);
-    json_t *frozen = json_object();
-    const char *key;
-    json_t *term;
-    json_object_foreach(json_object_get(manifest->document, "terms"), key, term) {
-        if (strncmp(key, FROZEN, strlen(FROZEN)) != 0 || !json_is_string(term))
-            continue;
-        json_t *name = json_sprintf("%.*s%s", length, prefix, key + strlen(FROZEN));
-        json_object_set(frozen, json_string_value(name), term);
-        json_decref(name);
-    }
-    return frozen;
-}
-
-static const pl_part *find_tensor(const pl_checkpoint *checkpoint, const char *name) {
-    return checkpoint->count ? pl_find_namesake(checkpoint, &(pl_part){name, PULSE_F32}) : NULL;
-}
 
 static bool refuse(const tensor_merge *self, const char *name, const char *clause,
                    pl_error *error) {
@@ -68,10 +27,11 @@ static const char *find_absent(const tensor_merge *self) {
     for (size_t i = 0; i < self->manifest->tensor_count; i++) {
         const pl_declared *tensor = &self->manifest->tensors[i];
         size_t k = 0;
-        while (saved_name(tensor, k) && !find_tensor(self->old, saved_name(tensor, k)))
+        while (saved_name(tensor, k, self->renamed) &&
+               !find_tensor(self->old, saved_name(tensor, k, self->renamed)))
             k++;
-        if (!saved_name(tensor, k))
-            return saved_name(tensor, 0);
+        if (!saved_name(tensor, k, self->renamed))
+            return saved_name(tensor, 0, self->renamed);
     }
     return NULL;
 }
@@ -140,7 +100,7 @@ static bool keep_frozen(tensor_merge *self, fate *fates, pl_error *error) {
         const pl_part *found = find_tensor(self->old, name);
         if (found && fates[found - self->old->parts] == REPLACED)
             continue;
-        if (found && found->ndim >= 0 && !may_equal(term, found, error)) {
+        if (found && found->ndim >= 0 && strchr(term, '[') && !may_equal(term, found, error)) {
             refuse(self, name, "is not the frozen weight that the run's sites have", error);
             fates[found - self->old->parts] = REPLACED;
             found = NULL;

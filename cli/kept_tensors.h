@@ -6,15 +6,10 @@
 #include "run/manifest.h"
 #include "source.h"
 
-/* The names under which a tensor or a buffer is saved. Returns NULL after the last. */
-const char *saved_name(const pl_declared *tensor, size_t index);
-
-/* Returns an object with the term that describes each frozen weight, by its saved name. */
-json_t *list_frozen(const pl_manifest *manifest);
-
 typedef struct tensor_merge {
     const pl_manifest *manifest;
-    json_t *frozen;
+    json_t *frozen; /* these two are from saved_names.h */
+    const json_t *renamed;
     const pl_checkpoint *pulled; /* the run's tensors and buffers, by their saved names */
     const pl_checkpoint *old;    /* may be empty */
     const char *path;            /* of the old one, for messages */

@@ -40,6 +40,7 @@ command_sources = checkpoint_reader + files(
   'run_pull.c',
   'run_reader.c',
   'run_verify.c',
+  'saved_names.c',
   'status.c',
   'status_report.c',
   'status_text.c',

@@ -2,17 +2,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kept_tensors.h"
 #include "messages.h"
 #include "run_commands.h"
 #include "run_reader.h"
+#include "saved_names.h"
 
 static json_t *describe_list(const pl_declared *list, size_t count, bool are_buffers) {
     json_t *all = json_array();
     for (const pl_declared *each = list; each < list + count; each++) {
         json_t *names = json_array();
-        for (size_t i = 0; saved_name(each, i); i++)
-            pl_push(names, json_string(saved_name(each, i)));
+        for (size_t i = 0; saved_name(each, i, NULL); i++)
+            pl_push(names, json_string(saved_name(each, i, NULL)));
         const int ndim = (int)json_array_size(json_object_get(each->record, "shape"));
         pl_push(all, json_pack("{ss so so so so*}", "name", each->name, "saved_as", names, "shape",
                                pl_sizes(each->whole.whole, ndim), "elements", pl_count(each->count),

@@ -12,11 +12,15 @@
 #include "paths.h"
 #include "read_checkpoint.h"
 #include "safetensors.h"
+#include "saved_names.h"
 #include "shard_index.h"
+
+static const char ADAPTER[] = "adapter_model.safetensors";
 
 typedef struct output {
     const request *asked;
     json_t *frozen;
+    json_t *renamed;
     source pulled;
     source old;
     source all; /* the pulled tensors, and the old ones that stay */
@@ -29,11 +33,12 @@ typedef struct output {
     bool is_recognized;  /* the file that is being looked at has one of the run's tensors */
 } output;
 
-static bool add_pulled(source *to, const pl_declared *tensor, float *values, pl_error *error) {
+static bool add_pulled(source *to, const pl_declared *tensor, float *values, const json_t *renamed,
+                       pl_error *error) {
     const int ndim = (int)json_array_size(json_object_get(tensor->record, "shape"));
-    for (size_t i = 0; saved_name(tensor, i); i++)
+    for (size_t i = 0; saved_name(tensor, i, renamed); i++)
         if (!add_part(to,
-                      (pl_part){saved_name(tensor, i), PULSE_F32, .count = tensor->count,
+                      (pl_part){saved_name(tensor, i, renamed), PULSE_F32, .count = tensor->count,
                                 .ndim = ndim, .shape = tensor->whole.whole,
                                 .data = (uint8_t *)values},
                       error))
@@ -41,14 +46,21 @@ static bool add_pulled(source *to, const pl_declared *tensor, float *values, pl_
     return true;
 }
 
-static bool add_model(source *to, const run_model *model, pl_error *error) {
+static bool add_model(source *to, const run_model *model, const json_t *renamed, pl_error *error) {
     const pl_manifest *manifest = &model->run->manifest;
     bool done = add_file(to, "", 0, error);
     for (size_t i = 0; done && i < manifest->tensor_count; i++)
-        done = add_pulled(to, &manifest->tensors[i], model->tensors[i].shard.theta, error);
+        done = add_pulled(to, &manifest->tensors[i], model->tensors[i].shard.theta, renamed, error);
     for (size_t i = 0; done && i < manifest->buffer_count; i++)
-        done = add_pulled(to, &manifest->buffers[i], model->buffers[i].shard.local, error);
+        done = add_pulled(to, &manifest->buffers[i], model->buffers[i].shard.local, renamed, error);
     return done;
+}
+
+static bool list_pulled(output *self, const run_model *model, pl_error *error) {
+    close_source(&self->pulled);
+    self->pulled = (source){0};
+    return add_model(&self->pulled, model, self->renamed, error) &&
+           finish_source(&self->pulled, error);
 }
 
 /* ---- Finding the model in a folder ----------------------------------------------------------- */
@@ -82,9 +94,8 @@ static bool exists_in(const char *folder, const char *name, struct stat *status)
 static bool choose_name(output *self, const char *folder, struct dirent **files, int count,
                         pl_error *error) {
     struct stat status;
-    const char *usual = exists_in(folder, "adapter_config.json", &status)
-                            ? "adapter_model.safetensors"
-                            : "model.safetensors";
+    const char *usual =
+        exists_in(folder, "adapter_config.json", &status) ? ADAPTER : "model.safetensors";
     char each[NAME_MAX + 1];
     bool has_usual = false;
     bool has_several = false;
@@ -175,6 +186,17 @@ static bool open_old(output *self, pl_error *error) {
                                          "%.240s; move it, or add --force to lose it", cause.text);
 }
 
+/* An adapter's file has other names than its model, and is whole without the frozen weights. */
+static bool adopt_adapter_names(output *self, const run_model *model, pl_error *error) {
+    if (strcmp(basename(self->path), ADAPTER) != 0)
+        return true;
+    json_object_update_new(self->renamed,
+                           match_adapter_names(&model->run->manifest, &self->old.checkpoint));
+    if (json_object_size(self->renamed) > 0)
+        json_object_clear(self->frozen);
+    return list_pulled(self, model, error);
+}
+
 static bool write_all(output *self, pulse_sync *sync, pl_error *error) {
     const char *run = self->asked->paths[0];
     patch_stack stack = start_patch_stack(NULL);
@@ -195,16 +217,20 @@ static bool write_all(output *self, pulse_sync *sync, pl_error *error) {
 
 bool write_run_output(pulse_sync *sync, const request *asked, const run_model *model, bool warns,
                       pl_error *error) {
-    output self = {asked, list_frozen(&model->run->manifest)};
-    tensor_merge merge = {&model->run->manifest, self.frozen, &self.pulled.checkpoint,
-                          &self.old.checkpoint,  self.path,   asked->force};
-    const bool done = add_model(&self.pulled, model, error) && finish_source(&self.pulled, error) &&
-                      open_old(&self, error) && add_model(&self.all, model, error) &&
+    const pl_manifest *manifest = &model->run->manifest;
+    output self = {asked, list_frozen(manifest), json_object()};
+    tensor_merge merge = {
+        manifest,  self.frozen, self.renamed, &self.pulled.checkpoint, &self.old.checkpoint,
+        self.path, asked->force};
+    const bool done = list_pulled(&self, model, error) && open_old(&self, error) &&
+                      adopt_adapter_names(&self, model, error) &&
+                      add_model(&self.all, model, self.renamed, error) &&
                       add_kept_tensors(&merge, &self.all, error) &&
                       finish_source(&self.all, error) && write_all(&self, sync, error);
     if (done && warns && merge.missing > 0)
         print_error("%s is not the whole model: it lacks %zu frozen weight%s \"%s\", which a run "
-                    "does not store. Pull into a copy of the model that the sites started from",
+                    "does not store. Pull into a copy of the model that the sites started from, "
+                    "or of its saved adapter",
                     asked->paths[1], merge.missing, merge.missing == 1 ? "," : "s, such as",
                     merge.first_missing);
     close_source(&self.all);
@@ -213,5 +239,6 @@ bool write_run_output(pulse_sync *sync, const request *asked, const run_model *m
     free_listing(&self.weights);
     free_keys(&self.replaced);
     json_decref(self.frozen);
+    json_decref(self.renamed);
     return done;
 }

@@ -91,7 +91,9 @@ class _Clock:
         noted = [each["joined_time"] for each in processes if each["joined_time"]]
         self._times = np.unique([*times, *noted] or [0.0])
         gaps = np.diff(self._times)
-        is_cut = gaps > max(120, 100 * np.median(gaps)) if len(gaps) else np.zeros(0, bool)
+        # In a long run, the usual gap is that between the report's evenly spaced rounds.
+        usual = np.quantile(gaps, 0.95, method="lower") if len(gaps) else 0
+        is_cut = gaps > max(120, 50 * usual)
         shown = np.where(is_cut, max(gaps[~is_cut].sum() / 25, 1), gaps)
         self._unit, self.unit_name = _duration(shown.sum())
         self._places = np.concatenate([[0], np.cumsum(shown)]) / self._unit

@@ -11,6 +11,7 @@ import time
 import types
 
 import numpy as np
+import peft
 import pulseloco
 import pytest
 import s3_server
@@ -278,6 +279,8 @@ def test_the_rest_of_the_model_stays(run, history, tmp_path):
         save(out / f"{name}.safetensors", first)
     (out / "notes.txt").write_text("mine")
     before = files_in(out)
+    # As DiLoCoMixin lists a weight that has an adapter.
+    edit(run / "run.json", lambda x: x["terms"].update({"the frozen net.2.weight": "0" * 16}))
     assert "lacks" not in command("pull", run, out, "--step", 2)
     pulled = load_file(out / "model.safetensors")
     make_model().load_state_dict(pulled, strict=True)
@@ -302,13 +305,34 @@ def test_another_model_is_not_lost_or_mixed_in(run, history, tmp_path, fault):
     assert ("lacks" in said) == (fault in ("frozen", "damaged"))
 
 
-@pytest.mark.parametrize("frozen", ["embed_tokens", "mlp"])
-def test_a_sharded_folder_loads_with_from_pretrained(tmp_path, frozen):
+def make_llama():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
         vocab_size=64, num_hidden_layers=1, tie_word_embeddings=True, **sizes
     )
-    model, out = transformers.LlamaForCausalLM(config), tmp_path / "out"
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_saved_adapter_loads_with_peft(tmp_path, use_dora):
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], modules_to_save=["model.norm"], use_dora=use_dora
+    )
+    model = peft.get_peft_model(make_llama(), config)
+    model.save_pretrained(tmp_path / "out")
+    outer = OuterOptimizer(model, group=join_run(tmp_path / "run", "a"))
+    for each in model.parameters():
+        each.data += 0.01 * each.requires_grad
+    outer.finish()
+    assert "lacks" not in command("pull", tmp_path / "run", tmp_path / "out")
+    loaded = peft.PeftModel.from_pretrained(make_llama(), tmp_path / "out")
+    assert same(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("frozen", ["embed_tokens", "mlp"])
+def test_a_sharded_folder_loads_with_from_pretrained(tmp_path, frozen):
+    model, out = make_llama(), tmp_path / "out"
     model.save_pretrained(out, max_shard_size=4000)
     save(out / "mine.safetensors", {"x": torch.ones(1)})
     others = {k: x for k, x in files_in(out).items() if not k.startswith("model")}
