@@ -34,6 +34,17 @@ def is_whole(checkpoint: Path) -> bool:
     return (checkpoint / "trainer_state.json").exists() and all(map(zipfile.is_zipfile, archives))
 
 
+def has_weights(checkpoint: Path, model: torch.nn.Module) -> bool:
+    """Whether the Trainer has saved all FP32 parameters as they are, under names that it loads."""
+    saved = set()
+    for file in checkpoint.glob("model*.safetensors"):
+        tensors: Any = safetensors.safe_open(file, "pt")
+        names = tensors.keys()
+        saved |= {name for name in names if tensors.get_slice(name).get_dtype() == "F32"}
+    found = {id(x) for name, x in model.named_parameters(remove_duplicate=False) if name in saved}
+    return all(id(each) in found for each in model.parameters() if each.dtype == torch.float32)
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -9,7 +9,7 @@ import transformers
 from pulseloco import Stats, sync
 from pulseloco.torch import OuterOptimizer
 from pulseloco.transformers import _ranks, _seeds
-from pulseloco.transformers._checkpoints import Checkpoints
+from pulseloco.transformers._checkpoints import Checkpoints, has_weights
 from pulseloco.transformers._publishing import Publishing
 from pulseloco.transformers._sites import Sites
 
@@ -34,6 +34,7 @@ class Rounds(transformers.TrainerCallback):
         self._publisher = publisher
         self._publishing: Publishing | None = None
         self._unpublished: int | None = None  # the training step at which θ last took a step
+        self._final_state: Mapping[str, Any] = {}  # to undo a step past the end with
         self._is_seeded = self._has_finished = self._is_preempted = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -46,6 +47,8 @@ class Rounds(transformers.TrainerCallback):
                 self._publishing = Publishing(self._trainer, turns)
         self.outer, job = self._sites.begin(self._trainer, self._options, saved)
         self.checkpoints.begin(job, self.resume_from)
+        if self.resume_from and state.global_step >= state.max_steps and self._sites.is_fixed:
+            self._final_state = self.outer.state_dict()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """This follows any on_train_begin that sets a seed, and precedes a checkpoint's seeds."""
@@ -58,8 +61,8 @@ class Rounds(transformers.TrainerCallback):
         return self.resume_from is not None and state.global_step > state.max_steps
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if self.resume_from and self.is_past_the_end(state):
-            self.outer.load_state_dict(self.checkpoints.read(self.resume_from))
+        if self.is_past_the_end(state):
+            self.outer.load_state_dict(self._final_state)
             return
         steps = self.outer.steps
         self._record(self._sites.step(self.outer, self._trainer))
@@ -108,7 +111,15 @@ class Rounds(transformers.TrainerCallback):
         self._wait_for_publisher()
 
     def save(self, step: int, *, is_preempted: bool) -> None:
-        self.checkpoints.save(step, self.outer.state_dict())
+        # After SIGTERM the ranks may save at different steps, so they must not wait for each other.
+        is_compact = (
+            not is_preempted
+            and _ranks.gather(
+                not _ranks.rank()
+                and has_weights(self.checkpoints.folder_of(step), self._trainer.model)
+            )[0]
+        )
+        self.checkpoints.save(step, self.outer.state_dict(compact=is_compact))
         self._is_preempted |= is_preempted
         if not is_preempted:  # for then the other sites save at other steps, or not at all
             self.checkpoints.unmark()
