@@ -275,8 +275,12 @@ def _make_figure(status: Json, metrics: list[str]) -> Figure:
 
 def draw(status: Json, path: str) -> None:
     """Write the picture in the format that the path's suffix names, whole or not at all."""
-    updates = (update for each in status["rounds"] for update in each["updates"])
-    metrics = list(dict.fromkeys(name for update in updates for name in update["metrics"]))
+    values: dict[str, set[float]] = {}
+    for update in (update for each in status["rounds"] for update in each["updates"]):
+        for name, value in update["metrics"].items():
+            values.setdefault(name, set()).add(value)
+    # DiLoCoMixin records max_steps only so that sites notice if theirs differ.
+    metrics = [name for name, each in values.items() if name != "max_steps" or len(each) > 1]
     characters = set().union(*metrics, *(site["name"] for site in status["sites"]))
     fonts = ["DejaVu Sans", *sorted({_font_with(each) or "DejaVu Sans" for each in characters})]
     picture = io.BytesIO()

@@ -341,6 +341,15 @@ def test_a_chain_goes_on_when_its_publisher_leaves_and_says_when_another_jobs_en
         job.trained(**publishing() | {"max_steps": 8})
     assert job.training_steps() == [*steps, 4, 8]
 
+    def overtake(step, _):  # as a second run that is further on would
+        if step == 9:
+            rival = sync.Publisher(job.chain)
+            rival.note(rival.publish(Small(seed=2)).step, training_step=99)
+
+    with pytest.warns(UserWarning, match="training step 99, which is later"):
+        job.trained(then=overtake, **publishing() | {"max_steps": 12})
+    assert job.training_steps() == [*steps, 4, 8, 99]
+
 
 def test_one_site_publishes_at_a_time_however_they_lag_and_race(job, monkeypatch):
     class Racing(sync.Publisher):
