@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import time
@@ -21,6 +22,7 @@ from pulseloco.torch import _tensors
 from pulseloco.torch._checkpoint.claims import Claims
 from pulseloco.torch._exchange import Caller
 from pulseloco.torch._outer.frozen import terms_of_frozen
+from pulseloco.torch._outer.groups import Rates
 from pulseloco.torch._outer.parameters import Parameters
 from pulseloco.torch._outer.plan import frozen_digests
 from pulseloco.torch._outer.schedule import Position, Schedule
@@ -46,6 +48,13 @@ def _stats_of(report: _native.RunReport, seconds: float) -> Stats:
     fields |= {"commit_seconds": report.apply_seconds, "wait_seconds": waited}
     fields |= {"algorithm": "run", "isa": ""}
     return Stats(**fields)
+
+
+def _key_of(tensor: _run.Tensor) -> tuple[Any, ...]:
+    """All that C is told of a tensor."""
+    (name, whole, offsets, *columns), weights = tensor.part, tensor.part.local
+    addresses = [None if each is None else each.data_ptr() for each in columns]
+    return name, whole, offsets, weights.shape, weights.dtype, addresses, tensor[1:]
 
 
 @dataclasses.dataclass
@@ -89,6 +98,7 @@ class ThroughRun:
         self._has_snapshot = False
         self._lacks_theta = False  # so joining with that state reads θ from the log
         self._bound: _Bound | None = None
+        self._described: tuple[object, _native.RunModel] | None = None
         self._frozen: dict[str, int] = {}  # their digests when the site joined
         self._checked = 0  # the outer step at which those were last compared
         self._overhead = 0.0  # seconds in this module that C has yet to be told of
@@ -123,6 +133,19 @@ class ThroughRun:
                 )
         self._checked = self._schedule.position.steps
 
+    def _describe(
+        self, tensors: list[_run.Tensor], rates: list[Rates], buffers: list[_run.Tensor]
+    ) -> _native.RunModel:
+        """Describing would be most of a call's time, and the tensors seldom move."""
+        key = [*map(_key_of, tensors)], rates, [*map(_key_of, buffers)]
+        if self._described is None or self._described[0] != key:
+            self._described = key, _run.describe(self._updater, tensors, rates, buffers)
+        model = self._described[1]
+        # The current stream may have changed. Any tensor that is not empty shows the device.
+        filled = itertools.islice((x.part for x in tensors if x.part.local.numel()), 1)
+        model.updater, model.has_trained = self._updater.handle_for([*filled])[0], 0
+        return model
+
     def _bind(self, caller: Caller) -> _Bound:
         """Collective over the site."""
         parameters, plan = self._parameters, caller.plan("run")
@@ -142,7 +165,7 @@ class ThroughRun:
                 part = Part(name, tuple(values.shape), (0,) * values.dim(), None, values)
                 averaged.append(_run.Tensor(part, saved_as))
                 buffers.append((buffer, values))
-            model = _run.describe(self._updater, tensors, plan.rates, averaged)
+            model = self._describe(tensors, plan.rates, averaged)
         model.weight = -1 if plan.weight is None else plan.weight
         return _Bound(model, shards, parts, buffers)
 
