@@ -168,10 +168,9 @@ class Cases:
         )
 
     def requests(self) -> None:
-        job, url, rows = self.job(4, 80 * self.arguments.step), weather_trial.new_url(), []
+        job, rows = self.job(4, 80 * self.arguments.step), []
         for length in (0, self.arguments.rounds) if self.arguments.rounds else (0,):
-            if length:
-                weather_trial.grow_log(job, self.store, url, length)
+            url = weather_trial.long_run(job, self.store, length) if length else None
             result = self.measure(job, url=url)
             numbers = [each["round"] for each in result.rounds()]
             span = f"{numbers[0]} to {numbers[-1]}" if numbers else "none"

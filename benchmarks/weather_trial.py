@@ -9,9 +9,11 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,9 +153,16 @@ def start_forking() -> None:
     forkserver.ensure_running()
 
 
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _call(log: Path, name: str, environment: dict[str, str], *arguments: Any) -> None:
     import weather_site
 
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     os.environ.update(environment)
     getattr(weather_site, name)(*arguments)
@@ -212,10 +221,17 @@ def new_url() -> str:
     return f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex[:8]}"
 
 
-def grow_log(job: Job, store: s3_server.Server, url: str, rounds: int) -> None:
-    with _Forks() as forks:
-        process = forks.start("grow_log", store.environment(), job, url, rounds)
+def long_run(job: Job, store: s3_server.Server, rounds: int) -> str:
+    """Return the URL of a run of that length. It is made in a folder, which is quicker."""
+    url = new_url()
+    client = store.client(url.rpartition("/")[2])
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, _Forks() as forks:
+        process = forks.start("grow_log", {}, job, folder, rounds)
         forks.wait_until(lambda: process.exitcode == 0, PATIENCE + rounds)
+        files = (each for each in Path(folder).rglob("*") if each.is_file())
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda x: client.put(str(x.relative_to(folder)), x.read_bytes()), files))
+    return url
 
 
 class _Trial:
