@@ -3,7 +3,8 @@
 #include <stdlib.h>
 
 enum {
-    ATTEMPTS = 2, /* at a file that should be there, in case the first came too early */
+    ATTEMPTS = 2,     /* at a file that should be there, in case the first came too early */
+    KEPT_STEPS = 256, /* for which an update that was late may take to be offered again */
     MOST_DOWNLOADS = 16,
     /* How far downloads may run ahead of a site that is catching up. */
     MOST_QUEUED = 1024,
@@ -34,7 +35,7 @@ static void forget_contents(pl_held_file *file) {
 pl_held_file *pl_hold_file(pl_log *log, pl_path path, bool needs_validating) {
     pl_held_file *file = find_file(log, path);
     if (file && needs_validating) {
-        file->kept_until = log->head + 4 * (uint64_t)log->manifest->fragments + 4;
+        file->kept_until = log->head + KEPT_STEPS * (uint64_t)log->manifest->fragments;
     } else if (file) {
         file->kept_until = 0;
         if (file->state == PL_WANTED)

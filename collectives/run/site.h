@@ -121,7 +121,6 @@ struct pulse_run {
     json_t *being_written;  /* the round and the log's bytes of the site's snapshot, or NULL */
     uint64_t next_snapshot; /* the earliest round at which to try again */
     uint64_t inner_steps;
-    bool counts_steps;
     double step_times[PL_TIMED_STEPS];
     size_t timed_steps;
     double trained; /* the seconds since its last inner step that were not spent in our calls */
@@ -129,6 +128,7 @@ struct pulse_run {
     double returned_at;
     double idle_seconds;
     double suspected_at; /* when an outage was first suspected, or 0 */
+    bool counts_steps;
     bool is_out;
     bool has_said_rates;
     uint64_t reported_sent;

@@ -14,6 +14,7 @@
 
 enum {
     WIDTH = 24,
+    MOST_FILES = 128,
     OPEN_ROUND = 4,
     DIGITS = 16,
     CHECK_AT = 10, /* in a document */
@@ -29,7 +30,7 @@ static const trial PLAN = {1,
                            .has_groups = true,
                            .has_weights = true,
                            .has_buffers = true};
-static stored *files[128];
+static stored *files[MOST_FILES];
 static size_t file_count;
 static char state[1024];
 
@@ -51,7 +52,7 @@ static void keep_files(const trial *plan) {
         if (round_in(path) >= OPEN_ROUND + (path[0] == 'u') || is_late_snapshot ||
             strncmp(path, "sites/", 6) == 0)
             continue;
-        REQUIRE(file_count < sizeof files / sizeof *files);
+        REQUIRE(file_count < MOST_FILES);
         files[file_count++] =
             memcpy(allocate(1, sizeof *each + each->size), each, sizeof *each + each->size);
     }

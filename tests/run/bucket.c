@@ -6,11 +6,15 @@
 #include "run/world.h"
 #include "support/expect.h"
 
+enum {
+    MOST_LATE = 256
+};
+
 bucket the_bucket;
 static json_t *folders; /* for each folder and name, an index into the objects */
 
 /* Writes that are on their way. */
-static stored *late[256];
+static stored *late[MOST_LATE];
 static size_t late_count;
 
 static pl_path folder_of(const char *path, const char **name) {
@@ -95,7 +99,7 @@ static void land(actor *nobody, void *subject) {
 
 static pulse_status write_object(stored *object, bool if_absent) {
     const stored *old = find_stored(object->path.text);
-    const bool is_late = the_bucket.next == LATE_WRITE && late_count < sizeof late / sizeof *late;
+    const bool is_late = the_bucket.next == LATE_WRITE && late_count < MOST_LATE;
     const bool is_refused = if_absent && (old || the_bucket.next == REFUSED);
     EXPECT_THAT(if_absent || !old ||
                     (old->size == object->size && !memcmp(old->bytes, object->bytes, old->size)),

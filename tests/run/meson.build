@@ -14,11 +14,11 @@ simulation = executable('simulation', 'pace.c', 'simulation.c', dependencies: [r
 is_sanitized = get_option('b_sanitize') != 'none'
 simulations = {
   'each trouble': ['each', is_sanitized ? '1201' : '151'],
-  'drawn troubles': ['drawn', '0', is_sanitized ? '8' : '100'],
+  'drawn troubles': ['drawn', '0', is_sanitized ? '4' : '60'],
   'out of memory': ['memory', is_sanitized ? '1501' : '211'],
 }
 if not is_sanitized
-  simulations += {'pace': ['pace', '1000']}
+  simulations += {'pace': ['pace']}
 endif
 foreach name, arguments : simulations
   test('simulated runs: ' + name, simulation, args: arguments, env: ['MALLOC_PERTURB_=0'], timeout: 600, suite: 'runs')

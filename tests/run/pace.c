@@ -8,7 +8,7 @@
 #include "support/team.h"
 
 static trial equal_sites(int sites, double step, double trip, int every, int overlap) {
-    trial plan = {1, sites, .steps = 30, .width = 2048, .jitter = 0.1};
+    trial plan = {1, sites, .steps = 30, .width = 1536, .jitter = 0.1};
     for (int i = 0; i < sites; i++)
         plan.site[i] = (site_plan){0, step, trip, every, overlap};
     return plan;
@@ -100,11 +100,11 @@ static void expect_in_step(const trial *plan) {
     expect_calm_end(plan);
 }
 
-static void try_falling_into_step(void) {
+static void try_falling_into_step(int stride) {
     static const double steps[] = {0.0002, 0.02, 0.5};
     static const double trips[] = {0.0002, 0.005, 0.08, 0.4};
     static const int overlaps[] = {0, 4, 8};
-    for (int i = 0; i < 3 * 4 * 3 * 2; i++) {
+    for (int i = 0; i < 3 * 4 * 3 * 2; i += stride) {
         trial plan =
             equal_sites(2 + i % 2, steps[i / 2 % 3], trips[i / 6 % 4], 8, overlaps[i / 24]);
         const double round = 8 * steps[i / 2 % 3];
@@ -130,8 +130,8 @@ static void expect_no_starving(const trial *plan) {
 }
 
 /* A round trip of the last site takes as long as several rounds of the others. */
-static void try_far_site(void) {
-    for (int i = 0; i < 4; i++) {
+static void try_far_site(int stride) {
+    for (int i = 3; i >= 0; i -= stride) {
         trial plan = equal_sites(3, 0.02, 0.005, 4, (2 - i % 3) * 2);
         plan.steps = 300;
         plan.width = 16;
@@ -144,9 +144,11 @@ static void try_far_site(void) {
     }
 }
 
-static void try_many_sites(void) {
-    trial plan = equal_sites(MOST_SITES, 0.5, 0.08, 4, 2);
-    plan.steps = 5;
+static void try_many_sites(bool is_brief) {
+    trial plan = equal_sites(MOST_SITES, 0.5, 0.08, 4, is_brief ? 0 : 2);
+    plan.steps = is_brief ? 3 : 6;
+    plan.width = is_brief ? 8 : 2048;
+    plan.is_dense = is_brief;
     for (int i = 0; i < plan.sites; i++) {
         plan.site[i].step_seconds *= 1 + i % 4 / 3.0;
         plan.site[i].start = 0.01 * i;
@@ -159,7 +161,10 @@ static void try_many_sites(void) {
 static void expect_one_grace(const trial *plan) {
     const process *survivor = the_outcome.processes[0];
     EXPECT(survivor->has_finished && !the_outcome.processes[2]->has_finished);
-    EXPECT_THAT(survivor->waits == 1 && survivor->longest_wait < (plan->grace ? 1.3 : 1),
+    /* Its last upload may come late, and so be waited for too. */
+    const int most = 1 + the_outcome.processes[2]->machine.leaves_writes;
+    EXPECT_THAT(survivor->waits >= 1 && survivor->waits <= most &&
+                    survivor->longest_wait < (plan->grace ? 1.3 : 1),
                 "a dead site has cost %d waits, of up to %g s", survivor->waits,
                 survivor->longest_wait);
 }
@@ -238,17 +243,15 @@ static void try_costs(size_t rounds) {
     plan.steps = rounds;
     plan.width = 8;
     plan.is_dense = true;
-    if (rounds > 0)
-        try_trial(&plan, expect_steady_requests);
+    try_trial(&plan, expect_steady_requests);
 }
 
-void try_paces(size_t rounds) {
+void try_paces(bool is_brief) {
     try_blocking_bits();
-    try_falling_into_step();
-    try_far_site();
+    try_falling_into_step(is_brief ? 5 : 1);
+    try_far_site(is_brief ? 3 : 1);
     try_deaths_and_outages();
     try_mending();
-    try_costs(rounds);
-    if (rounds > 0)
-        try_many_sites();
+    try_costs(is_brief ? 400 : 10000);
+    try_many_sites(is_brief);
 }

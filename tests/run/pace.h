@@ -4,8 +4,7 @@
 
 #include "run/trial.h"
 
-/* The longest run has this many rounds. With 0, it and the largest run are left out. */
-void try_paces(size_t rounds);
+void try_paces(bool is_brief);
 
 /* simulation.c: runs a trial, and names it if it fails. */
 void try_trial(const trial *plan, void (*examine)(const trial *plan));

@@ -20,7 +20,7 @@ plant() {
     exit 1
   fi
   compile=$(grep -E -- "-c \S*/collectives/run/$file\$" <<<"$commands")
-  eval "${compile%% -MD *} -w -o $work/planted.o -c $work/$file"
+  eval "${compile%% -MD *} -w -O1 -o $work/planted.o -c $work/$file"
   link=$(tail -n 1 <<<"$commands")
   eval "${link/-o tests\/run\/simulation/-o $work/simulation $work/planted.o}"
   expect 1 '^FAIL' env STOP_AT_FAILURE=1 "$work/simulation" "$@"

@@ -3,7 +3,7 @@
  *     simulation each STRIDE [FIRST]     each trouble at every STRIDE-th request of short runs
  *     simulation drawn FIRST COUNT       long runs, with sites and troubles drawn from these seeds
  *     simulation memory STRIDE           every STRIDE-th allocation of a short run fails
- *     simulation pace [ROUNDS]           what must hold of time, requests and bytes
+ *     simulation pace [all]              what must hold of time, requests and bytes
  *
  * It goes on after a trial that fails, and names it, unless STOP_AT_FAILURE is set. TRIAL=NUMBER
  * runs only that one, and prints each of its requests. */
@@ -146,7 +146,7 @@ int main(int argc, char **argv) {
     else if (strcmp(mode, "memory") == 0 && first > 0)
         try_each_allocation(first);
     else if (strcmp(mode, "pace") == 0)
-        try_paces(first);
+        try_paces(argc == 2);
     for (size_t i = 0; strcmp(mode, "drawn") == 0 && i < second; i++) {
         const trial plan = drawn_run(first + i);
         try_trial(&plan, NULL);

@@ -53,7 +53,7 @@ static bool starts_with(const char *text, const char *start) {
 }
 
 static bool is_update(const stored *object) {
-    return object && object->size > 0 && starts_with(object->path.text, "updates/");
+    return object->size > 0 && starts_with(object->path.text, "updates/");
 }
 
 static uint64_t round_in(const stored *object) {
@@ -254,7 +254,8 @@ static void on_served(machine *sender, const pl_request *request) {
         printf("%9.4f site %d.%d %s %s: %s, %zu\n", world_time(), self->site, self->rival,
                verbs[request->verb], path, pulse_status_name(request->error.status),
                json_array_size(request->found));
-    if (request->error.status == PULSE_OK && is_update(find_stored(path)))
+    const stored *object = request->error.status == PULSE_OK ? find_stored(path) : NULL;
+    if (object && is_update(object))
         pl_put(self->crossed, path, pl_count(pl_count_in(self->crossed, path) + 1));
 }
 
