@@ -112,11 +112,12 @@ typedef struct pulse_run_config {
 #define PULSE_RUN_CONFIG_INIT                                                                      \
     { sizeof(pulse_run_config), 0, 0, 1, -1, 1800, NULL, 0, NULL, 0, NULL, NULL }
 
-/* Local. Checks that a run could be kept at `url`, which is a folder or a URL that
- * pulse_store_register has been told of: that it can be listed and written, and that it refuses to
- * create a file twice. This writes one small file. A store that is out is tried for `timeout`
- * seconds, and at most 20. pulse_run_join makes the same check. */
-PULSE_API pulse_status pulse_run_check_store(const char *url, double timeout);
+/* Local. Makes those of pulse_run_join's checks that need no model. `url` is a folder, or a URL
+ * that pulse_store_register has been told of. It must be possible to list and write there, and not
+ * to create a file twice; this writes one small file to see. A store that is out is tried for 20
+ * seconds at most. A `state` must be of this run and site. */
+PULSE_API pulse_status pulse_run_check(const char *url, const char *site,
+                                       const pulse_run_config *config);
 
 /* Collective. Joins the run at `url`, or makes it, and brings the model to its latest round. `site`
  * is any UTF-8 of 1 to 128 bytes. `comm` links the site's ranks, or is NULL, and must outlast the

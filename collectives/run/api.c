@@ -24,15 +24,11 @@ static fenv_t set_default_modes(void) {
     return callers;
 }
 
-pulse_status pulse_run_check_store(const char *url, double timeout) {
+pulse_status pulse_run_check(const char *url, const char *site, const pulse_run_config *config) {
     pl_error error = {0};
-    pl_client client;
-    if (pl_open_client(&client, url, &pl_thread_engine, timeout, &error)) {
-        pl_lock(&client);
-        pl_check_store(&client, &error);
-        pl_unlock(&client);
-    }
-    pl_close_client(&client);
+    pulse_run *run = NULL;
+    pl_check_run(url, site, config, &pl_thread_engine, &run, &error);
+    pulse_run_destroy(run);
     return pl_report(&error);
 }
 

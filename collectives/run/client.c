@@ -131,8 +131,12 @@ double pl_trouble(pl_client *client, const char **cause) {
 bool pl_check_timeout(pl_client *client, pl_error *error) {
     const char *cause;
     const double timeout = fmin(client->timeout, client->is_proven ? INFINITY : FIRST_TIMEOUT);
-    return pl_trouble(client, &cause) <= timeout ||
-           pl_fail(error, PULSE_ERROR_TIMEOUT, "the run's store has been out for %g seconds: %s",
+    if (pl_trouble(client, &cause) <= timeout)
+        return true;
+    /* A call that is repeated gets the time for another attempt. */
+    for (pl_request *each = client->pending; each; each = each->next)
+        each->began = fmax(each->began, pl_clock(client) - timeout + fmin(timeout, 3));
+    return pl_fail(error, PULSE_ERROR_TIMEOUT, "the run's store has been out for %g seconds: %s",
                    timeout, cause);
 }
 

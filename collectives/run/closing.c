@@ -8,6 +8,7 @@
 static const double SLACK_SECONDS = 0.25;
 /* Times that differ by less than this may differ only by how the machines schedule threads. */
 static const double JITTER_SECONDS = 0.02;
+static const double BUSY_SECONDS = 30;
 
 static pl_client *client_of(const pl_member *member) {
     return member->inbox.log->client;
@@ -48,22 +49,33 @@ static double round_deadline(const pl_member *member) {
     return deadline;
 }
 
-/* The same for the end of the run. A site that still trains makes a round due in its own time. */
-static double run_deadline(const pl_member *member) {
+/* When a site that is not done will be overdue, for one that would end the run. */
+static double end_deadline_for(const pl_member *member, const pl_peer *peer) {
     const pl_inbox *inbox = &member->inbox;
+    const pl_client *client = client_of(member);
+    const pl_received *offer = inbox->offers;
+    while (offer && offer->peer != peer)
+        offer = offer->next;
+    const json_t *report = offer ? json_object_get(offer->file->header, "report") : peer->report;
+    const double round = pl_number_in(report, "round_seconds");
+    /* One that trains makes a round due in its own time. One that says it is alive may be
+     * evaluating or saving, and gets far longer. */
+    const double patience = peer->busy == pl_open_round(inbox) ? BUSY_SECONDS + 10 * round
+                            : offer || peer->last_taken > inbox->last_end
+                                ? 2 * round + grace_for(member, peer) + 4 * SLACK_SECONDS
+                                : 0;
+    /* To say so, it must first look at the round's folder. */
+    const double look = fmin(fmax(member->last_period, member->done_since - member->opened) / 8, 5);
+    return fmax(peer->seen + fmin(patience, client->timeout / 2),
+                member->done_since + 1.5 * look + 6 * client->round_trip + 2 * SLACK_SECONDS);
+}
+
+static double run_deadline(const pl_member *member) {
     double deadline = -1;
-    for (const pl_peer *each = inbox->peers; each; each = each->next) {
-        const pl_received *offer = inbox->offers;
-        while (offer && offer->peer != each)
-            offer = offer->next;
-        const json_t *report =
-            offer ? json_object_get(offer->file->header, "report") : each->report;
-        const double patience = 2 * pl_number_in(report, "round_seconds") + grace_for(member, each);
-        if (each != member->self && !each->has_left && each->done != pl_open_round(inbox) &&
-            (offer || each->last_taken > inbox->last_end))
-            deadline = fmax(deadline, each->seen + fmin(patience + 4 * SLACK_SECONDS,
-                                                        client_of(member)->timeout / 2));
-    }
+    for (const pl_peer *each = member->inbox.peers; each; each = each->next)
+        if (each != member->self && each->process > 0 && !each->has_left &&
+            each->done != pl_open_round(&member->inbox))
+            deadline = fmax(deadline, end_deadline_for(member, each));
     return deadline;
 }
 

@@ -12,7 +12,7 @@ pl_peer *pl_peer_of(pl_inbox *inbox, uint64_t tag) {
     return *link;
 }
 
-static pl_peer *note_sign_of_life(pl_inbox *inbox, const pl_offer *offer) {
+pl_peer *pl_note_process(pl_inbox *inbox, const pl_offer *offer) {
     pl_peer *peer = pl_peer_of(inbox, offer->tag);
     if (peer && offer->process > peer->process) {
         peer->process = offer->process;
@@ -28,7 +28,7 @@ static void drop_offers(pl_inbox *inbox) {
         free(each);
     }
     inbox->offers = NULL;
-    inbox->has_due_offer = false;
+    inbox->has_due_offer = inbox->has_done_notice = false;
     inbox->snapshot_asked = 0;
 }
 
@@ -43,7 +43,7 @@ void pl_note_round(pl_inbox *inbox, const json_t *file) {
     for (size_t i = 0; i < json_array_size(entries); i++) {
         const json_t *entry = json_array_get(entries, i);
         const pl_offer offer = pl_offer_of(entry);
-        pl_peer *peer = note_sign_of_life(inbox, &offer);
+        pl_peer *peer = pl_note_process(inbox, &offer);
         if (!peer)
             return;
         peer->taken[pl_fragment_of(inbox->log->manifest, file)] = peer->last_taken = round;
@@ -60,6 +60,10 @@ static void receive_notice(pl_inbox *inbox, const pl_offer *notice, pl_peer *pee
         inbox->snapshot_asked = PL_MAX(inbox->snapshot_asked, notice->place.basis + 1);
     } else if (notice->process == peer->process && notice->place.kind == PL_DONE) {
         peer->done = pl_open_round(inbox);
+        inbox->has_done_notice = true;
+    } else if (notice->process == peer->process && notice->place.kind == PL_BUSY) {
+        peer->seen = peer->busy == pl_open_round(inbox) ? peer->seen : pl_clock(inbox->log->client);
+        peer->busy = pl_open_round(inbox);
     } else if (notice->process == peer->process && notice->place.kind == PL_LEFT) {
         peer->has_left = true;
     }
@@ -71,7 +75,7 @@ static bool is_same_update(const pl_offer *a, const pl_offer *b) {
 
 void pl_receive(pl_inbox *inbox, const pl_offer *offer) {
     const uint64_t round = pl_open_round(inbox);
-    pl_peer *peer = note_sign_of_life(inbox, offer);
+    pl_peer *peer = pl_note_process(inbox, offer);
     if (!peer || offer->place.round != round)
         return;
     if (!pl_has_update(offer)) {

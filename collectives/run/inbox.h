@@ -15,6 +15,7 @@ typedef struct pl_peer {
     uint64_t last_taken; /* in any fragment */
     uint64_t offered;    /* an update */
     uint64_t done;
+    uint64_t busy;
     uint64_t stuck;
     double seen;    /* when it last showed a sign of life, on this site's clock */
     json_t *report; /* from its last update that was taken, or NULL */
@@ -35,6 +36,7 @@ typedef struct pl_inbox {
     uint64_t last_end;
     pl_received *offers; /* those that are not void */
     bool has_due_offer;
+    bool has_done_notice;
     uint64_t snapshot_asked; /* the round of which a stuck site needs one, plus 1; or 0 */
     bool is_incomplete;      /* memory ran out, so it cannot be trusted */
 } pl_inbox;
@@ -49,6 +51,9 @@ static inline int pl_open_fragment(const pl_inbox *inbox) {
 
 /* Returns NULL if out of memory. */
 pl_peer *pl_peer_of(pl_inbox *inbox, uint64_t tag);
+
+/* The same for the site of an offer, whose process may be a new one. */
+pl_peer *pl_note_process(pl_inbox *inbox, const pl_offer *offer);
 
 /* Notes who took part in the round that has become the head, and starts afresh for the next. */
 void pl_note_round(pl_inbox *inbox, const json_t *file);

@@ -45,7 +45,7 @@ static bool check_not_a_chain(const pl_client *client, const json_t *names, pl_e
                                  pl_brief(client->at.path));
 }
 
-bool pl_check_store(pl_client *client, pl_error *error) {
+static bool check_store(pl_client *client, pl_error *error) {
     json_t *listing = pl_check_writes(&client->at, error)
                           ? pl_carry_out(client, (pl_request){PL_LIST}, error)
                           : NULL;
@@ -72,9 +72,8 @@ static bool take_name(pulse_run *run, pl_error *error) {
     for (size_t i = 0; i < json_array_size(files); i++) {
         uint64_t tag;
         uint64_t number;
-        if (sscanf(json_string_value(json_array_get(files, i)), "%16" SCNx64 "-%12" SCNu64, &tag,
-                   &number) == 2 &&
-            tag == member->self->tag && number < PL_COUNT_LIMIT)
+        if (pl_read_site_name(json_string_value(json_array_get(files, i)), &tag, &number) &&
+            tag == member->self->tag)
             process = PL_MAX(process, number);
     }
     json_decref(files);
@@ -285,7 +284,7 @@ static bool find_goal(pulse_run *run, pl_error *error) {
 static bool meet_run(pulse_run *run, json_t *described, pl_error *error) {
     pl_manifest own;
     json_t *found = NULL;
-    if (pl_read_manifest(described, &own, error) && pl_check_store(&run->client, error)) {
+    if (pl_read_manifest(described, &own, error) && check_store(&run->client, error)) {
         run->client.is_proven = true;
         found = find_or_make_run(run, described, error);
     }
@@ -351,25 +350,46 @@ static bool share_manifest(pulse_run *run, pl_error *error) {
     return pl_agree(&run->ranks, error);
 }
 
-bool pl_join_run(const char *url, const char *site, const pulse_run_config *config,
-                 const pulse_run_model *model, pulse_comm *comm, const pl_engine *engine,
-                 pulse_run **joined, pl_error *error) {
+static bool create_site(const char *url, const char *site, const pulse_run_config *config,
+                        pulse_comm *comm, const pl_engine *engine, pulse_run **run,
+                        pl_error *error) {
     static const pulse_run_config defaults = PULSE_RUN_CONFIG_INIT;
     config = config ? config : &defaults;
     const bool is_valid =
         PL_CHECK_SIZE(config, PULSE_RUN_CONFIG_INIT, error) && check_config(site, config, error);
-    create_run(url, is_valid ? config->timeout : 1, comm, engine, joined, error);
+    if (!create_run(url, is_valid ? config->timeout : 1, comm, engine, run, error) || !is_valid)
+        return false;
+    (*run)->config = *config;
+    return ((*run)->site = strdup(site)) || pl_no_memory(error);
+}
+
+bool pl_check_run(const char *url, const char *site, const pulse_run_config *config,
+                  const pl_engine *engine, pulse_run **checked, pl_error *error) {
+    if (!create_site(url, site, config, NULL, engine, checked, error))
+        return false;
+    pulse_run *run = *checked;
+    pl_lock(&run->client);
+    json_t *found = check_store(&run->client, error) && run->config.state
+                        ? find_or_make_run(run, NULL, error)
+                        : NULL;
+    if (found && pl_read_manifest(found, &run->manifest, error))
+        pl_restore_progress(run, run->config.state, error);
+    pl_unlock(&run->client);
+    return error->status == PULSE_OK;
+}
+
+bool pl_join_run(const char *url, const char *site, const pulse_run_config *config,
+                 const pulse_run_model *model, pulse_comm *comm, const pl_engine *engine,
+                 pulse_run **joined, pl_error *error) {
+    const bool is_created = create_site(url, site, config, comm, engine, joined, error);
     pulse_run *run = *joined;
     if (!run || !run->ranks.messages) {
         if (comm) /* the other ranks are in a call that this one cannot take part in */
             pulse_comm_interrupt(comm);
         return false;
     }
-    if (error->status == PULSE_OK) {
-        run->config = *config;
-        if ((run->site = strdup(site)) || pl_no_memory(error))
-            pl_bind_model(&run->model, model, NULL, error);
-    }
+    if (is_created)
+        pl_bind_model(&run->model, model, NULL, error);
     if (!pl_compare_ranks(&run->model, &run->ranks, error) || !share_manifest(run, error) ||
         !pl_run_tasks(run, error))
         return false;

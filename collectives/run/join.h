@@ -4,10 +4,9 @@
 
 #include "run/site.h"
 
-/* With the lock. */
-bool pl_check_store(pl_client *client, pl_error *error);
-
-/* pulse_run_join, on any engine. Destroy *run whether or not this succeeds. */
+/* pulse_run_check and pulse_run_join, on any engine. Destroy *run whether or not they succeed. */
+bool pl_check_run(const char *url, const char *site, const pulse_run_config *config,
+                  const pl_engine *engine, pulse_run **run, pl_error *error);
 bool pl_join_run(const char *url, const char *site, const pulse_run_config *config,
                  const pulse_run_model *model, pulse_comm *comm, const pl_engine *engine,
                  pulse_run **run, pl_error *error);

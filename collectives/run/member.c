@@ -141,7 +141,7 @@ static void open_round(pl_member *member) {
     member->due_since = member->grace_since = member->listed = member->polled = -1;
     member->polls = member->listings = 0;
     member->needed_by = member->close_after = 0;
-    member->has_noticed = member->is_closing = member->is_done = false;
+    member->has_noticed = member->has_said_busy = member->is_closing = member->is_done = false;
 }
 
 static void on_round(void *owner, uint64_t round, const json_t *file) {
@@ -211,20 +211,25 @@ double pl_link_seconds(const pl_member *member) {
 
 static void end_name_check(pl_request *request) {
     pl_member *member = request->owner;
-    if (request->error.status == PULSE_OK)
-        member->self->process = PL_MAX(member->self->process, member->process + 1);
+    if (request->number == member->process)
+        member->is_deleted = request->error.status == PULSE_ERROR_NOT_FOUND;
+    else if (request->error.status == PULSE_OK)
+        member->self->process = PL_MAX(member->self->process, request->number);
 }
 
-/* Once a round, but at most once a second and at least twice a minute. */
+/* Looks for this process's file and for a later one's: once a round, but at most once a second and
+ * at least twice a minute. */
 static void check_name(pl_member *member, double now) {
     if (now < member->name_checked + (member->name_checked < member->opened ? 1 : 30))
         return;
-    pl_request request =
-        pl_read_document(pl_site_path(member->self->tag, member->process + 1, "json"));
-    request.done = end_name_check;
-    request.owner = member;
     member->name_checked = now;
-    pl_submit(client_of(member), request);
+    for (uint64_t process = member->process; process <= member->process + 1; process++) {
+        pl_request request = pl_read_document(pl_site_path(member->self->tag, process, "json"));
+        request.done = end_name_check;
+        request.owner = member;
+        request.number = process;
+        pl_submit(client_of(member), request);
+    }
 }
 
 static void poll_round(pl_member *member, double now) {
@@ -254,6 +259,12 @@ double pl_tick_member(pl_member *member) {
     if ((member->is_done || member->is_leaving) && !member->has_noticed) {
         pl_post_notice(member, pl_open_round(inbox), member->is_leaving ? PL_LEFT : PL_DONE, 0);
         member->has_noticed = true;
+        member->done_since = pl_clock(client_of(member));
+    }
+    if (inbox->has_done_notice && !member->is_finishing && !member->is_leaving &&
+        !pl_is_due(member) && !member->has_said_busy) {
+        pl_post_notice(member, pl_open_round(inbox), PL_BUSY, 0);
+        member->has_said_busy = true;
     }
     const double now = pl_clock(client_of(member));
     const double look_at = pl_consider_closing(member, now);

@@ -33,6 +33,7 @@ typedef struct pl_member {
 
     pl_own_offer offers[PL_MOST_FRAGMENTS];
     double name_checked; /* when it last looked for a later process with its name */
+    bool is_deleted;     /* the file by which it took its name is gone */
     int writes;          /* of offers and notices, under way */
 
     /* Of the open round. The times are negative until they are known. */
@@ -43,8 +44,10 @@ typedef struct pl_member {
     double listed;      /* when the latest listing that has ended began */
     double polled;
     int polls;
-    int listings; /* under way */
-    bool has_noticed;
+    int listings;      /* under way */
+    bool has_noticed;  /* that it is done, or leaving */
+    double done_since; /* when it did */
+    bool has_said_busy;
     bool is_closing;
     double close_after;
 } pl_member;

@@ -5,10 +5,14 @@
 
 #include "run/document.h"
 
-static const char *const KINDS[PL_OFFER_KINDS] = {"due", "late", "done", "left", "stuck"};
+static const char *const KINDS[PL_OFFER_KINDS] = {"due", "late", "done", "busy", "left", "stuck"};
 
 pl_path pl_site_path(uint64_t tag, uint64_t process, const char *kind) {
     return pl_make_path("sites/%016" PRIx64 "-%" PRIu64 ".%s", tag, process, kind);
+}
+
+bool pl_read_site_name(const char *name, uint64_t *tag, uint64_t *process) {
+    return sscanf(name, "%16" SCNx64 "-%12" SCNu64, tag, process) == 2 && *process < PL_COUNT_LIMIT;
 }
 
 pl_path pl_offers_folder(uint64_t round) {

@@ -10,6 +10,7 @@ typedef enum pl_offer_kind {
     PL_LATE, /* an update, which does not */
     /* The rest are *notices*: empty files that tell of the site. */
     PL_DONE,  /* it is finishing, and has nothing for this round */
+    PL_BUSY,  /* it is alive and not finishing, though another site is */
     PL_LEFT,  /* it will not answer again */
     PL_STUCK, /* it cannot read round `basis`, and needs a snapshot of that or a later one */
     PL_OFFER_KINDS
@@ -41,6 +42,9 @@ static inline bool pl_has_update(const pl_offer *offer) {
 /* The file that a process creates to take a site's name is its "json", and it writes its "left"
  * when it goes. */
 pl_path pl_site_path(uint64_t tag, uint64_t process, const char *kind);
+
+/* Reads the start of such a file's name. */
+bool pl_read_site_name(const char *name, uint64_t *tag, uint64_t *process);
 
 pl_path pl_offers_folder(uint64_t round);
 pl_path pl_offer_path(const pl_offer *offer);

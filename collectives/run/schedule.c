@@ -1,12 +1,12 @@
 /* When a site applies, sends and waits. */
+#include "run/schedule.h"
+
 #include <math.h>
-#include <time.h>
 
 #include "run/closing.h"
 #include "run/tasks.h"
 
 static const double OUTAGE_SECONDS = 2;   /* without a reply, unless the link is as slow as that */
-static const double LINGER_SECONDS = 5;   /* for which a site that leaves waits for what can wait */
 static const double SILENCE_SECONDS = 10; /* after which a site says what it is waiting for */
 
 /* ---- Time ------------------------------------------------------------------------------------ */
@@ -63,7 +63,7 @@ void pl_count_inner_step(pulse_run *run) {
     note_time_between_calls(run, spacing(run, run->manifest.fragments - 1));
 }
 
-static bool has_any(const pulse_run *run, const uint64_t *steps) {
+bool pl_has_any(const pulse_run *run, const uint64_t *steps) {
     for (int i = 0; i < run->manifest.fragments; i++)
         if (steps[i] > 0)
             return true;
@@ -74,11 +74,13 @@ void pl_begin_call(pulse_run *run, pulse_run_action action, bool has_trained) {
     const pl_progress *progress = &run->progress;
     const double now = pl_clock(&run->client);
     run->trained += now - run->returned_at;
-    run->call = (pl_run_call){.action = action,
-                              .check_from = UINT64_MAX,
-                              .first_head = run->log.head,
-                              .began = now,
-                              .moved = now};
+    run->call =
+        (pl_run_call){.action = action,
+                      .check_from = run->log.head + 1 -
+                                    PL_MIN(run->log.head + 1, (uint64_t)run->manifest.fragments),
+                      .first_head = run->log.head,
+                      .began = now,
+                      .moved = now};
     if (action == PULSE_RUN_STEP) {
         /* An overlapped round that is under way comes first. */
         run->call.goal = progress->count + (uint64_t)run->manifest.fragments +
@@ -90,7 +92,7 @@ void pl_begin_call(pulse_run *run, pulse_run_action action, bool has_trained) {
             add_uncounted_work(run);
         }
     } else if (action != PULSE_RUN_AS_DUE && has_trained &&
-               !(progress->has_ended && has_any(run, progress->unsent))) {
+               !(progress->has_ended && pl_has_any(run, progress->unsent))) {
         /* Work that was left when the run ended is no reason to start it again. */
         add_uncounted_work(run);
     }
@@ -122,6 +124,9 @@ bool pl_check_health(pulse_run *run, pl_error *error) {
                        "another process has joined the run as \"%s\", and has taken this one's "
                        "place. Give each site a name of its own",
                        run->site);
+    if (run->member.is_deleted)
+        return pl_fail(error, PULSE_ERROR_NOT_FOUND, "the run at %s has been deleted",
+                       pl_brief(run->client.at.path));
     if (run->member.inbox.is_incomplete)
         return pl_no_memory(error);
     /* The delay may be this process's own, so the same request must still be there a bit later. */
@@ -140,7 +145,7 @@ bool pl_check_health(pulse_run *run, pl_error *error) {
     return pl_check_timeout(&run->client, error);
 }
 
-static pl_task wait_for_round(pulse_run *run, const pl_rank_message *order, pl_error *error) {
+pl_task pl_wait_for_round(pulse_run *run, const pl_rank_message *order, pl_error *error) {
     pl_run_call *call = &run->call;
     const double now = pl_clock(&run->client);
     const int offers = pl_count_chosen(&run->member.inbox);
@@ -169,13 +174,12 @@ static pl_task wait_for_round(pulse_run *run, const pl_rank_message *order, pl_e
 
 /* ---- Training -------------------------------------------------------------------------------- */
 
-/* It must first have applied any round that took its last update. */
-static bool may_select(const pulse_run *run, int fragment) {
+bool pl_may_select(const pulse_run *run, int fragment) {
     return run->member.self->taken[fragment] <= run->progress.applied &&
            run->member.inbox.least_basis <= run->log.head;
 }
 
-static bool has_offer(const pulse_run *run, int fragment) {
+bool pl_has_offer(const pulse_run *run, int fragment) {
     return run->member.offers[fragment].file != NULL;
 }
 
@@ -195,12 +199,11 @@ static void take_pace(pulse_run *run, bool awaits) {
             pl_clock(&run->client) + (double)window(run) * run->member.step_seconds;
 }
 
-/* Makes the open round due, for a site that has applied all before it. */
-static pl_task plan_own_round(pulse_run *run, pl_rank_message *order) {
+pl_task pl_plan_own_round(pulse_run *run, pl_rank_message *order) {
     const int fragment = pl_open_fragment(&run->member.inbox);
     if (order)
         take_pace(run, true);
-    if (!has_offer(run, fragment))
+    if (!pl_has_offer(run, fragment))
         return pl_plan_select(run, fragment, PL_DUE, order);
     pl_make_due(&run->member);
     return order || run->progress.awaited > run->progress.applied ? PL_NO_TASK : PL_WAIT;
@@ -215,10 +218,10 @@ static pl_task plan_answers(pulse_run *run, pl_rank_message *order) {
     for (int i = 0; i < run->manifest.fragments; i++) {
         const int fragment = (open + i) % run->manifest.fragments;
         const bool is_due = i == 0 && pl_is_due(&run->member);
-        if (is_due && has_offer(run, fragment))
+        if (is_due && pl_has_offer(run, fragment))
             take_pace(run, false);
-        if (has_offer(run, fragment) || progress->unsent[fragment] == 0 ||
-            !may_select(run, fragment) || !(is_due || progress->missed & pl_only(fragment)))
+        if (pl_has_offer(run, fragment) || progress->unsent[fragment] == 0 ||
+            !pl_may_select(run, fragment) || !(is_due || progress->missed & pl_only(fragment)))
             continue;
         if (is_due && order)
             take_pace(run, progress->applied == run->log.head);
@@ -251,7 +254,7 @@ static pl_task plan_training(pulse_run *run, pl_rank_message *order, pl_error *e
                               : PL_MAX(run->call.first_head, progress->awaited);
     pl_task task = holds_back ? PL_NO_TASK : pl_plan_replay(run, last, order, error);
     if (!task && is_own_round(run))
-        task = plan_own_round(run, order);
+        task = pl_plan_own_round(run, order);
     if (!task)
         task = plan_answers(run, order);
     if (!task)
@@ -259,84 +262,7 @@ static pl_task plan_training(pulse_run *run, pl_rank_message *order, pl_error *e
     const bool must_wait =
         is_step ? progress->count < run->call.goal
                 : progress->awaited > progress->applied && progress->clock >= window(run);
-    return !task && must_wait && !run->is_out ? wait_for_round(run, order, error) : task;
-}
-
-/* ---- Leaving --------------------------------------------------------------------------------- */
-
-/* The run's first snapshot may be the only copy of its first weights. */
-static bool lingers_for_snapshot(pulse_run *run) {
-    return run->being_written &&
-           (!run->member.snapshot || pl_clock(&run->client) < run->call.moved + LINGER_SECONDS);
-}
-
-static pl_task plan_farewell(pulse_run *run, pl_error *error) {
-    if (lingers_for_snapshot(run) || pl_is_sending(&run->member))
-        return PL_WAIT;
-    json_t *note = json_pack("{sb sI}", "has_finished", run->call.action == PULSE_RUN_FINISH,
-                             "time", (json_int_t)time(NULL));
-    const pl_path path = pl_site_path(run->member.self->tag, run->member.process, "left");
-    json_decref(pl_carry_out(&run->client, pl_write_document(PL_WRITE, path, note), error));
-    return PL_NO_TASK;
-}
-
-static pl_task plan_finishing(pulse_run *run, pl_rank_message *order, pl_error *error) {
-    const pl_progress *progress = &run->progress;
-    pl_member *member = &run->member;
-    member->is_done = false;
-    if (progress->has_ended) {
-        member->is_finishing = false;
-        return run->call.stage == 0 ? PL_SETTLE : plan_farewell(run, error);
-    }
-    pl_task task = pl_plan_replay(run, run->log.head, order, error);
-    if (!task && progress->applied == run->log.head) {
-        const bool has_offered = has_offer(run, pl_open_fragment(&member->inbox));
-        if (has_any(run, progress->unsent) || has_offered || pl_is_short_of_sites(member))
-            task = plan_own_round(run, order);
-        else
-            member->is_done = true;
-    }
-    /* It starts no snapshot that it may not stay to upload, unless one is needed. */
-    if (!task && (!member->snapshot || member->inbox.snapshot_asked))
-        task = pl_plan_snapshot(run, order);
-    return task ? task : wait_for_round(run, order, error);
-}
-
-/* An update of this site's that a round takes makes a later one void. So it lets a round that it
- * is in close, then sends the rest, and goes only once it has seen that offer stand. */
-static pl_task plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error) {
-    const pl_progress *progress = &run->progress;
-    pl_member *member = &run->member;
-    pl_run_call *call = &run->call;
-    uint64_t last = PL_MAX(call->first_head, progress->awaited);
-    for (int i = 0; i < run->manifest.fragments; i++)
-        last = PL_MAX(last, member->self->taken[i]);
-    if (pl_plan_replay(run, last, NULL, error))
-        return pl_plan_replay(run, last, order, error);
-    if (!member->is_leaving && progress->awaited > progress->applied && pl_is_due(member) &&
-        pl_count_others(&member->inbox, member->self) + 1 >= pl_least_updates(member) &&
-        pl_clock(&run->client) < call->began + LINGER_SECONDS)
-        return PL_WAIT;
-    member->has_noticed &= member->is_leaving;
-    member->is_leaving = true;
-    bool has_offers = false;
-    for (int i = 0; i < run->manifest.fragments; i++) {
-        has_offers |= has_offer(run, i);
-        if (progress->unsent[i] > 0 && (!has_offer(run, i) || progress->fresh[i] > 0))
-            return may_select(run, i) ? pl_plan_select(run, i, PL_LATE, order)
-                                      : wait_for_round(run, order, error);
-    }
-    pl_tick(&run->client);
-    if (pl_is_sending(member)) {
-        call->is_confirming = false;
-        return PL_WAIT;
-    }
-    if (has_offers && !call->is_confirming) {
-        call->is_confirming = true;
-        pl_refresh_log(&run->log);
-    }
-    return has_offers && !run->log.is_current ? wait_for_round(run, order, error)
-                                              : plan_farewell(run, error);
+    return !task && must_wait && !run->is_out ? pl_wait_for_round(run, order, error) : task;
 }
 
 pl_task pl_plan_task(pulse_run *run, pl_rank_message *order, pl_error *error) {
@@ -344,7 +270,7 @@ pl_task pl_plan_task(pulse_run *run, pl_rank_message *order, pl_error *error) {
     if (task || error->status != PULSE_OK)
         return task;
     if (run->call.action == PULSE_RUN_FINISH)
-        return plan_finishing(run, order, error);
-    return run->call.action == PULSE_RUN_LEAVE ? plan_leaving(run, order, error)
+        return pl_plan_finishing(run, order, error);
+    return run->call.action == PULSE_RUN_LEAVE ? pl_plan_leaving(run, order, error)
                                                : plan_training(run, order, error);
 }

@@ -75,7 +75,8 @@ typedef struct pl_run_call {
     double moved; /* when the head last did */
     int stage;
     bool has_said;
-    bool is_confirming; /* that the offers of a site which leaves still stand */
+    bool has_looked_around; /* for the sites that a site which finishes must hear from */
+    bool is_confirming;     /* that the offers of a site which leaves still stand */
     /* Of the task that is under way. */
     size_t rounds;
     int fragment;

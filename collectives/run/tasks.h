@@ -21,6 +21,10 @@ void pl_count_inner_step(pulse_run *run);
 /* Says when an outage begins and ends, and fails if it lasts too long or the site is replaced. */
 bool pl_check_health(pulse_run *run, pl_error *error);
 
+/* leaving.c: the same for PULSE_RUN_FINISH and PULSE_RUN_LEAVE. */
+pl_task pl_plan_finishing(pulse_run *run, pl_rank_message *order, pl_error *error);
+pl_task pl_plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error);
+
 /* join.c: what a site or a reader does next while it catches up. */
 pl_task pl_plan_catching_up(pulse_run *run, pl_rank_message *order, pl_error *error);
 

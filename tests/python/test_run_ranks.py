@@ -105,6 +105,13 @@ def one_site(rank, folder):
     with pytest.raises(pulseloco.MismatchError, match="Replicas must be kept equal"):
         outer.step()
 
+    # One rank closes on its way out with an error, while the other is in a collective.
+    try:
+        assert rank / rank
+    except ZeroDivisionError:
+        outer.close()
+    dist.barrier()
+
 
 def test_a_site_returns_in_another_sharding_and_fails_as_one():
     run(one_site, 2)

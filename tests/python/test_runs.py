@@ -195,7 +195,8 @@ def test_a_frozen_parameter_rests_until_another_site_trains_it(tmp_path):
     outer.step()
     assert same(model[2].bias, rested)
     other = make_model()
-    train(OuterOptimizer(other, group=join_run(tmp_path, "b", grace=0)), other, 1)
+    train(second := OuterOptimizer(other, group=join_run(tmp_path, "b", grace=0)), other, 1)
+    second.close()
     outer.finish()
     assert not same(model[2].bias, rested)
 
@@ -289,6 +290,7 @@ def test_mistakes_during_training_lose_nothing(tmp_path):
         {"site": "é" * 65},
         {"site": "\udc80"},
         {"url": ""},
+        {"site": "s3://bucket/run"},
         {"url": "s3:/bucket/run"},
         {"min_sites": 0},
         {"min_sites": 1.5},
@@ -366,6 +368,66 @@ def test_a_site_that_left_after_its_checkpoint_loses_nothing(tmp_path):
     assert model.counted() == dict.fromkeys(range(20), 1)
 
 
+@pytest.mark.parametrize("finishes_first", [False, True])
+def test_what_sites_upload_as_they_close_reaches_a_site_that_only_finishes(
+    tmp_path, finishes_first
+):
+    if finishes_first:
+        model, outer = tally(tmp_path, "b")
+        model.work(9)
+        outer.finish()
+    for piece in range(3):  # each process finds the offer of the one before
+        model, outer = tally(tmp_path, every=4, overlap=2)
+        model.work(piece)
+        outer.after_inner_step()
+        outer.close()
+    model, outer = tally(tmp_path, "b")
+    outer.finish()
+    assert model.counted() == dict.fromkeys([0, 1, 2] + [9] * finishes_first, 1)
+
+
+def test_finishing_waits_for_a_site_that_is_alive_and_silent(tmp_path):
+    (model, outer), (late, silent) = tally(tmp_path), tally(tmp_path, "b")
+    model.work(0)
+    late.work(1)
+
+    def evaluate_and_finish():
+        while not list(tmp_path.glob("updates/*/*-busy")):
+            time.sleep(0.01)
+        time.sleep(2)
+        silent.finish()
+
+    together(outer.finish, evaluate_and_finish)
+    assert model.counted() == late.counted() == {0: 1, 1: 1}
+
+
+@pytest.mark.parametrize("harm", ["damaged", "changed by close"])
+def test_a_checkpoints_wrong_theta_is_replaced_by_the_logs(tmp_path, caplog, harm):
+    model, outer = tally(tmp_path, every=2, overlap=2)
+    outer.add_param_group({"params": ["parts.1"], "dither": 0})
+    for piece in range(4):
+        model.work(piece)
+        outer.after_inner_step()
+    saved = outer.state_dict()
+    if harm == "damaged":
+        saved = copy.deepcopy(saved)
+        saved["theta"]["parts.0"][50] = 1
+    outer.close()
+    outer.finish()
+    model, outer = tally(tmp_path, resume=saved)
+    outer.finish()
+    assert model.counted() == dict.fromkeys(range(4), 1) and len(outer.param_groups) == 2
+    assert "damaged, or changed before it was saved" in caplog.text
+
+
+def test_a_run_that_is_deleted_is_noticed(tmp_path):
+    model, outer = tally(tmp_path)
+    outer.step()
+    shutil.rmtree(tmp_path / "sites")
+    with pytest.raises(pulseloco.NotFoundError, match="has been deleted"):
+        train(outer, model, 100_000)
+
+
 def test_a_resumed_site_has_the_bits_of_one_that_never_stopped(tmp_path):
     def site(folder, first, last, **options):
         model = make_model(seed=first)
@@ -387,14 +449,16 @@ def test_anothers_checkpoint_is_refused_and_changes_nothing(tmp_path):
     model.work(0)
     others = {
         "another run": tally(tmp_path / "other")[1],
-        "of site 'b'": tally(tmp_path / "run", "b")[1],
+        'of site "b"': tally(tmp_path / "run", "b")[1],
         "only a state_dict that it saved": OuterOptimizer(Tally()),
     }
     for message, other in others.items():
         with pytest.raises(pulseloco.PulseError, match=message):
             outer.load_state_dict(other.state_dict())
+        other.close()
     with pytest.raises(pulseloco.NotFoundError, match="no run at"):
-        tally(tmp_path / "empty", resume=outer.state_dict())
+        OuterOptimizer(new := Tally(), group=join_run(tmp_path, "a"), resume=outer.state_dict())
+    assert not new.counted()
     outer.finish()
     assert model.counted() == {0: 1}
 
@@ -404,6 +468,9 @@ def test_a_second_process_takes_the_name_over(tmp_path):
     _, second = tally(tmp_path)
     with pytest.raises(pulseloco.ConflictError, match='joined the run as "a"'):
         train(first, model, 100_000)
+    first.close()
+    with pytest.raises(pulseloco.ConflictError):
+        first.finish()
     second.finish()
 
 

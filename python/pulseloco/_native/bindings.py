@@ -279,7 +279,7 @@ CORE_FUNCTIONS = {
     "apply": "ppzpz",
     "rebase": "ppzpfpz",
     "add_residual": "pppz",
-    "run_check_store": "sd",
+    "run_check": "ssp",
     "run_join": "sspppp",
     "run_count_step": "pp",
     "run_advance": "ppi",

@@ -58,7 +58,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         offload: Whether θ, the momentum and the residual stay in host memory.
         lean: Whether to do without a residual, which saves a copy of the parameters and some time.
             What is unsent then stays in the site's own weights, until `finish` drops it.
-        resume: A state_dict to load at once. On a run, that spares downloading the weights.
+        resume: A state_dict to load at once, with its groups. On a run, that spares a download.
         settings: Those of `Settings`.
     """
 
@@ -84,6 +84,10 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         resume: Mapping[str, Any] | None = None,
         **settings: Unpack[Settings],
     ) -> None:
+        if isinstance(lr, Run):
+            raise ArgumentError("the second argument is lr; pass the run as group=run")
+        if not isinstance(resume, Mapping | None):
+            raise ArgumentError(f"resume is a {type(resume).__name__}; give it a loaded state_dict")
         self._updater = Updater(make_config(settings).threads)
         self._schedule = Schedule(every, overlap)
         if average_buffers and not isinstance(named_parameters, torch.nn.Module):
@@ -103,6 +107,8 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         # PyTorch's get_state_dict would take a step to fill a state that is empty.
         self.state["kept in state_dict"] = {}  # type: ignore[index]
         if resume is not None:
+            for names in resume.get("members", ())[1:]:
+                self.add_param_group({"params": list(names)})
             self.load_state_dict(resume)
         elif isinstance(self._exchange, ThroughRun):
             self._exchange.join(self._caller())
@@ -272,7 +278,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
     def close(self) -> None:
         """Abort any open round, and free the workspace. Call it before destroying the group.
 
-        On a run it is collective over the site, which uploads its unsent work and leaves.
+        On a run the site uploads its unsent work, if all its ranks call this, and leaves.
         """
         self._exchange.close(self._caller())
         self._updater.close()
@@ -293,6 +299,9 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
         # A site's place in a run is the same in any layout, so it is kept apart.
         place = {"run": rounds.pop("run")} if "run" in rounds else {}
         is_in_log = rounds.pop("is in the log", False)
+        if place and not (compact and is_in_log):
+            shards = self._parameters.shards.values()
+            rounds["digest"] = _checkpoint.digest_of((x.name, x.theta, x.momentum) for x in shards)
         return _checkpoint.write(self._parameters, rank, rounds, compact, is_in_log) | {
             **place,
             "kind": "OuterOptimizer",
@@ -304,6 +313,7 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             "schedule": (schedule.every, schedule.overlap),
             "rule": self._rule(),
             "param_groups": tuple(map(_groups.settings_of, self.param_groups)),
+            "members": tuple(tuple(each["param_names"]) for each in self.param_groups),
         }
 
     def _read(self, state: Mapping[str, Any], sites: list[Any]) -> list[_checkpoint.Loaded]:
@@ -359,7 +369,9 @@ class OuterOptimizer(Adjustable, torch.optim.Optimizer):
             sites = format.sites_to_load(state, self._exchange.place()[0], residual)
             own, *inherited = self._read(state, sites or [None])
             if not own.theta and not isinstance(self._exchange, ThroughRun):
-                raise ArgumentError("the state_dict has no θ, which is in the log of its run")
+                raise ArgumentError(
+                    "the state_dict has no usable θ, which is in the log of its run"
+                )
         schedule = self._schedule
         is_same = tuple(state["schedule"] or ()) == (schedule.every, schedule.overlap)
         rounds = own.rounds if is_same else own.rounds | {"under_way": ""}

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Container, Mapping
+import logging
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +43,11 @@ def _writable_buffers(parameters: Parameters) -> Tensors:
 
 def _digest_of_weights(shard: Shard) -> int:
     return _tensors.digest(shard.name, shard.weights)
+
+
+def digest_of(shared: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> int:
+    """Hash each shard's θ and momentum. A run's sites have no round in which to compare those."""
+    return _tensors.hash_of([_tensors.digest(name, x) for name, *pair in shared for x in pair])
 
 
 def write(
@@ -189,6 +195,13 @@ def read(parameters: Parameters, state: Mapping[str, Any], site: str | None) -> 
     theta, momentum = (
         _fitted(parameters, kind, state.get(kind, {}), in_log) for kind in ("theta", "momentum")
     )
+    loaded = ((x.name, theta[name], momentum[name]) for name, x in parameters.shards.items())
+    if theta and "digest" in rounds and rounds["digest"] != digest_of(loaded):
+        logging.getLogger("pulseloco").warning(
+            "pulseloco: the state_dict's θ or momentum is damaged, or changed before it was saved, "
+            "so both are read from the run"
+        )
+        theta, momentum = {}, {}
     is_compact = site is not None and state.get("compact", False)
     weights = _weights_in_model(parameters, rounds) if is_compact else {}
     if own["local"] or is_compact:

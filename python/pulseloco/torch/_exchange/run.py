@@ -4,8 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import json
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,13 @@ import torch
 
 from pulseloco import _native
 from pulseloco._native import signals as _signals
-from pulseloco._native.errors import ArgumentError, MismatchError, PulseError, StateError
+from pulseloco._native.errors import (
+    ArgumentError,
+    ConflictError,
+    MismatchError,
+    PulseError,
+    StateError,
+)
 from pulseloco._rounds import run as _run
 from pulseloco._rounds.communicator import Round, Stats
 from pulseloco._rounds.update import Part, Updater
@@ -30,7 +36,9 @@ from pulseloco.torch._outer.shard import Shard, parts_of, store_weights
 from pulseloco.torch._transport import group as _group
 from pulseloco.torch._transport.run import Run
 
-_LEAVING_SECONDS = 20  # for a site that is closed by a signal handler, which may then have raised
+# How long closing waits for a site's other ranks, and goes on after a signal handler has raised.
+_LEAVING_SECONDS = 20
+_HURRIED_SECONDS = 3  # for the other ranks, while an exception is being handled
 
 
 def _names_by_first(ties: dict[str, str]) -> dict[str, list[str]]:
@@ -103,6 +111,7 @@ class ThroughRun:
         self._checked = 0  # the outer step at which those were last compared
         self._overhead = 0.0  # seconds in this module that C has yet to be told of
         self._closes_afterwards = False
+        self._conflict = ""  # why the site has lost its name, which it must not take back
 
     def place(self) -> tuple[int, int]:
         return 0, 1
@@ -177,6 +186,9 @@ class ThroughRun:
         self.is_busy = True
         try:
             yield
+        except ConflictError as error:
+            self._conflict = str(error)
+            raise
         finally:
             self.is_busy, self._bound = False, None
             if self._closes_afterwards:
@@ -197,9 +209,8 @@ class ThroughRun:
     def _make_member(self, bound: _Bound, state: str | None) -> _run.Member:
         run, site = self._run, self._parameters.site
         terms = terms_of_frozen(self._parameters) | {k: str(x) for k, x in run.terms.items()}
-        config = _native.RunConfig.from_buffer_copy(run._config)
+        config = run._config_with(state)
         config.every, config.overlap = self._schedule.every or 0, self._schedule.overlap
-        config.state = None if state is None else state.encode()
         config.lacks_theta, self._lacks_theta = self._lacks_theta, False
         comm = None
         if len(site.ranks) > 1:
@@ -220,6 +231,8 @@ class ThroughRun:
         if self._member is not None:
             self._member.require_this_process()
             return self._member
+        if self._conflict:
+            raise ConflictError(self._conflict)
         if self._state == "":
             raise StateError(
                 "this site failed while it caught up with the run, and θ may be of any round. Load "
@@ -291,6 +304,12 @@ class ThroughRun:
             return
         try:
             if self._member is not None:
+                self._member.require_this_process()
+                # After an error or a signal, the other ranks may be in a collective of their own.
+                patience = _HURRIED_SECONDS if sys.exc_info()[1] else _LEAVING_SECONDS
+                name = f"leaving/{self._run.url}/{self._run.site}/{self._run.joins}"
+                if not self._parameters.site.all_arrive(name, patience):
+                    raise StateError(f"not all its ranks called close within {patience} seconds")
                 self._advance(caller, _run.LEAVE)
         except PulseError as error:
             logging.getLogger("pulseloco").warning(
@@ -316,15 +335,7 @@ class ThroughRun:
                 "a site in a run can load only a state_dict that it saved in that run, and needs "
                 "none. To start a run from a checkpoint, load the model before making the optimizer"
             )
-        saved = json.loads(state)
-        own = json.loads(self._member.report.state if self._member else self._state or "{}")
-        if saved["site"] != self._run.site:
-            raise MismatchError(
-                f"the state_dict has the unsent work of site {saved['site']!r}, which would count "
-                "twice. This site can join without one"
-            )
-        if saved["run"] != own.get("run", saved["run"]):
-            raise MismatchError(f"the state_dict is of another run than the one at {self._run.url}")
+        self._run._check(state)
 
     def load(self, state: dict[str, Any]) -> None:
         self._drop_member()

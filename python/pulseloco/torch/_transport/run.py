@@ -67,6 +67,16 @@ class Run:
             assert member is not None
             member.record(name, float(value.detach() if hasattr(value, "detach") else value))
 
+    def _config_with(self, state: str | None) -> _native.RunConfig:
+        config = _native.RunConfig.from_buffer_copy(self._config)
+        config.state = None if state is None else state.encode()
+        return config
+
+    def _check(self, state: str | None) -> None:
+        config = ctypes.byref(self._config_with(state))
+        check = _native.core.pulse_run_check
+        _signals.call_interruptibly(check, self._location, self.site.encode(), config)
+
     def _find_site(self) -> Site:
         """The first call is collective over the default group, whose ranks with this name it is."""
         if self._ranks is None and _group.resolve(None) is None:
@@ -145,6 +155,8 @@ def join_run(
         raise ArgumentError('the run is an empty string; for the current directory, give "."')
     if _storage.is_url(text):
         _storage.register(text, is_run=True)
-    location = locate(url, absolute=True)
-    _signals.call_interruptibly(_native.core.pulse_run_check_store, location, config.timeout)
-    return Run(location, site, config)
+    elif _storage.is_url(site):
+        raise ArgumentError("the site's name is a URL; give the run's URL first, and then the name")
+    run = Run(locate(url, absolute=True), site, config)
+    run._check(None)
+    return run

@@ -1,6 +1,8 @@
 """The ranks of one site: which of them hold the same weights, and how they talk to each other."""
 
 import contextlib
+import os
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -105,6 +107,24 @@ class Site:
         if failures := [each for each in (own, *self.gather(told)) if each is not None]:
             raise max(failures, key=lambda each: isinstance(each, MismatchError))
 
+    def all_arrive(self, name: str, seconds: float) -> bool:
+        """Whether all the site's ranks make this call in time. Those that do get the same answer.
+
+        It goes through the job's store, since the others may be in any collective. Use a name once.
+        """
+        if len(self.ranks) == 1:
+            return True
+        deadline = time.monotonic() + seconds
+        try:
+            store = dist.PrefixStore(f"pulseloco/{name}", self.group().get_group_store())
+            arrived = store.add("arrived", 1)
+            while arrived < len(self.ranks) and time.monotonic() < deadline:
+                time.sleep(0.005)
+                arrived = store.add("arrived", 0)
+            return store.compare_set("verdict", "", str(arrived == len(self.ranks))) == b"True"
+        except RuntimeError:  # the rank that kept the store has gone
+            return False
+
     def exchange(
         self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]
     ) -> None:
@@ -134,6 +154,8 @@ def is_mesh(group: Any) -> bool:
 
 def process_group(group: Any) -> Any:
     """Return the process group of a mesh's dimension. Anything else is returned as it is."""
+    if isinstance(group, str | os.PathLike):
+        raise ArgumentError("group is a path or a URL; for a run, pass join_run(url, site)")
     if not is_mesh(group):
         return group
     if group.ndim != 1:
