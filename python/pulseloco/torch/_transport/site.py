@@ -116,12 +116,13 @@ class Site:
             return True
         deadline = time.monotonic() + seconds
         try:
-            store = dist.PrefixStore(f"pulseloco/{name}", self.group().get_group_store())
-            arrived = store.add("arrived", 1)
+            store = self.group().get_group_store()
+            arrived = store.add(f"pulseloco/{name}", 1)
             while arrived < len(self.ranks) and time.monotonic() < deadline:
                 time.sleep(0.005)
-                arrived = store.add("arrived", 0)
-            return store.compare_set("verdict", "", str(arrived == len(self.ranks))) == b"True"
+                arrived = store.add(f"pulseloco/{name}", 0)
+            verdict = str(arrived == len(self.ranks))
+            return bool(store.compare_set(f"pulseloco/{name}/verdict", "", verdict) == b"True")
         except RuntimeError:  # the rank that kept the store has gone
             return False
 
