@@ -201,7 +201,8 @@ def grow_log(job: Job, url: str, rounds: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     run = join_run(url, "grower")
-    outer = OuterOptimizer(torch.nn.Sequential(Half(job), Half(job)), group=run, dither=1)
+    model = torch.nn.Sequential(Half(job), Half(job))
+    outer = OuterOptimizer(model, group=run, **job.outer_settings())
     while run.round < rounds:
         outer.step()
     outer.finish()
