@@ -361,6 +361,11 @@ bool pl_conclude_land(pulse_run *run, pl_error *error) {
     for (int i = 0; i < run->manifest.fragments; i++)
         if (jump->forgotten & pl_only(i))
             progress->unsent[i] = progress->fresh[i] = 0;
+    /* A round may yet take an update of that work. It is no longer in `local` to be taken out. */
+    if (jump->forgotten == ~(pl_fragments)0) {
+        run->forgotten_serial = run->member.serial;
+        memset(progress->lineage, 0, sizeof progress->lineage);
+    }
     run->has_theta = true;
     run->hashed = 0;
     run->snapshot_read = progress->applied + 1;

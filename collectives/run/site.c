@@ -29,7 +29,7 @@ bool pl_is_own(const pulse_run *run, const pl_offer *offer) {
         if (offer->process == run->progress.lineage[i][0] &&
             offer->serial <= run->progress.lineage[i][1])
             return true;
-    return offer->process == run->member.process;
+    return offer->process == run->member.process && offer->serial > run->forgotten_serial;
 }
 
 void pl_note_written(pulse_run *run, pl_fragments fragments) {

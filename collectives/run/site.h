@@ -122,6 +122,7 @@ struct pulse_run {
     json_t *being_written;  /* the round and the log's bytes of the site's snapshot, or NULL */
     uint64_t next_snapshot; /* the earliest round at which to try again */
     uint64_t inner_steps;
+    uint64_t forgotten_serial; /* its updates up to this one are of work that it has dropped */
     double step_times[PL_TIMED_STEPS];
     size_t timed_steps;
     double trained; /* the seconds since its last inner step that were not spent in our calls */

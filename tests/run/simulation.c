@@ -128,6 +128,10 @@ static trial drawn_run(uint64_t seed) {
         plan.troubles[i] =
             (trouble){draw_kind(&random, has_damage), random_below(&random, requests),
                       between(&random, 0, random_below(&random, 3) ? 1 : 6)};
+    /* Two sites that each had the only sound copy of an update would wait for each other. */
+    for (int i = 0, uploads = 0; i < MOST_TROUBLES; i++)
+        if (plan.troubles[i].kind == DAMAGE_UPLOAD && uploads++ > 0)
+            plan.troubles[i].kind = DAMAGE_UPDATE;
     return plan;
 }
 
