@@ -56,7 +56,8 @@ void store_object(const char *path, const void *bytes, size_t size) {
 }
 
 static const char *path_of(const char *url) {
-    return url + sizeof BUCKET_URL;
+    url += strlen(BUCKET_URL);
+    return url + (url[0] == '/');
 }
 
 static pulse_status reply(pulse_status status) {
