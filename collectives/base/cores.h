@@ -4,6 +4,13 @@
 
 #include <stdint.h>
 
+enum {
+    PL_MAX_THREADS = 1024,
+    /* More threads gain little, since the work is bound by memory bandwidth, and each thread needs
+     * its own scratch. */
+    PL_MAX_DEFAULT_THREADS = 8
+};
+
 /* The host and CPUs that a rank may run on. Ranks send it to each other in the handshake. */
 typedef struct pl_affinity {
     uint64_t host;     /* the same for all ranks under one kernel, even across containers */

@@ -29,11 +29,6 @@ static pl_packing fit_packing(const pl_kernels *kernels, pl_sparse entries) {
     return pl_fit_packing(&seen, kernels->survey_values(entries.values, entries.count));
 }
 
-static bool read_packing(pl_span *packet, pl_packing *packing) {
-    pl_span bytes;
-    return pl_take(packet, PL_PACKING_BYTES, &bytes) && pl_load_packing(bytes.data, packing);
-}
-
 static size_t symbols_size(pl_packing packing, size_t count) {
     return pl_ceil_div(count * pl_symbol_bits(packing), 8);
 }
@@ -67,6 +62,19 @@ uint8_t *pl_write_packed(pl_codec *codec, size_t words, pl_sparse entries, uint8
     return (uint8_t *)memcpy(out, symbols, size) + size + loose;
 }
 
+static bool read_values(const pl_kernels *kernels, pl_span packet, pl_sparse entries,
+                        pl_error *error) {
+    pl_span fields;
+    pl_packing packing;
+    pl_span symbols;
+    if (!pl_take(&packet, PL_PACKING_BYTES, &fields) || !pl_load_packing(fields.data, &packing) ||
+        !pl_take(&packet, symbols_size(packing, entries.count), &symbols))
+        return pl_malformed(error, "its values are cut short, or their packing is impossible");
+    return kernels->unpack_values(packing, symbols, packet, entries.count, entries.values) ==
+               packet.size ||
+           pl_malformed(error, "its loose bits do not fit its symbols");
+}
+
 bool pl_read_packed(pl_codec *codec, size_t words, pl_span packet, pl_sparse entries,
                     pl_error *error) {
     const pl_kernels *kernels = codec->kernels;
@@ -79,13 +87,12 @@ bool pl_read_packed(pl_codec *codec, size_t words, pl_span packet, pl_sparse ent
     if (count != entries.count)
         return pl_malformed(error, "its positions do not add up to its count");
     memcpy(entries.mask, masks->set, words * sizeof *entries.mask);
+    return read_values(kernels, packet, entries, error);
+}
 
-    pl_packing packing;
-    pl_span symbols;
-    if (!read_packing(&packet, &packing) ||
-        !pl_take(&packet, symbols_size(packing, entries.count), &symbols))
-        return pl_malformed(error, "its values are cut short, or their packing is impossible");
-    return kernels->unpack_values(packing, symbols, packet, entries.count, entries.values) ==
-               packet.size ||
-           pl_malformed(error, "its loose bits do not fit its symbols");
+bool pl_list_packed(const pl_kernels *kernels, size_t words, pl_span packet, pl_sparse entries,
+                    uint16_t *places) {
+    uint64_t unary[PL_CHUNK_WORDS + 2];
+    return pl_rice_list(kernels, &packet, entries.count, places, words * PL_WORD, unary) &&
+           read_values(kernels, packet, entries, &(pl_error){0});
 }

@@ -15,4 +15,9 @@ uint8_t *pl_write_packed(pl_codec *codec, size_t words, pl_sparse entries, uint8
 bool pl_read_packed(pl_codec *codec, size_t words, pl_span packet, pl_sparse entries,
                     pl_error *error);
 
+/* Does the same, but lists the positions in place of the mask. Returns false unless the packet is
+ * valid, and its positions are gaps. */
+bool pl_list_packed(const pl_kernels *kernels, size_t words, pl_span packet, pl_sparse entries,
+                    uint16_t *places);
+
 #endif

@@ -29,8 +29,10 @@ uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, si
     return (uint8_t *)memcpy(out, parameter > 0 ? scratch : set, bytes) + bytes;
 }
 
+/* Lists the members in `places`, or if that is NULL, marks them in `set`. */
 static bool read_members(const pl_kernels *kernels, pl_span *packet, size_t count,
-                         unsigned parameter, uint64_t *set, size_t size, uint64_t *scratch) {
+                         unsigned parameter, uint64_t *set, uint16_t *places, size_t size,
+                         uint64_t *scratch) {
     pl_span low_bits;
     size_t bytes;
     if (!pl_take(packet, pl_ceil_div(count * parameter, 8), &low_bits) ||
@@ -43,7 +45,18 @@ static bool read_members(const pl_kernels *kernels, pl_span *packet, size_t coun
         return false;
     if (parameter == 0)
         return set[size / 64] >> size % 64 == 0;
-    return kernels->read_gaps(unary, words, count, parameter, low_bits, set, size);
+    return places ? kernels->read_places(unary, words, count, parameter, low_bits, places, size)
+                  : kernels->read_gaps(unary, words, count, parameter, low_bits, set, size);
+}
+
+bool pl_rice_list(const pl_kernels *kernels, pl_span *packet, size_t count, uint16_t *places,
+                  size_t size, uint64_t *scratch) {
+    uint8_t parameter;
+    size_t members;
+    return pl_take_into(packet, &parameter, 1) && parameter > 0 &&
+           parameter <= PL_MOST_RICE_PARAMETER && pl_take_varint(packet, &members) &&
+           members == count &&
+           read_members(kernels, packet, count, parameter, NULL, places, size, scratch);
 }
 
 bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, size_t size,
@@ -55,7 +68,7 @@ bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, siz
     unsigned parameter = head & ~(unsigned)PL_RICE_COMPLEMENT;
     memset(set, 0, (size / 64 + 2) * sizeof *set);
     if (parameter > PL_MOST_RICE_PARAMETER ||
-        (count > 0 && !read_members(kernels, packet, count, parameter, set, size, scratch)))
+        (count > 0 && !read_members(kernels, packet, count, parameter, set, NULL, size, scratch)))
         return false;
     if (head & PL_RICE_COMPLEMENT)
         complement(set, size);

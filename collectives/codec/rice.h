@@ -6,7 +6,7 @@
 #include "codec/packing_fit.h"
 #include "kernels/kernels.h"
 
-/* In both functions below, `set` and `scratch` each have size / 64 + 2 words. In `set`, the bits
+/* In the functions below, `set` and `scratch` each have size / 64 + 2 words. In `set`, the bits
  * from `size` to the end of that word are zero. */
 
 /* Writes the subset, which has `count` members, and returns the end. It may change `set`. The
@@ -18,5 +18,9 @@ uint8_t *pl_rice_write(const pl_kernels *kernels, uint64_t *set, size_t size, si
 /* Sets *members to the number of members. Returns false if the bytes are malformed. */
 bool pl_rice_read(const pl_kernels *kernels, pl_span *packet, uint64_t *set, size_t size,
                   size_t *members, uint64_t *scratch);
+
+/* Lists a subset of `count` members. Returns false unless it is valid, and coded as their gaps. */
+bool pl_rice_list(const pl_kernels *kernels, pl_span *packet, size_t count, uint16_t *places,
+                  size_t size, uint64_t *scratch);
 
 #endif

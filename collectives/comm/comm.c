@@ -6,10 +6,7 @@
 #include "base/sized_struct.h"
 
 enum {
-    WIRE_VERSION = 3,
-    /* More threads gain little, since a round is bound by memory bandwidth, and each thread needs
-     * its own scratch. */
-    MAX_DEFAULT_THREADS = 8
+    WIRE_VERSION = 3
 };
 
 /* The first message on a new communicator. Its size and its first field are the same in every
@@ -69,7 +66,7 @@ static bool read_handshakes(pulse_comm *comm, pl_affinity *affinities) {
         affinities[peer] = theirs.affinity;
     }
     int cores = pl_cores_usable(affinities, pulse_comm_size(comm), rank);
-    comm->default_threads = PL_MIN(cores, MAX_DEFAULT_THREADS);
+    comm->default_threads = PL_MIN(cores, PL_MAX_DEFAULT_THREADS);
     return true;
 }
 

@@ -3,11 +3,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/cores.h"
 #include "base/sized_struct.h"
-
-enum {
-    MAX_THREADS = 1024
-};
 
 const char *const pl_codec_names[] = {"small", "fast", "auto", NULL};
 const char *const pl_algorithm_names[] = {"auto", "allgather", "split", NULL};
@@ -55,7 +52,7 @@ static bool check_config(const pulse_config *config, pl_error *error) {
     return pl_check_rule(config, error) &&
            check_range("codec", (int)config->codec, PULSE_CODEC_AUTO, error) &&
            check_range("algorithm", (int)config->algorithm, PULSE_ALGORITHM_SPLIT, error) &&
-           check_range("threads", config->threads, MAX_THREADS, error) &&
+           check_range("threads", config->threads, PL_MAX_THREADS, error) &&
            check_range("log_level", (int)config->log_level, PULSE_LOG_INFO, error);
 }
 
