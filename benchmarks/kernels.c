@@ -5,8 +5,8 @@
  * they do in a round. So does each whole coding, whose size is that chunk's, scaled up. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
-#include "base/clock.h"
 #include "codec/codec.h"
 #include "workload.h"
 
@@ -58,6 +58,12 @@ static const pl_value_model MODEL = {.base = 107, .grid = 23, .cap = 23};
 static const pl_packing PACKING = {
     .exponent_bits = 3, .length_bits = 4, .window = 104, .escape_bits = 8, .shortest = 8};
 
+static double processor_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
 static pl_arrays arrays_at(const bench *b, size_t first) {
     return (pl_arrays){
         .all = {b->data.grad + first, b->out + first, b->data.theta + first, b->residual + first}};
@@ -89,7 +95,7 @@ VECTORISED static void update_two(bench *b, size_t first) {
 static void gate(bench *b, size_t first) {
     bool in_range;
     b->kernels->gate(&b->rule, arrays_at(b, first), WORDS, b->other_mask, b->other_values,
-                     &in_range);
+                     &in_range, NULL);
 }
 
 static void dither(bench *b, size_t first) {
@@ -97,7 +103,7 @@ static void dither(bench *b, size_t first) {
     uint8_t quanta[WORDS];
     bool in_range;
     b->kernels->dither(&rule, arrays_at(b, first), WORDS, (uint32_t)first, quanta, b->other_mask,
-                       b->other_values, &in_range);
+                       b->other_values, &in_range, NULL);
 }
 
 static void commit(bench *b, size_t first) {
@@ -192,10 +198,10 @@ static void decode(bench *b) {
 
 static double time_pass(bench *b, void (*kernel)(bench *, size_t)) {
     memset(b->residual, 0, STANDARD_COUNT * sizeof(float));
-    double start = pl_now();
+    double start = processor_seconds();
     for (size_t first = 0; first < STANDARD_COUNT; first += CHUNK)
         kernel(b, first);
-    return pl_now() - start;
+    return processor_seconds() - start;
 }
 
 static void from_memory(bench *b, const char *name, void (*kernel)(bench *, size_t),
@@ -217,10 +223,10 @@ static void from_memory(bench *b, const char *name, void (*kernel)(bench *, size
 static double time_in_cache(bench *b, void (*kernel)(bench *)) {
     double times[REPEATS];
     for (int i = 0; i < REPEATS; i++) {
-        double start = pl_now();
+        double start = processor_seconds();
         for (size_t chunk = 0; chunk < CHUNKS; chunk++)
             kernel(b);
-        times[i] = pl_now() - start;
+        times[i] = processor_seconds() - start;
     }
     return median(times, REPEATS);
 }
@@ -247,7 +253,8 @@ static void time_codings(bench *b) {
 static void time_kernels(bench *b) {
     bool in_range;
     memset(b->residual, 0, CHUNK * sizeof(float));
-    b->count = b->kernels->gate(&b->rule, arrays_at(b, 0), WORDS, b->mask, b->values, &in_range);
+    b->count =
+        b->kernels->gate(&b->rule, arrays_at(b, 0), WORDS, b->mask, b->values, &in_range, NULL);
     from_memory(b, "gate", gate, read_three, 3);
     from_memory(b, "dither", dither, read_three, 3);
     from_memory(b, "commit", commit, update_two, 4);

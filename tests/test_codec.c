@@ -39,7 +39,7 @@ static void make_specimen(specimen *self, uint64_t seed, size_t words) {
                                 gated ? self->data.residual : NULL}};
     bool in_range;
     self->entries.count = self->codec.kernels->gate(&rule, arrays, words, self->entries.mask,
-                                                    self->entries.values, &in_range);
+                                                    self->entries.values, &in_range, NULL);
 }
 
 /* Selects its entries anew, by the dithered rule. */
@@ -48,7 +48,7 @@ static void dither_specimen(specimen *self, uint8_t code) {
     pl_arrays arrays = {.all = {self->data.grad, NULL, self->data.theta, self->data.residual}};
     self->entries.count = self->codec.kernels->dither(
         &(pl_rule){.form = PL_FORM_GATED, .dither = code}, arrays, self->chunk.words, code,
-        self->quanta, self->entries.mask, self->entries.values, &(bool){true});
+        self->quanta, self->entries.mask, self->entries.values, &(bool){true}, NULL);
 }
 
 static void make_any_specimen(specimen *self, uint64_t seed, size_t words) {
@@ -208,7 +208,7 @@ Test(codec, packed_packets_are_small_on_the_standard_workload) {
         pl_rule rule = {.form = PL_FORM_GATED, .mantissa_bits = mantissa_bits, .gate_scale = 1};
         pl_arrays arrays = {.all = {s.data.grad, NULL, s.data.theta, s.data.residual}};
         s.entries.count = s.codec.kernels->gate(&rule, arrays, PL_CHUNK_WORDS, s.entries.mask,
-                                                s.entries.values, &(bool){true});
+                                                s.entries.values, &(bool){true}, NULL);
         size_t size;
         free(encode(&s, PL_CODING_PACKED, &size));
         cr_assert_leq(8 * size, (mantissa_bits ? 26 : 10) * s.entries.count);

@@ -1,6 +1,6 @@
 #include "allreduce/host_chunk.h"
 
-#include "allreduce/tensor_iter.h"
+#include "allreduce/fingerprint.h"
 
 /* A chunk, and the worker's scratch for it. */
 typedef struct job {
@@ -123,44 +123,28 @@ static bool decode_sums(job *work, pl_span packet, int sender) {
            decode(work, packet, sender, &work->result->sums);
 }
 
-/* Adds a block of theta to the fingerprint once the iterator reaches the block's last run. A block
- * that spans several runs is first assembled in `block`. */
-static void fingerprint(job *work, const pl_tensor_iter *iter, float *block) {
-    const pl_kernels *kernels = work->spec->kernels;
-    size_t before = iter->word % PL_BLOCK_WORDS;
-    size_t first = iter->word - before;
-    size_t words = PL_MIN(work->words.count - first, PL_BLOCK_WORDS);
-    const float *theta = iter->arrays.theta;
-    if (iter->words < words) {
-        memcpy(block + before * PL_WORD, theta, iter->words * PL_WORD * sizeof *theta);
-        theta = block;
-    }
-    if (before + iter->words == words)
-        work->worker->fingerprint +=
-            pl_hash_pair(kernels, kernels->hash(theta, words * PL_WORD * sizeof *theta),
-                         work->words.first + first);
-}
-
 static bool select_entries(job *work, pl_sparse *entries) {
     const pl_round_spec *spec = work->spec;
     const pl_kernels *kernels = spec->kernels;
     bool in_range = true;
-    _Alignas(64) float block[PL_BLOCK_WORDS * PL_WORD];
+    const bool compares_theta = spec->rule.form != PL_FORM_LOSSLESS && spec->plan.ranks > 1;
+    pl_theta_block block;
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &spec->tensors, work->words, ~(1U << PL_OUTPUT));
-    while (pl_tensor_iter_next(&iter, PL_BLOCK_WORDS - (iter.word + iter.words) % PL_BLOCK_WORDS)) {
+    while (pl_next_run_in_block(&iter)) {
         uint64_t *mask = entries->mask + iter.word;
         float *values = entries->values + entries->count;
+        uint64_t *hash = compares_theta ? pl_hash_of_run(&block, &iter) : NULL;
         if (spec->rule.dither)
             entries->count +=
                 kernels->dither(&spec->rule, iter.arrays, iter.words,
                                 spec->rule.first_counter + (uint32_t)iter.offset,
-                                work->result->quanta + iter.word, mask, values, &in_range);
+                                work->result->quanta + iter.word, mask, values, &in_range, hash);
         else
             entries->count +=
-                kernels->gate(&spec->rule, iter.arrays, iter.words, mask, values, &in_range);
-        if (iter.arrays.theta && spec->plan.ranks > 1)
-            fingerprint(work, &iter, block);
+                kernels->gate(&spec->rule, iter.arrays, iter.words, mask, values, &in_range, hash);
+        if (compares_theta)
+            work->worker->fingerprint += pl_fingerprint_run(kernels, &block, &iter);
     }
     return in_range || pl_blame_range(&spec->tensors, work->words.first * PL_WORD, spec->plan.rank,
                                       &work->worker->error);

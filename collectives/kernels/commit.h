@@ -72,7 +72,7 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
             if (needs_s)
                 fetch_inputs(form, arrays, i);
             if (is_step)
-                fetch_ahead(arrays.output, i);
+                fetch_ahead(arrays, PL_OUTPUT, i);
             floats s = needs_s ? form_s(form, arrays, i) : splat(0);
             floats theta = is_step ? load(arrays.theta + i) : splat(0);
             floats momentum = is_step ? load(arrays.output + i) : splat(0);

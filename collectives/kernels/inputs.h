@@ -12,18 +12,27 @@ enum {
     LINE = 16 /* elements in a cache line */
 };
 
-INLINE void fetch_ahead(const float *array, size_t i) {
+INLINE void fetch_line_ahead(const float *array, size_t i) {
     if (i % LINE == 0)
         pl_fetch_ahead(array + i);
 }
 
+/* Each array has a distance of its own. Arrays that lie about a power of two apart share cache
+ * sets, and prefetches to one set at one time get in each other's way. */
+INLINE void fetch_ahead(pl_arrays arrays, unsigned array, size_t i) {
+    static const size_t distances[PL_ARRAYS] = {
+        [PL_INPUT] = 6144, [PL_THETA] = 4992, [PL_RESIDUAL] = 3840, [PL_OUTPUT] = 2688};
+    if (i % LINE == 0)
+        pl_fetch(arrays.all[array] + i, distances[array]);
+}
+
 /* Prefetches the arrays that s is formed from. */
 INLINE void fetch_inputs(pl_form form, pl_arrays arrays, size_t i) {
-    fetch_ahead(arrays.input, i);
+    fetch_ahead(arrays, PL_INPUT, i);
     if (pl_has_residual(form))
-        fetch_ahead(arrays.residual, i);
+        fetch_ahead(arrays, PL_RESIDUAL, i);
     if (pl_is_step(form))
-        fetch_ahead(arrays.theta, i);
+        fetch_ahead(arrays, PL_THETA, i);
 }
 
 INLINE size_t count_lanes(lanes chosen) {

@@ -80,8 +80,9 @@ typedef struct pl_withdrawal {
     float *local;    /* gets theta - sent, and may be the input */
     float *residual; /* gets s - sent, likewise */
     uint64_t *mask;
-    float *values;  /* is advanced past the entries */
-    double squares; /* those of the new residual are added */
+    float *values;        /* is advanced past the entries */
+    double squares;       /* those of the new residual are added */
+    uint64_t *theta_hash; /* as for `gate` */
 } pl_withdrawal;
 
 /* How a packet's values are predicted from the weights. See docs/packet-format.md. */
@@ -116,13 +117,15 @@ typedef struct pl_kernels {
     const char *name;
 
     /* Selects the entries to send, and returns how many. Clears *in_range if any |s| or |theta|
-     * is not below 2^100. */
+     * is not below 2^100. Unless it is NULL, *theta_hash gets the `hash` of these words of theta.
+     */
     size_t (*gate)(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
-                   float *values, bool *in_range);
+                   float *values, bool *in_range, uint64_t *theta_hash);
     /* Does the same by the dithered rule, and also gives each word's quantum. The words must be
      * consecutive blocks of one tensor, and `counter` is their first element's. */
     size_t (*dither)(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
-                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range);
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range,
+                     uint64_t *theta_hash);
     /* Writes a round's results, given this rank's entries and the sums over ranks. `own_values` is
      * read only under the dithered rule, since the gate's values follow from s. Returns the number
      * of sums used, and adds the squares of what was not sent to *squares. */
@@ -179,7 +182,8 @@ typedef struct pl_kernels {
     /* Whether every magnitude is below 2^100. */
     bool (*all_in_range)(const float *values, size_t count);
     /* Selects as `gate` or `dither` does, and takes the entries out of the site's buffers. Returns
-     * false, without writing it, at the first word that is out of range. */
+     * false, without writing it, at the first word that is out of range. With no residual it
+     * leaves out->local alone, and checks the local weights' range too. */
     bool (*withdraw)(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
                      pl_withdrawal *out);
     /* Lists the positions of the `count` set bits of at most 1024 words. Up to PL_SLACK more items
@@ -301,7 +305,7 @@ static inline size_t pl_compact(const pl_kernels *kernels, const float *dense, s
     const pl_rule rule = {.form = PL_FORM_LOSSLESS, .mantissa_bits = 23};
     bool in_range; /* ignored, since sums may exceed the limit */
     return kernels->gate(&rule, (pl_arrays){.input = (float *)dense}, words, mask, values,
-                         &in_range);
+                         &in_range, NULL);
 }
 
 #endif

@@ -37,9 +37,11 @@ PL_HOST_DEVICE uint32_t pl_inverse_bits(uint32_t quantum_exponent) {
     return (254 - quantum_exponent) << 23;
 }
 
-/* Applies MurmurHash3's finaliser to a 32-bit variable, or to a vector of them. */
-#define PL_MIX(x)                                                                                  \
-    ((x) = ((x) ^ (x) >> 16) * 0x85EBCA6BU, (x) = ((x) ^ (x) >> 13) * 0xC2B2AE35U, (x) ^= (x) >> 16)
+/* PL_MIX applies MurmurHash3's finaliser to a 32-bit variable, or to a vector of them. PL_MIX_HIGH
+ * gets only the top 16 bits right. */
+#define PL_MIX_HIGH(x)                                                                             \
+    ((x) = ((x) ^ (x) >> 16) * 0x85EBCA6BU, (x) = ((x) ^ (x) >> 13) * 0xC2B2AE35U)
+#define PL_MIX(x) (PL_MIX_HIGH(x), (x) ^= (x) >> 16)
 
 /* An element's *counter* is this plus its index in its tensor, modulo 2^32. */
 PL_HOST_DEVICE uint32_t pl_first_counter(int rank) {

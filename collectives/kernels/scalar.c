@@ -27,8 +27,14 @@ static float shorten(float x, int mantissa_bits) {
     return pl_float((pl_bits(x) + unit / 2) & -unit);
 }
 
+static void hash_if_wanted(const float *theta, size_t words, uint64_t *result) {
+    if (result)
+        *result = hash(theta, words * PL_WORD * sizeof *theta);
+}
+
 static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
-                   float *values, bool *in_range) {
+                   float *values, bool *in_range, uint64_t *theta_hash) {
+    hash_if_wanted(arrays.theta, words, theta_hash);
     size_t count = 0;
     memset(mask, 0, words * sizeof *mask);
     for (size_t i = 0; i < words * PL_WORD; i++) {
@@ -61,7 +67,9 @@ static uint32_t block_size(const float *theta) {
 }
 
 static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
-                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range,
+                     uint64_t *theta_hash) {
+    hash_if_wanted(arrays.theta, words, theta_hash);
     size_t count = 0;
     for (size_t word = 0; word < words; word++) {
         size_t first = word * PL_WORD;
@@ -123,25 +131,29 @@ static bool all_in_range(const float *values, size_t count) {
 
 static bool withdraw(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
                      pl_withdrawal *out) {
+    pl_rule own = *rule;
+    own.form = arrays.residual ? PL_FORM_STEP : PL_FORM_LEAN;
+    hash_if_wanted(arrays.theta, words, out->theta_hash);
     for (size_t first = 0; first < words * PL_WORD; first += PL_WORD) {
         const pl_arrays word = {.input = arrays.input + first,
                                 .theta = arrays.theta + first,
-                                .residual = arrays.residual + first};
+                                .residual = arrays.residual ? arrays.residual + first : NULL};
         uint64_t *mask = out->mask + first / PL_WORD;
         uint8_t quantum;
-        bool in_range = true;
+        bool in_range = arrays.residual || all_in_range(word.input, PL_WORD);
         if (rule->dither)
-            dither(rule, word, 1, counter + (uint32_t)first, &quantum, mask, out->values,
-                   &in_range);
+            dither(&own, word, 1, counter + (uint32_t)first, &quantum, mask, out->values, &in_range,
+                   NULL);
         else
-            gate(rule, word, 1, mask, out->values, &in_range);
+            gate(&own, word, 1, mask, out->values, &in_range, NULL);
         if (!in_range)
             return false;
         for (size_t i = 0; i < PL_WORD; i++) {
             float sent = is_set(mask, i) ? *out->values++ : 0;
-            float left = pl_form_s(PL_FORM_STEP, word, i) - sent;
+            float left = pl_form_s(own.form, word, i) - sent;
             store(out->residual, first + i, left);
-            store(out->local, first + i, pl_element(word.theta, i) - sent);
+            if (arrays.residual)
+                store(out->local, first + i, pl_element(word.theta, i) - sent);
             out->squares += (double)left * left;
         }
     }

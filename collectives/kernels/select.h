@@ -3,14 +3,24 @@
 #define PL_SELECT_H
 
 #include "kernels/inputs.h"
+#include "kernels/running_hash.h"
 
 enum {
-    FEW_ENTRIES = 7 /* pack_word copies up to this many entries one by one */
+    FEW_ENTRIES = 7, /* pack_word copies up to this many entries one by one */
+    /* With so many suspects in a group's first words, ruling out the rest would save nothing. */
+    SAMPLED_WORDS = 4,
+    MANY_SUSPECTS = 10
 };
 
 INLINE floats bf16(floats x) {
     uints bits = (uints)x;
     return (floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000U);
+}
+
+INLINE void fetch_to_select(pl_form form, pl_arrays arrays, size_t i) {
+    fetch_inputs(form, arrays, i);
+    if (form == PL_FORM_GATED)
+        fetch_ahead(arrays, PL_THETA, i);
 }
 
 /* Packs one word's chosen elements, and returns their end. */
@@ -54,18 +64,19 @@ INLINE void check_range(uints largest, bool *in_range) {
 
 /* `form` and `shortens` are constants at each call, which leaves a loop without branches. */
 INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_arrays arrays,
-                      size_t words, uint64_t *mask, float *values, bool *in_range) {
+                      size_t words, uint64_t *mask, float *values, bool *in_range,
+                      uint64_t *theta_hash) {
     const floats scale = splat(rule->gate_scale);
     const uint32_t unit = 1U << (23 - rule->mantissa_bits);
     uints largest = {0}; /* bit patterns, shifted to drop the sign */
     float *next = values;
     recent_words recent;
+    stripe_sums segments[MOST_SEGMENTS];
+    const running_hash hashing = start_hash(theta_hash, arrays.theta, words);
     for (size_t word = 0; word < words; word++) {
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
-            fetch_inputs(form, arrays, i);
-            if (form == PL_FORM_GATED)
-                fetch_ahead(arrays.theta, i);
+            fetch_to_select(form, arrays, i);
             floats s = form_s(form, arrays, i);
             largest = maximum(largest, (uints)s + (uints)s);
             lanes chosen;
@@ -84,14 +95,17 @@ INLINE size_t gate_as(pl_form form, bool shortens, const pl_rule *rule, pl_array
             set_lanes(mask + word, lane, chosen);
         }
         next = pack_behind(&recent, word, mask, next);
+        hash_through(hashing, word, segments);
     }
+    end_hash(hashing, segments);
     check_range(largest, in_range);
     return (size_t)(pack_rest(&recent, words, mask, next) - values);
 }
 
 static size_t gate(const pl_rule *rule, pl_arrays arrays, size_t words, uint64_t *mask,
-                   float *values, bool *in_range) {
-#define GATE(form, shortens) gate_as(form, shortens, rule, arrays, words, mask, values, in_range)
+                   float *values, bool *in_range, uint64_t *theta_hash) {
+#define GATE(form, shortens)                                                                       \
+    gate_as(form, shortens, rule, arrays, words, mask, values, in_range, theta_hash)
     bool all_bits = rule->mantissa_bits == 23;
     if (rule->form == PL_FORM_GATED)
         return all_bits ? GATE(PL_FORM_GATED, false) : GATE(PL_FORM_GATED, true);
@@ -145,43 +159,95 @@ INLINE floats whole_quanta(floats s, uints quantum, uints counters) {
     return (floats)(((ints)sent & has_fraction) | ((ints)s & ~has_fraction));
 }
 
+/* Returns the lanes in which whole_quanta may not be 0, for half of its work. That needs
+ * x + phase to lie outside [0, 1). The mixer's last step leaves the top 16 bits as they are, so
+ * without it the phase is off by less than 2^-16. An s that is out of range is always a suspect. */
+INLINE lanes suspects(floats s, floats inverse, uints counters) {
+    const uint32_t one = 127U << 23;
+    const uint32_t margin = 1U << 9; /* 2^-14, in the last places of a float from 1 to 2 */
+    PL_MIX_HIGH(counters);
+    uints above = (uints)fused(s, inverse, (floats)(counters >> 9 | one)) - (one + margin);
+    return below(splat_bits(((1U << 23) - 2 * margin) / 2), above >> 1);
+}
+
+/* Replaces a word's suspects with its entries, whose values it packs. Returns their end. */
+INLINE float *settle_word(pl_form form, pl_arrays arrays, size_t first, uints quantum,
+                          uints counters, uint64_t *mask, uints *largest, float *next) {
+    uint64_t sent_bits = 0;
+    for (uint64_t rest = *mask; rest;) {
+        const unsigned lane = (unsigned)__builtin_ctzll(rest) / LANES * LANES;
+        rest &= ~(uint64_t)0 << (LANES - 1) << 1 << lane;
+        floats s = form_s(form, arrays, first + lane);
+        *largest = maximum(*largest, (uints)s + (uints)s);
+        floats sent = whole_quanta(s, quantum, counters + (uint32_t)(first + lane));
+        lanes chosen = differ(sent, splat(0));
+        store(next, compress(sent, chosen));
+        next += count_lanes(chosen);
+        sent_bits |= (uint64_t)chosen << lane;
+    }
+    *mask = sent_bits;
+    return next;
+}
+
+/* Few elements are usually sent, so a first pass rules out most, and a second settles the rest. */
 INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t words,
                         uint32_t counter, uint8_t *quanta, uint64_t *mask, float *values,
-                        bool *in_range) {
-    uints counters;
+                        bool *in_range, uint64_t *theta_hash) {
+    uints first_counters;
     for (uint32_t lane = 0; lane < LANES; lane++)
-        counters[lane] = counter + lane;
+        first_counters[lane] = counter + lane;
     const uint32_t exponent_change = pl_quantum_exponent(127, code) - 127;
     uints largest = {0};
     float *next = values;
-    recent_words recent;
-    for (size_t word = 0; word < words; word++) {
-        uints quarters = largest_of_quarters(arrays.theta + word * PL_WORD);
-        uints exponent = size_exponent(quarters >> 24) + exponent_change;
-        quanta[word] = (uint8_t)exponent[0];
-        largest = maximum(largest, quarters);
-        EACH_VECTOR(lane) {
-            size_t i = word * PL_WORD + lane;
-            fetch_inputs(form, arrays, i);
-            if (form == PL_FORM_GATED)
-                fetch_ahead(arrays.theta, i);
-            floats s = form_s(form, arrays, i);
-            largest = maximum(largest, (uints)s + (uints)s);
-            floats sent = whole_quanta(s, exponent << 23, counters);
-            counters += LANES;
-            store(recent.words[word % 4] + lane, sent);
-            set_lanes(mask + word, lane, differ(sent, splat(0)));
+    stripe_sums segments[MOST_SEGMENTS];
+    const running_hash hashing = start_hash(theta_hash, arrays.theta, words);
+    for (size_t group = 0; group < words; group += 64) {
+        uints counters = first_counters + (uint32_t)(group * PL_WORD);
+        uint64_t unsettled = 0; /* a bit for each word of the group */
+        int sampled = 0;
+        for (size_t word = group; word < PL_MIN(group + 64, words); word++) {
+            uints quarters = largest_of_quarters(arrays.theta + word * PL_WORD);
+            uints exponent = size_exponent(quarters >> 24) + exponent_change;
+            quanta[word] = (uint8_t)exponent[0];
+            largest = maximum(largest, quarters);
+            const floats inverse = (floats)(pl_inverse_bits(0) - (exponent << 23));
+            uint64_t found = UINT64_MAX;
+            if (sampled < MANY_SUSPECTS) {
+                found = 0;
+                EACH_VECTOR(lane) {
+                    fetch_to_select(form, arrays, word * PL_WORD + lane);
+                    floats s = form_s(form, arrays, word * PL_WORD + lane);
+                    found |= (uint64_t)suspects(s, inverse, counters) << lane;
+                    counters += LANES;
+                }
+                sampled += word < group + SAMPLED_WORDS ? __builtin_popcountll(found) : 0;
+            } else {
+                EACH_VECTOR(lane) {
+                    fetch_to_select(form, arrays, word * PL_WORD + lane);
+                }
+            }
+            mask[word] = found;
+            unsettled |= (uint64_t)(found != 0) << word % 64;
+            hash_through(hashing, word, segments);
         }
-        next = pack_behind(&recent, word, mask, next);
+        for (; unsettled; unsettled &= unsettled - 1) {
+            const size_t word = group + (size_t)__builtin_ctzll(unsettled);
+            next =
+                settle_word(form, arrays, word * PL_WORD, splat_bits((uint32_t)quanta[word] << 23),
+                            first_counters, mask + word, &largest, next);
+        }
     }
+    end_hash(hashing, segments);
     check_range(largest, in_range);
-    return (size_t)(pack_rest(&recent, words, mask, next) - values);
+    return (size_t)(next - values);
 }
 
 static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
-                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range) {
+                     uint8_t *quanta, uint64_t *mask, float *values, bool *in_range,
+                     uint64_t *theta_hash) {
 #define DITHER(form)                                                                               \
-    dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range)
+    dither_as(form, rule->dither, arrays, words, counter, quanta, mask, values, in_range,          \
+              theta_hash)
     if (rule->form == PL_FORM_GATED)
         return DITHER(PL_FORM_GATED);
     return rule->form == PL_FORM_LEAN ? DITHER(PL_FORM_LEAN) : DITHER(PL_FORM_STEP);

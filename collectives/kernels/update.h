@@ -13,7 +13,7 @@ static bool all_in_range(const float *values, size_t count) {
     size_t i = 0;
     for (; i + PL_WORD <= count; i += PL_WORD) {
         EACH_VECTOR(lane) {
-            fetch_ahead(values + i, lane);
+            fetch_line_ahead(values + i, lane);
             uints bits = (uints)load(values + i + lane);
             largest = maximum(largest, bits + bits);
         }
@@ -38,7 +38,7 @@ INLINE floats visible_part(rule_kind kind, const pl_rule *rule, floats theta, fl
 }
 
 /* Selecting and writing share one loop, so that the writes cost no time while memory is read. */
-INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t words,
+INLINE bool withdraw_as(pl_form form, rule_kind kind, pl_rule rule, pl_arrays arrays, size_t words,
                         uint32_t counter, pl_withdrawal *out) {
     uints counters;
     for (uint32_t lane = 0; lane < LANES; lane++)
@@ -47,6 +47,8 @@ INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t w
     const pl_withdrawal to = *out;
     float *next = to.values;
     recent_words recent;
+    stripe_sums segments[MOST_SEGMENTS];
+    const running_hash hashing = start_hash(to.theta_hash, arrays.theta, words);
     floats sum_of_squares = {0};
     for (size_t word = 0; word < words; word++) {
         uints largest = {0};
@@ -59,10 +61,12 @@ INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t w
         floats residuals[PL_WORD / LANES];
         EACH_VECTOR(lane) {
             size_t i = word * PL_WORD + lane;
-            fetch_inputs(PL_FORM_STEP, arrays, i);
+            fetch_inputs(form, arrays, i);
             floats theta = load(arrays.theta + i);
-            floats s = form_s(PL_FORM_STEP, arrays, i);
+            floats s = form_s(form, arrays, i);
             largest = maximum(largest, (uints)s + (uints)s);
+            if (form == PL_FORM_LEAN)
+                largest = maximum(largest, (uints)load(arrays.input + i) << 1);
             if (kind != DITHERED)
                 largest = maximum(largest, (uints)theta + (uints)theta);
             floats sent = kind == DITHERED ? whole_quanta(s, quantum, counters)
@@ -82,8 +86,10 @@ INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t w
         if (!in_range)
             return false;
         store_word(to.residual + word * PL_WORD, residuals);
-        store_word(to.local + word * PL_WORD, locals);
+        if (form != PL_FORM_LEAN)
+            store_word(to.local + word * PL_WORD, locals);
         next = pack_behind(&recent, word, to.mask, next);
+        hash_through(hashing, word, segments);
         if (word % NORM_WORDS == NORM_WORDS - 1 || word == words - 1) {
             size_t first = word - word % NORM_WORDS;
             out->squares += total_squares(sum_of_squares, to.residual + first * PL_WORD,
@@ -91,13 +97,16 @@ INLINE bool withdraw_as(rule_kind kind, pl_rule rule, pl_arrays arrays, size_t w
             sum_of_squares = splat(0);
         }
     }
+    end_hash(hashing, segments);
     out->values = pack_rest(&recent, words, to.mask, next);
     return true;
 }
 
 static bool withdraw(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,
                      pl_withdrawal *out) {
-#define WITHDRAW(kind) withdraw_as(kind, *rule, arrays, words, counter, out)
+#define WITHDRAW(kind)                                                                             \
+    (arrays.residual ? withdraw_as(PL_FORM_STEP, kind, *rule, arrays, words, counter, out)         \
+                     : withdraw_as(PL_FORM_LEAN, kind, *rule, arrays, words, counter, out))
     if (rule->dither)
         return WITHDRAW(DITHERED);
     return rule->mantissa_bits == 23 ? WITHDRAW(GATED) : WITHDRAW(GATED_AND_SHORTENED);
@@ -146,8 +155,8 @@ INLINE void take_step_as(bool has_local, pl_rule rule, pl_arrays arrays, size_t 
         floats locals[PL_WORD / LANES];
         EACH_VECTOR(lane) {
             size_t i = first + lane;
-            fetch_ahead(arrays.theta, i);
-            fetch_ahead(arrays.output, i);
+            fetch_ahead(arrays, PL_THETA, i);
+            fetch_ahead(arrays, PL_OUTPUT, i);
             floats theta = load(arrays.theta + i);
             floats g = divides ? load(sums + i) / divisor : load(sums + i) * inverse;
             floats momentum = mu * load(arrays.output + i) + g;
@@ -155,7 +164,7 @@ INLINE void take_step_as(bool has_local, pl_rule rule, pl_arrays arrays, size_t 
             momenta[lane / LANES] = stored_momentum(momentum);
             thetas[lane / LANES] = stepped;
             if (has_local) {
-                fetch_ahead(arrays.input, i);
+                fetch_ahead(arrays, PL_INPUT, i);
                 locals[lane / LANES] = stepped - ((theta - load(own + i)) - load(arrays.input + i));
             }
         }

@@ -65,7 +65,7 @@ static void classify(const float *theta, size_t words, const uint8_t *limits, ui
             uints exponents[4];
             for (size_t v = 0; v < 4; v++) {
                 size_t i = word * PL_WORD + first + v * LANES;
-                fetch_ahead(theta, i);
+                fetch_line_ahead(theta, i);
                 floats weight = load(theta + i);
                 uints distance =
                     (uints)(weight - (floats)(((uints)weight & 0xFFFF0000U) | 0x8000U));

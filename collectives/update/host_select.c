@@ -1,7 +1,6 @@
 #include "update/host_select.h"
 
-#include "allreduce/backend.h"
-#include "allreduce/tensor_iter.h"
+#include "allreduce/fingerprint.h"
 #include "kernels/sampling.h"
 
 typedef struct chunk_totals {
@@ -34,13 +33,17 @@ static bool check_local(void *context, pl_update_worker *worker, size_t job) {
 /* Names the value that put the iterator's run out of range. */
 static bool blame_run(const pl_shards *shards, const pl_tensor_iter *iter, pl_arrays arrays,
                       pl_error *error) {
-    static const char *const names[] = {"theta", "residual", "(theta - local + residual)"};
+    static const char *const names[] = {"local", "theta", "residual", "(theta - local + residual)"};
     for (size_t i = 0; i < iter->words * PL_WORD; i++) {
-        const float values[] = {pl_element(arrays.theta, i), pl_element(arrays.residual, i),
-                                pl_form_s(PL_FORM_STEP, arrays, i)};
-        if (pl_in_range(values[0]) && pl_in_range(values[2]))
+        const float local = pl_element(arrays.input, i);
+        const float theta = pl_element(arrays.theta, i);
+        const float residual = arrays.residual ? pl_element(arrays.residual, i) : 0;
+        const float values[] = {local, theta, residual, (theta - local) + residual};
+        if (pl_in_range(local) && pl_in_range(theta) && pl_in_range(values[3]))
             continue;
-        size_t culprit = !pl_in_range(values[0]) ? 0 : !pl_in_range(values[1]) ? 1 : 2;
+        size_t culprit = 0;
+        while (culprit < 3 && pl_in_range(values[culprit]))
+            culprit++;
         return pl_blame_value(shards, iter->tensor, names[culprit], iter->offset + i,
                               values[culprit], error);
     }
@@ -50,17 +53,15 @@ static bool blame_run(const pl_shards *shards, const pl_tensor_iter *iter, pl_ar
 
 /* Takes the entries of the iterator's run out of its buffers, and appends them to the worker's. */
 static bool select_run(const selection *self, const pl_tensor_iter *iter, pl_update_worker *worker,
-                       chunk_totals *totals) {
-    static float zeros[PL_BLOCK_WORDS * PL_WORD];
+                       chunk_totals *totals, uint64_t *theta_hash) {
     _Alignas(64) float unused[2][PL_BLOCK_WORDS * PL_WORD];
     pl_arrays arrays = iter->arrays;
     bool writes = self->shards->written && arrays.residual;
-    if (!arrays.residual)
-        arrays.residual = zeros;
     pl_withdrawal out = {.local = writes ? arrays.input : unused[0],
                          .residual = writes ? arrays.residual : unused[1],
                          .mask = worker->mask + iter->word,
-                         .values = worker->values + totals->entries};
+                         .values = worker->values + totals->entries,
+                         .theta_hash = theta_hash};
     if (!self->updater->kernels->withdraw(self->rule, arrays, iter->words,
                                           self->rule->first_counter + (uint32_t)iter->offset, &out))
         return blame_run(self->shards, iter, arrays, &worker->error);
@@ -73,24 +74,6 @@ static bool select_run(const selection *self, const pl_tensor_iter *iter, pl_upd
         memcpy(tensor->arrays.residual + iter->offset, arrays.residual, size);
     }
     return true;
-}
-
-/* Hashes a block of theta, as a round does. One that spans several runs is first assembled. */
-static uint64_t hash_block(const selection *self, pl_range words) {
-    const pl_kernels *kernels = self->updater->kernels;
-    _Alignas(64) float block[PL_BLOCK_WORDS * PL_WORD];
-    const float *theta = block;
-    pl_tensor_iter iter;
-    pl_tensor_iter_start(&iter, &self->shards->tensors, words, PL_USES_THETA);
-    while (pl_tensor_iter_next(&iter, PL_BLOCK_WORDS)) {
-        if (iter.words == words.count)
-            theta = iter.arrays.theta;
-        else
-            memcpy(block + iter.word * PL_WORD, iter.arrays.theta,
-                   iter.words * PL_WORD * sizeof(float));
-    }
-    return pl_hash_pair(kernels, kernels->hash(theta, words.count * PL_WORD * sizeof(float)),
-                        words.first);
 }
 
 static bool encode_chunk(const selection *self, pl_update_worker *worker, size_t words,
@@ -115,13 +98,11 @@ static bool select_chunk(void *context, pl_update_worker *worker, size_t chunk) 
     pl_tensor_iter iter;
     pl_tensor_iter_start(&iter, &self->shards->tensors, (pl_range){first, words},
                          ~(unsigned)PL_USES_MOMENTUM);
-    while (pl_tensor_iter_next(&iter, PL_BLOCK_WORDS - (iter.word + iter.words) % PL_BLOCK_WORDS)) {
-        if (!select_run(self, &iter, worker, &totals))
+    pl_theta_block block;
+    while (pl_next_run_in_block(&iter)) {
+        if (!select_run(self, &iter, worker, &totals, pl_hash_of_run(&block, &iter)))
             return false;
-        size_t end = iter.word + iter.words;
-        size_t block = iter.word - iter.word % PL_BLOCK_WORDS;
-        if (end % PL_BLOCK_WORDS == 0 || end == words)
-            totals.fingerprint += hash_block(self, (pl_range){first + block, end - block});
+        totals.fingerprint += pl_fingerprint_run(self->updater->kernels, &block, &iter);
     }
     self->totals[chunk] = totals;
     const pl_sparse entries = {worker->mask, worker->values, totals.entries};
@@ -137,14 +118,24 @@ static uint64_t sample_momentum(const pl_tensors *tensors) {
     return sum;
 }
 
+static bool is_lean(const pl_tensors *tensors) {
+    for (const pl_tensor *t = tensors->items; t < tensors->items + tensors->count; t++)
+        if (t->count > 0 && t->arrays.residual)
+            return false;
+    return true;
+}
+
 bool pl_select_on_host(pulse_updater *updater, const pl_shards *shards, const pl_rule *rule,
                        pl_selected *selected, pl_error *error) {
     size_t chunks = pl_ceil_div(shards->tensors.extent, PL_CHUNK_ELEMENTS);
     selection self = {
         updater, shards, rule, selected->packets,
         pl_arena_take(&updater->arena, chunks * sizeof(chunk_totals), &updater->workspace, error)};
+    /* Bad local weights must be found before anything is written. A lean select writes nothing, so
+     * it finds them on the way. */
     if (!self.totals ||
-        !pl_run_update_jobs(updater, shards->piece_count, check_local, &self, error) ||
+        (!is_lean(&shards->tensors) &&
+         !pl_run_update_jobs(updater, shards->piece_count, check_local, &self, error)) ||
         !pl_run_update_jobs(updater, chunks, select_chunk, &self, error))
         return false;
     selected->fingerprint = sample_momentum(&shards->tensors);

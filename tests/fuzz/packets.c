@@ -42,10 +42,10 @@ static pl_chunk select_chunk(const uint8_t head[2], pl_sparse *entries) {
         .all = {t->grad, NULL, gated ? t->theta : NULL, gated ? t->residual : NULL}};
     *entries = room_for(&chunk, words * PL_WORD);
     bool in_range;
-    entries->count =
-        dither ? kernels->dither(&rule, arrays, words, 0, quanta, entries->mask, entries->values,
-                                 &in_range)
-               : kernels->gate(&rule, arrays, words, entries->mask, entries->values, &in_range);
+    entries->count = dither ? kernels->dither(&rule, arrays, words, 0, quanta, entries->mask,
+                                              entries->values, &in_range, NULL)
+                            : kernels->gate(&rule, arrays, words, entries->mask, entries->values,
+                                            &in_range, NULL);
     return chunk;
 }
 

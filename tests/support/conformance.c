@@ -17,6 +17,7 @@ enum {
 typedef struct results {
     size_t counts[7];
     uint64_t hash;
+    uint64_t theta_hash;
     uint64_t mask[WORDS];
     uint8_t quanta[WORDS + 3];
     uint64_t near[PL_CLASSES * WORDS];
@@ -57,9 +58,11 @@ static void run_codec_kernels(const pl_kernels *kernels, const trainer *data, rn
 
 static size_t select_entries(const pl_kernels *kernels, const pl_rule *rule, pl_arrays arrays,
                              size_t words, uint32_t counter, results *out, bool *in_range) {
-    return rule->dither ? kernels->dither(rule, arrays, words, counter, out->quanta, out->mask,
-                                          out->values, in_range)
-                        : kernels->gate(rule, arrays, words, out->mask, out->values, in_range);
+    uint64_t *hash = arrays.theta ? &out->theta_hash : NULL;
+    return rule->dither
+               ? kernels->dither(rule, arrays, words, counter, out->quanta, out->mask, out->values,
+                                 in_range, hash)
+               : kernels->gate(rule, arrays, words, out->mask, out->values, in_range, hash);
 }
 
 static trainer run_kernels(const pl_kernels *kernels, uint64_t seed, results *out) {
@@ -110,6 +113,46 @@ static void check_range_limit(const pl_kernels *kernels, uint8_t dither) {
                        1, 0, &unread, &in_range);
         EXPECT(in_range == (kind / 4 == 0));
     }
+}
+
+/* Every size of run, since only some are hashed on the way. */
+static void check_theta_hashes(const pl_kernels *kernels) {
+    trainer data = make_trainer(0, COUNT, DATA_TRAINING);
+    const pl_arrays arrays = {.input = data.local, .theta = data.theta};
+    for (size_t i = 0; i < (size_t)2 * WORDS; i++) {
+        const size_t words = 1 + i / 2;
+        const pl_rule rule = {.form = PL_FORM_LEAN, .mantissa_bits = 23, .dither = i % 2};
+        results out;
+        select_entries(kernels, &rule, arrays, words, 0, &out, &(bool){true});
+        EXPECT(out.theta_hash == kernels->hash(data.theta, words * PL_WORD * sizeof(float)));
+    }
+    free_trainer(&data);
+}
+
+/* Each s lies within a few last places of the least that is sent, upward or downward. Only every
+ * 32nd element has one, so that the SIMD kernels do try to rule elements out. */
+static void check_dither_edges(const pl_kernels *kernels, const pl_kernels *scalar) {
+    const pl_rule rule = {.form = PL_FORM_GATED, .dither = pl_dither_code(128)};
+    float(*inputs)[COUNT] = allocate(3, sizeof *inputs);
+    const pl_arrays arrays = {.input = inputs[0], .theta = inputs[1], .residual = inputs[2]};
+    results *both = allocate(2, sizeof *both);
+    rng random = {0};
+    for (int trial_number = 0; trial_number < 200; trial_number++) {
+        const uint32_t counter = (uint32_t)random_bits(&random);
+        const size_t first = random_below(&random, 32);
+        for (size_t i = 0; i < COUNT; i++) {
+            float edge = (float)random_below(&random, 2) - pl_dither_phase(counter + (uint32_t)i);
+            float nudge = ((float)random_below(&random, 5) - 2) * 0x1p-24F;
+            arrays.theta[i] = 1; /* which makes the quantum 1 */
+            arrays.input[i] = i % 32 == first ? edge + nudge : 0;
+        }
+        for (int i = 0; i < 2; i++)
+            select_entries(i ? kernels : scalar, &rule, arrays, WORDS, counter, &both[i],
+                           &(bool){true});
+        EXPECT(memcmp(both[0].mask, both[1].mask, sizeof both->mask) == 0);
+    }
+    free(both);
+    free(inputs);
 }
 
 static void check_patches(const pl_kernels *kernels, const pl_kernels *scalar) {
@@ -198,6 +241,8 @@ bool kernels_match_scalar(const pl_kernels *kernels) {
     pl_install_scalar(&scalar);
     check_range_limit(kernels, 0);
     check_range_limit(kernels, PL_DITHER_CODES);
+    check_theta_hashes(kernels);
+    check_dither_edges(kernels, &scalar);
     check_patches(kernels, &scalar);
     check_changed_hashes(kernels);
     for (uint64_t seed = 0; seed < 400; seed++) {

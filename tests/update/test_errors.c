@@ -112,6 +112,13 @@ Test(errors, local_weights_out_of_range) {
     REFUSED(select_with(NULL), RANGE, "tensor \"body\": local[5] is NaN");
 }
 
+Test(errors, local_weights_out_of_range_with_no_residual) {
+    plant(THETA, 66000, 0x1p99F);
+    plant(LOCAL, 66000, 0x1p100F);
+    shards[0].residual = shards[1].residual = NULL;
+    REFUSED(select_with(NULL), RANGE, "tensor \"body\": local[66000] is too large");
+}
+
 /* Some elements may have been selected by then, which must lose nothing. */
 Test(errors, state_out_of_range) {
     static const struct {
