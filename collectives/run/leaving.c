@@ -108,8 +108,27 @@ static bool has_predecessors_offer(const pl_member *member) {
     return false;
 }
 
-/* An update of this site's that a round takes makes a later one void. So it first lets those
- * rounds close, then sends the rest, and goes only once it has seen that offer stand. */
+/* An update of this site's that a round takes makes a later one void, so those rounds go first. */
+static pl_task plan_last_rounds(pulse_run *run, pl_rank_message *order, pl_error *error) {
+    const pl_progress *progress = &run->progress;
+    const pl_member *member = &run->member;
+    if (member->process > 1 && pl_has_any(run, progress->unsent)) {
+        if (member->listed < 0 || pl_is_still_reading(&member->inbox))
+            return pl_wait_for_round(run, order, error);
+        if (progress->applied == run->log.head && has_predecessors_offer(member)) {
+            const pl_task task = pl_plan_own_round(run, order);
+            return task ? task : pl_wait_for_round(run, order, error);
+        }
+    }
+    const bool may_close = pl_is_due(member) && pl_count_others(&member->inbox, member->self) + 1 >=
+                                                    pl_least_updates(member);
+    return progress->awaited > progress->applied && may_close &&
+                   pl_clock(&run->client) < run->call.began + LINGER_SECONDS
+               ? PL_WAIT
+               : PL_NO_TASK;
+}
+
+/* It sends the rest of its work, and goes only once it has seen those offers stand. */
 pl_task pl_plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error) {
     const pl_progress *progress = &run->progress;
     pl_member *member = &run->member;
@@ -119,18 +138,9 @@ pl_task pl_plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error)
         last = PL_MAX(last, member->self->taken[i]);
     if (pl_plan_replay(run, last, NULL, error))
         return pl_plan_replay(run, last, order, error);
-    if (!member->is_leaving && member->process > 1 && pl_has_any(run, progress->unsent)) {
-        if (member->listed < 0 || pl_is_still_reading(&member->inbox))
-            return pl_wait_for_round(run, order, error);
-        if (progress->applied == run->log.head && has_predecessors_offer(member)) {
-            const pl_task task = pl_plan_own_round(run, order);
-            return task ? task : pl_wait_for_round(run, order, error);
-        }
-    }
-    if (!member->is_leaving && progress->awaited > progress->applied && pl_is_due(member) &&
-        pl_count_others(&member->inbox, member->self) + 1 >= pl_least_updates(member) &&
-        pl_clock(&run->client) < call->began + LINGER_SECONDS)
-        return PL_WAIT;
+    const pl_task task = member->is_leaving ? PL_NO_TASK : plan_last_rounds(run, order, error);
+    if (task)
+        return task;
     member->has_noticed &= member->is_leaving;
     member->is_leaving = true;
     bool has_offers = false;

@@ -18,9 +18,9 @@ typedef struct pl_member {
     pl_peer *self;
     uint64_t process; /* 0 until the site has taken its name, and it does nothing until then */
     uint64_t serial;
-    int min_sites;
     double grace;
     json_t *snapshot; /* the latest that this site knows of, as a round's file gives it, or NULL */
+    int min_sites;
     bool cannot_write_snapshots;
 
     /* The training thread sets these. */
@@ -43,13 +43,13 @@ typedef struct pl_member {
     double grace_since; /* when the other sites could learn that */
     double listed;      /* when the latest listing that has ended began */
     double polled;
+    double done_since; /* when it gave notice that it is done */
+    double close_after;
     int polls;
-    int listings;      /* under way */
-    bool has_noticed;  /* that it is done, or leaving */
-    double done_since; /* when it did */
+    int listings;     /* under way */
+    bool has_noticed; /* that it is done, or leaving */
     bool has_said_busy;
     bool is_closing;
-    double close_after;
 } pl_member;
 
 static inline bool pl_is_due(const pl_member *member) {
