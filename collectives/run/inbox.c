@@ -131,16 +131,33 @@ bool pl_is_usable(const pl_inbox *inbox, const pl_received *offer) {
            pl_count_in(offer->file->header, "fragment") == (uint64_t)pl_open_fragment(inbox);
 }
 
-/* A process's later update includes its earlier one. An earlier process goes first, since only a
- * later one is there to offer again. */
+/* A process's later update includes its earlier ones, and a header names those of an earlier
+ * process that it includes. */
+static bool includes(const pl_received *later, const pl_offer *earlier) {
+    size_t covered[2] = {0};
+    pl_read_sizes(json_object_get(later->file->header, "covers"), 2, covered);
+    return !pl_is_covered(&later->offer, earlier->process, earlier->serial) &&
+           (later->offer.process == earlier->process ||
+            pl_is_covered(earlier, covered[0], covered[1]));
+}
+
+/* The earliest update goes first, since only a later process is there to offer again. It gives way
+ * to the latest that includes it, and so on. */
 bool pl_is_chosen(const pl_inbox *inbox, const pl_received *offer) {
-    const pl_offer *own = &offer->offer;
+    const pl_received *chosen = offer;
     for (const pl_received *each = inbox->offers; each; each = each->next)
         if (each->peer == offer->peer && pl_is_usable(inbox, each) &&
-            (each->offer.process < own->process ||
-             (each->offer.process == own->process && each->offer.serial > own->serial)))
-            return false;
-    return pl_is_usable(inbox, offer);
+            pl_is_covered(&each->offer, chosen->offer.process, chosen->offer.serial))
+            chosen = each;
+    for (const pl_received *before = NULL; before != chosen;) {
+        before = chosen;
+        for (const pl_received *each = inbox->offers; each; each = each->next)
+            if (each->peer == offer->peer && pl_is_usable(inbox, each) &&
+                includes(each, &before->offer) &&
+                !pl_is_covered(&each->offer, chosen->offer.process, chosen->offer.serial))
+                chosen = each;
+    }
+    return chosen == offer && pl_is_usable(inbox, offer);
 }
 
 int pl_count_chosen(const pl_inbox *inbox) {

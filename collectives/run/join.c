@@ -90,42 +90,6 @@ static bool take_name(pulse_run *run, pl_error *error) {
     return true;
 }
 
-/* Whether the site has an offer standing for this round that is newer than its checkpoint. */
-static bool has_newer_offer(pulse_run *run, uint64_t round, int fragment, pl_error *error) {
-    const pl_path folder = pl_offers_folder(round);
-    json_t *files = pl_carry_out(&run->client, (pl_request){PL_LIST, folder}, error);
-    const pl_peer *self = run->member.self;
-    bool is_found = false;
-    for (size_t i = 0; i < json_array_size(files); i++) {
-        const char *name = json_string_value(json_array_get(files, i));
-        pl_offer offer;
-        is_found |=
-            pl_read_offer_path(pl_make_path("%s/%s", folder.text, name).text, &offer) &&
-            pl_has_update(&offer) && offer.tag == self->tag && !pl_is_own(run, &offer) &&
-            offer.place.basis >= PL_MAX(self->taken[fragment], run->member.inbox.least_basis);
-    }
-    json_decref(files);
-    return is_found;
-}
-
-/* Such an offer has the checkpoint's unsent work. Forgetting that now, and not when a round takes
- * the offer, keeps the training in between. */
-static pl_task plan_forgetting(pulse_run *run, pl_rank_message *order, pl_error *error) {
-    pl_progress *progress = &run->progress;
-    pl_fragments forgotten = 0;
-    for (uint64_t i = 0; i < (uint64_t)run->manifest.fragments && error->status == PULSE_OK; i++) {
-        const int fragment = pl_fragment_after(&run->manifest, progress->count + i);
-        if (progress->inherited & pl_only(fragment) &&
-            has_newer_offer(run, progress->applied + 1 + i, fragment, error)) {
-            forgotten |= pl_only(fragment);
-            progress->unsent[fragment] = progress->fresh[fragment] = 0;
-        }
-    }
-    progress->inherited &= ~forgotten;
-    return pl_put(order->head, "forgotten", pl_hex(forgotten)) || pl_no_memory(error) ? PL_FORGET
-                                                                                      : PL_NO_TASK;
-}
-
 static void say_joined(pulse_run *run) {
     const uint64_t applied = run->progress.applied;
     const uint64_t start = run->snapshot_read ? run->snapshot_read - 1 : run->log.unqueued;
@@ -170,7 +134,7 @@ pl_task pl_plan_catching_up(pulse_run *run, pl_rank_message *order, pl_error *er
     if (call->stage == TO_CURRENT) {
         call->stage = CAUGHT_UP;
         if (run->progress.inherited)
-            return plan_forgetting(run, order, error);
+            return pl_plan_forgetting(run, order, error);
     }
     if (call->stage == CAUGHT_UP && take_name(run, error)) {
         call->stage = JOINED;

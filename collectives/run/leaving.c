@@ -98,34 +98,23 @@ pl_task pl_plan_finishing(pulse_run *run, pl_rank_message *order, pl_error *erro
     return task ? task : pl_wait_for_round(run, order, error);
 }
 
-/* Whether an earlier process of this site has an offer standing, and its round could close. */
-static bool has_predecessors_offer(const pl_member *member) {
-    const pl_inbox *inbox = &member->inbox;
-    for (const pl_received *each = inbox->offers; each; each = each->next)
-        if (each->peer == member->self && each->offer.process < member->process &&
-            pl_is_usable(inbox, each))
-            return pl_count_others(inbox, member->self) + 1 >= pl_least_updates(member);
-    return false;
-}
-
 /* An update of this site's that a round takes makes a later one void, so those rounds go first. */
 static pl_task plan_last_rounds(pulse_run *run, pl_rank_message *order, pl_error *error) {
     const pl_progress *progress = &run->progress;
     const pl_member *member = &run->member;
-    if (member->process > 1 && pl_has_any(run, progress->unsent)) {
-        if (member->listed < 0 || pl_is_still_reading(&member->inbox))
-            return pl_wait_for_round(run, order, error);
-        if (progress->applied == run->log.head && has_predecessors_offer(member)) {
-            const pl_task task = pl_plan_own_round(run, order);
-            return task ? task : pl_wait_for_round(run, order, error);
-        }
+    const bool is_lingering = pl_clock(&run->client) < run->call.began + LINGER_SECONDS;
+    if (member->process > 1 && pl_has_any(run, progress->unsent) && !run->call.has_looked_around) {
+        run->call.first_head = run->log.head;
+        const pl_task task =
+            progress->applied == run->log.head ? pl_plan_adopting(run, order, error) : PL_WAIT;
+        if (task == PL_ADOPT || (task && is_lingering))
+            return task;
+        run->call.has_looked_around = true;
     }
     const bool may_close = pl_is_due(member) && pl_count_others(&member->inbox, member->self) + 1 >=
                                                     pl_least_updates(member);
-    return progress->awaited > progress->applied && may_close &&
-                   pl_clock(&run->client) < run->call.began + LINGER_SECONDS
-               ? PL_WAIT
-               : PL_NO_TASK;
+    return progress->awaited > progress->applied && may_close && is_lingering ? PL_WAIT
+                                                                              : PL_NO_TASK;
 }
 
 /* It sends the rest of its work, and goes only once it has seen those offers stand. */

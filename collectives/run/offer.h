@@ -35,6 +35,11 @@ typedef struct pl_offer {
     pl_offer_place first;
 } pl_offer;
 
+/* Whether the update is no later than this one of the same site. */
+static inline bool pl_is_covered(const pl_offer *offer, uint64_t process, uint64_t serial) {
+    return offer->process < process || (offer->process == process && offer->serial <= serial);
+}
+
 static inline bool pl_has_update(const pl_offer *offer) {
     return offer->place.kind <= PL_LATE;
 }

@@ -75,7 +75,8 @@ typedef struct pl_run_call {
     double moved; /* when the head last did */
     int stage;
     bool has_said;
-    bool has_looked_around; /* for the sites that a site which finishes must hear from */
+    bool has_looked_around; /* for other sites if it finishes, or its predecessor's offers if it
+                               leaves */
     bool is_confirming;     /* that the offers of a site which leaves still stand */
     /* Of the task that is under way. */
     size_t rounds;
@@ -113,6 +114,8 @@ struct pulse_run {
     bool is_rebuilding;
     pl_progress saved;
     pl_jump jump;
+    pl_held_file
+        *adopted[PL_MOST_FRAGMENTS]; /* an earlier process's updates, while it takes them */
     pl_run_call call;
     bool has_theta;
     pl_fragments hashed; /* those whose theta has the digest below */
@@ -145,6 +148,7 @@ typedef enum pl_task {
     PL_SELECT,
     PL_SETTLE,
     PL_FORGET,
+    PL_ADOPT,
     PL_WRITE_SNAPSHOT,
     PL_LOAD_SNAPSHOT,
     PL_LAND, /* on the snapshot that has been loaded */

@@ -13,12 +13,6 @@ static bool conclude_settle(pulse_run *run, pl_error *error) {
     return true;
 }
 
-static bool forget(pulse_run *run, const pl_rank_message *order, pl_rank_message *result,
-                   pl_error *error) {
-    (void)result;
-    return pl_forget_work(run, pl_hex_in(order->head, "forgotten"), error);
-}
-
 static const struct {
     bool (*carry_out)(pulse_run *, const pl_rank_message *order, pl_rank_message *result,
                       pl_error *);
@@ -29,7 +23,8 @@ static const struct {
     [PL_HASH] = {pl_do_hash, pl_conclude_hash, true},
     [PL_SELECT] = {pl_do_select, pl_conclude_select, true},
     [PL_SETTLE] = {pl_do_settle, conclude_settle, true},
-    [PL_FORGET] = {forget, NULL, false},
+    [PL_FORGET] = {pl_do_forget, NULL, false},
+    [PL_ADOPT] = {pl_do_adopt, pl_conclude_adopt, false},
     [PL_WRITE_SNAPSHOT] = {pl_do_write_snapshot, NULL, true},
     [PL_LOAD_SNAPSHOT] = {pl_do_load_snapshot, NULL, true},
     [PL_LAND] = {pl_do_land, pl_conclude_land, false},

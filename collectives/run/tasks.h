@@ -25,6 +25,16 @@ bool pl_check_health(pulse_run *run, pl_error *error);
 pl_task pl_plan_finishing(pulse_run *run, pl_rank_message *order, pl_error *error);
 pl_task pl_plan_leaving(pulse_run *run, pl_rank_message *order, pl_error *error);
 
+/* predecessor.c: what a site does about offers that an earlier process of its name left standing,
+ * when it returns with a checkpoint, and when it leaves. */
+pl_task pl_plan_forgetting(pulse_run *run, pl_rank_message *order, pl_error *error);
+bool pl_do_forget(pulse_run *run, const pl_rank_message *order, pl_rank_message *result,
+                  pl_error *error);
+pl_task pl_plan_adopting(pulse_run *run, pl_rank_message *order, pl_error *error);
+bool pl_do_adopt(pulse_run *run, const pl_rank_message *order, pl_rank_message *result,
+                 pl_error *error);
+bool pl_conclude_adopt(pulse_run *run, pl_error *error);
+
 /* join.c: what a site or a reader does next while it catches up. */
 pl_task pl_plan_catching_up(pulse_run *run, pl_rank_message *order, pl_error *error);
 

@@ -381,6 +381,7 @@ def test_what_sites_upload_as_they_close_reaches_a_site_that_only_finishes(
         model.work(piece)
         outer.after_inner_step()
         outer.close()
+        assert outer.steps == finishes_first
     model, outer = tally(tmp_path, "b")
     outer.finish()
     assert model.counted() == dict.fromkeys([0, 1, 2] + [9] * finishes_first, 1)
