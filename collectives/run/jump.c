@@ -202,11 +202,14 @@ static pl_task plan_landing(pulse_run *run, pl_rank_message *order, pl_error *er
     pl_jump *jump = &run->jump;
     pl_log *log = &run->log;
     const uint64_t round = jump->name.round;
-    if (!run->has_theta || run->is_rebuilding) {
+    /* Only a site with work to keep must read what the rounds in between took of it. */
+    const bool has_work =
+        run->has_theta && !run->is_rebuilding && (run->member.process > 0 || run->config.state);
+    if (!has_work) {
         run->is_rebuilding &= round <= run->saved.applied;
         jump->forgotten = ~(pl_fragments)0;
     }
-    if (!follow_log(run, run->has_theta ? run->progress.applied : round - (round > 0), jump->index,
+    if (!follow_log(run, has_work ? run->progress.applied : round - (round > 0), jump->index,
                     error))
         return PL_NO_TASK;
     for (; log->queue && log->queue->number <= round; pl_pop_round(log))

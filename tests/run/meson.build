@@ -21,7 +21,7 @@ if not is_sanitized
   simulations += {'pace': ['pace']}
 endif
 foreach name, arguments : simulations
-  test('simulated runs: ' + name, simulation, args: arguments, env: ['MALLOC_PERTURB_=0'], timeout: 600, suite: 'runs')
+  test('simulated runs, ' + name, simulation, args: arguments, env: ['MALLOC_PERTURB_=0'], timeout: 600, suite: 'runs')
 endforeach
 run_target('planted-in-runs', command: [find_program('planted.sh'), meson.project_build_root()], depends: simulation)
 

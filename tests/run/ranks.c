@@ -48,6 +48,7 @@ typedef struct site {
     float theta[ALL];
     float momentum[ALL];
     uint64_t last_step;
+    bool has_failed[8]; /* a rank may run out of memory after the others have had its last word */
 } site;
 
 /* What a rank holds. Each tensor is cut in the next way after the one before. */
@@ -170,6 +171,7 @@ static void take_part(member *self) {
             plan->momentum[own->indices[i]] = own->values[MOMENTUM][i];
         }
     }
+    plan->has_failed[self->rank] = status != PULSE_OK;
     if (self->rank == 0 && status == PULSE_OK)
         plan->last_step = pulse_run_get_report(run)->steps;
     pulse_run_destroy(run);
@@ -335,7 +337,8 @@ static size_t starve(size_t stride) {
         site expected;
         run_site(&plan);
         define_run(1, plan.last_step, &expected);
-        EXPECT_THAT(!plan.last_step || have_same_values(&plan, &expected), "allocation %zu", at);
+        EXPECT_THAT(plan.has_failed[0] || plan.has_failed[1] || have_same_values(&plan, &expected),
+                    "allocation %zu", at);
         expect_sound_run();
         if (plan.starved_rank == 0 && !has_failed_malloc(&plan.faults))
             break;
