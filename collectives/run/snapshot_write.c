@@ -91,7 +91,8 @@ bool pl_copy_snapshot(pl_snapshot_writer *writer, const pl_manifest *manifest, p
         json_pack("{so sI sI sI s[]}", "run", pl_hex(manifest->id), "round", (json_int_t)name.round,
                   "count", (json_int_t)pl_count_in(position, "count"), "log_bytes",
                   (json_int_t)pl_count_in(position, "log_bytes"), "parts");
-    filling part = {writer, model->given->updater, json_array(), .room = PL_PART_ELEMENTS};
+    filling part = {writer, model->given->updater, json_array(),
+                    .room = PL_MIN(manifest->elements, PL_PART_ELEMENTS)};
     bool is_copied =
         (writer->index || pl_no_memory(error)) && pl_store_open_temporary(&writer->copy, error);
     for (size_t i = 0; is_copied && i < model->count; i++)
