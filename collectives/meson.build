@@ -7,8 +7,7 @@ instruction_sets = {}
 if cpu == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mbmi', '-mbmi2', '-mpopcnt']
   instruction_sets = {
-    # Short of registers, GCC 12 would otherwise rebuild constant vectors inside the hottest loops.
-    'avx2': avx2_flags + cc.get_supported_arguments('-mtune-ctrl=^inter_unit_moves_to_vec'),
+    'avx2': avx2_flags,
     'pext': ['-mbmi2', '-mpopcnt'],
     # Tuned for an Intel processor, compilers would otherwise vectorise plain C at 256 bits.
     'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']

@@ -6,10 +6,9 @@
 #include "kernels/running_hash.h"
 
 enum {
-    FEW_ENTRIES = 7, /* pack_word copies up to this many entries one by one */
-    /* With so many suspects in a group's first words, ruling out the rest would save nothing. */
-    SAMPLED_WORDS = 4,
-    MANY_SUSPECTS = 10
+    FEW_ENTRIES = 7,  /* pack_word copies up to this many entries one by one */
+    FEW_DITHERED = 1, /* entries a word, up to which it pays to rule elements out first */
+    SAMPLED_WORDS = 6
 };
 
 INLINE floats bf16(floats x) {
@@ -162,84 +161,107 @@ INLINE floats whole_quanta(floats s, uints quantum, uints counters) {
 /* Returns the lanes in which whole_quanta may not be 0, for half of its work. That needs
  * x + phase to lie outside [0, 1). The mixer's last step leaves the top 16 bits as they are, so
  * without it the phase is off by less than 2^-16. An s that is out of range is always a suspect. */
-INLINE lanes suspects(floats s, floats inverse, uints counters) {
+INLINE lanes suspects(floats s, uints quantum, uints counters) {
     const uint32_t one = 127U << 23;
     const uint32_t margin = 1U << 9; /* 2^-14, in the last places of a float from 1 to 2 */
+    const floats inverse = (floats)(pl_inverse_bits(0) - quantum);
     PL_MIX_HIGH(counters);
     uints above = (uints)fused(s, inverse, (floats)(counters >> 9 | one)) - (one + margin);
     return below(splat_bits(((1U << 23) - 2 * margin) / 2), above >> 1);
 }
 
-/* Replaces a word's suspects with its entries, whose values it packs. Returns their end. */
-INLINE float *settle_word(pl_form form, pl_arrays arrays, size_t first, uints quantum,
-                          uints counters, uint64_t *mask, uints *largest, float *next) {
-    uint64_t sent_bits = 0;
-    for (uint64_t rest = *mask; rest;) {
-        const unsigned lane = (unsigned)__builtin_ctzll(rest) / LANES * LANES;
-        rest &= ~(uint64_t)0 << (LANES - 1) << 1 << lane;
-        floats s = form_s(form, arrays, first + lane);
-        *largest = maximum(*largest, (uints)s + (uints)s);
-        floats sent = whole_quanta(s, quantum, counters + (uint32_t)(first + lane));
-        lanes chosen = differ(sent, splat(0));
-        store(next, compress(sent, chosen));
-        next += count_lanes(chosen);
-        sent_bits |= (uint64_t)chosen << lane;
-    }
-    *mask = sent_bits;
-    return next;
+/* Where the dithered rule has got to. */
+typedef struct dithering {
+    uints counters[PL_WORD / LANES]; /* of the first word's elements */
+    uints largest;
+    float *next;
+} dithering;
+
+INLINE uints counters_at(const dithering *self, size_t word, unsigned lane) {
+    return self->counters[lane / LANES] + (uint32_t)(word * PL_WORD);
 }
 
-/* Few elements are usually sent, so a first pass rules out most, and a second settles the rest. */
+/* Applies the rule to one vector of a word. Packs its entries, and returns their bits of the mask.
+ */
+INLINE uint64_t settle_vector(pl_form form, dithering *self, pl_arrays arrays, size_t word,
+                              unsigned lane, uints quantum) {
+    floats s = form_s(form, arrays, word * PL_WORD + lane);
+    self->largest = maximum(self->largest, (uints)s + (uints)s);
+    floats sent = whole_quanta(s, quantum, counters_at(self, word, lane));
+    lanes chosen = differ(sent, splat(0));
+    store(self->next, compress(sent, chosen));
+    self->next += count_lanes(chosen);
+    return (uint64_t)chosen << lane;
+}
+
+/* Replaces the suspects in `mask` with entries. `unsettled` has a bit for each word from `first` on
+ * that has any. */
+INLINE void settle_suspects(pl_form form, dithering *self, pl_arrays arrays, size_t first,
+                            uint64_t unsettled, const uint8_t *quanta, uint64_t *mask) {
+    for (; unsettled; unsettled &= unsettled - 1) {
+        const size_t word = first + (size_t)__builtin_ctzll(unsettled);
+        uint64_t rest = mask[word];
+        mask[word] = 0;
+        while (rest) {
+            const unsigned lane = (unsigned)__builtin_ctzll(rest) / LANES * LANES;
+            rest &= UINT64_MAX << LANES << lane;
+            mask[word] |= settle_vector(form, self, arrays, word, lane,
+                                        splat_bits((uint32_t)quanta[word] << 23));
+        }
+    }
+}
+
+/* Stores a word's quantum, and returns its bits. */
+INLINE uints find_quantum(dithering *self, const float *theta, uint32_t code, uint8_t *stored) {
+    uints quarters = largest_of_quarters(theta);
+    uints exponent = size_exponent(quarters >> 24) + (pl_quantum_exponent(127, code) - 127);
+    *stored = (uint8_t)exponent[0];
+    self->largest = maximum(self->largest, quarters);
+    return exponent << 23;
+}
+
+/* Few elements are usually sent, so one pass over some words rules out most, and a second settles
+ * the suspects. If the first words show that many are sent, the rest are settled in one pass. */
 INLINE size_t dither_as(pl_form form, uint32_t code, pl_arrays arrays, size_t words,
                         uint32_t counter, uint8_t *quanta, uint64_t *mask, float *values,
                         bool *in_range, uint64_t *theta_hash) {
-    uints first_counters;
-    for (uint32_t lane = 0; lane < LANES; lane++)
-        first_counters[lane] = counter + lane;
-    const uint32_t exponent_change = pl_quantum_exponent(127, code) - 127;
-    uints largest = {0};
-    float *next = values;
+    dithering self = {.next = values};
+    for (uint32_t i = 0; i < PL_WORD; i++)
+        self.counters[i / LANES][i % LANES] = counter + i;
     stripe_sums segments[MOST_SEGMENTS];
     const running_hash hashing = start_hash(theta_hash, arrays.theta, words);
-    for (size_t group = 0; group < words; group += 64) {
-        uints counters = first_counters + (uint32_t)(group * PL_WORD);
-        uint64_t unsettled = 0; /* a bit for each word of the group */
-        int sampled = 0;
-        for (size_t word = group; word < PL_MIN(group + 64, words); word++) {
-            uints quarters = largest_of_quarters(arrays.theta + word * PL_WORD);
-            uints exponent = size_exponent(quarters >> 24) + exponent_change;
-            quanta[word] = (uint8_t)exponent[0];
-            largest = maximum(largest, quarters);
-            const floats inverse = (floats)(pl_inverse_bits(0) - (exponent << 23));
-            uint64_t found = UINT64_MAX;
-            if (sampled < MANY_SUSPECTS) {
-                found = 0;
-                EACH_VECTOR(lane) {
-                    fetch_to_select(form, arrays, word * PL_WORD + lane);
-                    floats s = form_s(form, arrays, word * PL_WORD + lane);
-                    found |= (uint64_t)suspects(s, inverse, counters) << lane;
-                    counters += LANES;
-                }
-                sampled += word < group + SAMPLED_WORDS ? __builtin_popcountll(found) : 0;
-            } else {
-                EACH_VECTOR(lane) {
-                    fetch_to_select(form, arrays, word * PL_WORD + lane);
-                }
+    size_t word = 0;
+    while (word < words && (size_t)(self.next - values) <= FEW_DITHERED * word) {
+        const size_t first = word;
+        const size_t end = PL_MIN(first ? first + 64 : SAMPLED_WORDS, words);
+        uint64_t unsettled = 0;
+        for (; word < end; word++) {
+            uints quantum = find_quantum(&self, arrays.theta + word * PL_WORD, code, quanta + word);
+            uint64_t found = 0;
+            EACH_VECTOR(lane) {
+                fetch_to_select(form, arrays, word * PL_WORD + lane);
+                floats s = form_s(form, arrays, word * PL_WORD + lane);
+                found |= (uint64_t)suspects(s, quantum, counters_at(&self, word, lane)) << lane;
             }
             mask[word] = found;
-            unsettled |= (uint64_t)(found != 0) << word % 64;
+            unsettled |= (uint64_t)(found != 0) << (word - first);
             hash_through(hashing, word, segments);
         }
-        for (; unsettled; unsettled &= unsettled - 1) {
-            const size_t word = group + (size_t)__builtin_ctzll(unsettled);
-            next =
-                settle_word(form, arrays, word * PL_WORD, splat_bits((uint32_t)quanta[word] << 23),
-                            first_counters, mask + word, &largest, next);
+        settle_suspects(form, &self, arrays, first, unsettled, quanta, mask);
+    }
+    for (; word < words; word++) {
+        uints quantum = find_quantum(&self, arrays.theta + word * PL_WORD, code, quanta + word);
+        uint64_t sent = 0;
+        EACH_VECTOR(lane) {
+            fetch_to_select(form, arrays, word * PL_WORD + lane);
+            sent |= settle_vector(form, &self, arrays, word, lane, quantum);
         }
+        mask[word] = sent;
+        hash_through(hashing, word, segments);
     }
     end_hash(hashing, segments);
-    check_range(largest, in_range);
-    return (size_t)(next - values);
+    check_range(self.largest, in_range);
+    return (size_t)(self.next - values);
 }
 
 static size_t dither(const pl_rule *rule, pl_arrays arrays, size_t words, uint32_t counter,

@@ -130,7 +130,7 @@ static void check_theta_hashes(const pl_kernels *kernels) {
 }
 
 /* Each s lies within a few last places of the least that is sent, upward or downward. Only every
- * 32nd element has one, so that the SIMD kernels do try to rule elements out. */
+ * 64th element has one, so that the SIMD kernels do try to rule elements out. */
 static void check_dither_edges(const pl_kernels *kernels, const pl_kernels *scalar) {
     const pl_rule rule = {.form = PL_FORM_GATED, .dither = pl_dither_code(128)};
     float(*inputs)[COUNT] = allocate(3, sizeof *inputs);
@@ -139,12 +139,12 @@ static void check_dither_edges(const pl_kernels *kernels, const pl_kernels *scal
     rng random = {0};
     for (int trial_number = 0; trial_number < 200; trial_number++) {
         const uint32_t counter = (uint32_t)random_bits(&random);
-        const size_t first = random_below(&random, 32);
+        const size_t first = random_below(&random, 64);
         for (size_t i = 0; i < COUNT; i++) {
             float edge = (float)random_below(&random, 2) - pl_dither_phase(counter + (uint32_t)i);
             float nudge = ((float)random_below(&random, 5) - 2) * 0x1p-24F;
             arrays.theta[i] = 1; /* which makes the quantum 1 */
-            arrays.input[i] = i % 32 == first ? edge + nudge : 0;
+            arrays.input[i] = i % 64 == first ? edge + nudge : 0;
         }
         for (int i = 0; i < 2; i++)
             select_entries(i ? kernels : scalar, &rule, arrays, WORDS, counter, &both[i],
