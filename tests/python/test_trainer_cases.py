@@ -123,6 +123,7 @@ def sites_of_different_jobs_are_refused_before_a_step(site):
         },
         "most of their weights": {"model": changed(site.load(), [""])},
         "frozen weights.*q_proj.base": {"model": changed(site.adapted(), ["q_proj.base"])},
+        "lora_alpha=32": {"model": site.adapted(lora_alpha=8 + 24 * one)},
         "models' parameters": {"model": site.adapted() if one else site.load()},
         "train_dataset that split_data": {"data": EXAMPLES[::-1] if one else EXAMPLES},
         "split_data .True and False": {"split_data": not one},
@@ -285,6 +286,15 @@ def a_stopped_or_preempted_job_resumes_to_the_same_bits(site):
         assert trained(site.trainer(callbacks=[steps], **options), True) == unbroken
         assert steps.taken[0] == (6 if then is stop else 5)
         shutil.rmtree(site.output)
+
+
+def a_schedule_goes_on_from_a_checkpoint_with_only_the_model(site):
+    settings = SAVING | {"save_only_model": True, "logging_steps": 1}
+    site.trainer(settings=settings | {"max_steps": 4}).train()
+    trainer = site.trainer(settings=settings)
+    trainer.train(True)
+    rates = [each["learning_rate"] for each in trainer.state.log_history[-5:-1]]
+    assert rates == pytest.approx([left / 8000 for left in (4, 3, 2, 1)])
 
 
 def a_restart_never_discards_a_checkpoint_silently(site):
@@ -461,6 +471,7 @@ TRAINING = [
 ]
 STORING = [
     a_stopped_or_preempted_job_resumes_to_the_same_bits,
+    a_schedule_goes_on_from_a_checkpoint_with_only_the_model,
     a_restart_never_discards_a_checkpoint_silently,
     preemptions_do_not_push_out_the_common_checkpoint,
     a_bf16_model_gets_masters,

@@ -124,7 +124,35 @@ def test_a_lone_site_takes_a_plain_trainers_steps_and_a_later_one_only_the_model
         late.train()
     assert not late.taken and sync.digest(late.model) == sync.digest(first.model)
     further = job.trained(**options | {"max_steps": 40})
-    assert end < further.taken[0] <= end + 8 and further.taken[-1] == 40
+    assert further.taken == list(range(end + 1, 41))
+
+
+@pytest.mark.parametrize(("every", "overlap", "end"), [(20, 10, 40), (20, 10, 35), (6, 0, 7)])
+def test_a_larger_max_steps_trains_that_many_more_steps(job, every, overlap, end):
+    def until(last):
+        options = {"outer": {"every": every, "overlap": overlap}, "learning_rate": 0.12}
+        return SAVING | options | {"max_steps": last, "save_steps": 1000}
+
+    job.trained(**until(end))
+    assert job.trained(**until(end + 2)).taken == [end + 1, end + 2]
+    assert job.preempted(end + 35, **until(120)).rates[0] == 120 - (end + 2)
+    newcomer = job.trained("tokyo", **until(120))
+    assert end + 35 - every - overlap < newcomer.taken[0] <= end + 36 and newcomer.taken[-1] == 120
+    assert job.trained("lima", **until(125)).taken == [121, 122, 123, 124, 125]
+
+
+@pytest.mark.parametrize(("overlap", "at"), [(0, 6), (0, 8), (2, 7)])
+def test_a_run_that_was_stopped_early_is_over(job, overlap, at):
+    def stop(step, control):
+        control.should_training_stop = step >= at
+
+    options = SAVING | {"outer": {"overlap": overlap}, "max_steps": 20}
+    final = sync.digest(job.trained(then=stop, **options).model)
+    for name in "paris", "tokyo":
+        with pytest.warns(UserWarning, match="set max_steps above 20"):
+            again = job.trained(name, stop, **options)
+        assert not again.taken and sync.digest(again.model) == final
+    assert job.trained(**options | {"max_steps": 24}).taken[-4:] == [21, 22, 23, 24]
 
 
 def test_a_newcomer_starts_at_the_runs_step_with_its_own_data_and_seeds(job):
@@ -161,6 +189,29 @@ def test_own_data_goes_on_from_the_runs_step(job):
     own = {"train_dataset": Stream(), "split_data": False}
     assert job.preempted(8, options=own).model.seen == list(range(16))
     assert job.trained(options=own).model.seen == list(range(16, 32))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_own_data_goes_on_in_a_later_epoch_and_with_another_batch_size(job, is_stream):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(POINTS[:12])
+
+    options = {"train_dataset": Stream() if is_stream else POINTS[:12], "split_data": False}
+    own = SAVING | {"options": options, "train_sampling_strategy": "sequential"}
+    assert job.preempted(8, **own).model.seen == [*range(12), *range(4)]
+    diskless = Job(job.folder / "copy")
+    shutil.copytree(job.url, diskless.url)
+    assert diskless.trained(**own).model.seen == [*range(4, 12), *range(8)]
+    assert job.preempted(10, per_device_train_batch_size=4, **own).model.seen == [*range(4, 12)]
+    assert job.trained(per_device_train_batch_size=1, **own).model.seen[:2] == [0, 1]
+
+
+def test_a_checkpoint_of_another_optim_is_refused_by_name(job):
+    job.preempted(4, **SAVING)
+    with pytest.raises(MismatchError, match="another optim: AdamW of torch, and not SGD"):
+        job.trained(optim="sgd", **SAVING)
+    assert job.trained(optim="sgd", resume=False, **SAVING).taken[0] == 5
 
 
 def test_a_slow_site_jumps_and_misses_no_interval(job):
@@ -299,16 +350,19 @@ def test_another_job_and_settings_that_cannot_work_are_refused_by_name(job, tmp_
     plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
     for named, options in {
         "push_to_hub": {"push_to_hub": True},
+        '"group"; use `sites`': {"outer": {"group": None}},
+        '"resume"; use': {"outer": {"resume": None}},
+        "'leen' is not .* every, overlap, .* lean, .* dither": {"outer": {"leen": True}},
         "lr_scheduler_type": plateau | {"options": {"eval_dataset": POINTS}},
         "split_data=False": {"options": {"train_dataset": torch.utils.data.ChainDataset([])}},
     }.items():
         with pytest.raises(ArgumentError, match=named):
             job.site(**options)
 
-    def adapted(change):
+    def adapted(change, **more):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
         model.model.layers[0].self_attn.q_proj.weight.data += change
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **more))
         return {"model": model, "train_dataset": EXAMPLES}
 
     make_model(tmp_path / "model")
@@ -316,7 +370,11 @@ def test_another_job_and_settings_that_cannot_work_are_refused_by_name(job, tmp_
     tuning.preempted(4, options=adapted(0))
     with pytest.raises(MismatchError, match="the frozen .*q_proj.base_layer.weight is not"):
         tuning.trained("tokyo", options=adapted(1))
-    assert tuning.trained("tokyo", options=adapted(0)).taken[0] == 5
+    for more in {"lora_alpha": 32}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}:
+        with pytest.raises(MismatchError, match="the adapter's configuration"):
+            tuning.trained("tokyo", options=adapted(0, **more))
+    same = adapted(0, lora_alpha=8.0, lora_dropout=0.1, init_lora_weights="gaussian")
+    assert tuning.trained("tokyo", options=same).taken[0] == 5
 
 
 def test_any_name_has_a_folder_of_its_own(job):

@@ -10,7 +10,7 @@ from transformers.trainer_utils import has_length
 
 from pulseloco import MismatchError, sync
 from pulseloco.torch import OuterOptimizer
-from pulseloco.transformers import _weights
+from pulseloco.transformers import _adapters, _weights
 
 Terms = dict[str, Any]  # as JSON can hold it
 
@@ -48,6 +48,8 @@ def shared_settings(trainer: Any, options: Mapping[str, Any]) -> Terms:
         value = getattr(value, "value", value)
         value = sorted(value.items()) if isinstance(value, dict) else value or 0
         settings[name] = f"{value:.9g}" if isinstance(value, int | float) else str(value or 0)
+    if adapters := _adapters.describe(trainer.model):
+        settings["the adapter's configuration"] = adapters
     return settings
 
 
@@ -90,11 +92,11 @@ def _differing(ours: Terms, theirs: Terms) -> list[str]:
 
 
 def _complaint(ours: Terms, theirs: Terms) -> str | None:
+    if names := _differing(ours["sizes"], theirs["sizes"]):
+        return f"their models' parameters, such as {names[0]}. Load the same model at all"
     if names := _differing(ours["settings"], theirs["settings"]):
         pairs = (f"{x} ({ours['settings'].get(x)} and {theirs['settings'].get(x)})" for x in names)
         return f"{', '.join(pairs)}. Give all the same"
-    if names := _differing(ours["sizes"], theirs["sizes"]):
-        return f"their models' parameters, such as {names[0]}. Load the same model at all"
     if names := _differing(ours["frozen"], theirs["frozen"]):
         return f"frozen weights, such as {names[0]}. Load and freeze the same ones at all"
     # A new head or adapter may have had other random numbers, and is taken from site 0.

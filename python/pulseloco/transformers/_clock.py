@@ -1,10 +1,34 @@
 """Keeps a Trainer's step, schedule and intervals at the progress of a run."""
 
 import copy
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
-from pulseloco.transformers import _agreement
+from pulseloco.torch import Run
+from pulseloco.transformers import _agreement, _inner
+
+
+class Origin(NamedTuple):
+    """Where a run that had ended was taken up again. Sites record it for those that come later."""
+
+    first_step: int = 0
+    extra_steps: int = 0  # those that the short rounds of its endings stand for, and nobody took
+
+    def sites_step(self, outer_steps: int, every: int, overlap: int) -> int:
+        """The step at which sites take an outer step. With overlap, they have trained on since."""
+        step = outer_steps * every - self.extra_steps
+        return step + overlap if step > self.first_step else self.first_step
+
+
+def find_origin(run: Run, every: int, overlap: int) -> tuple[Origin, int | None]:
+    """If the run has ended, the origin is that end, and its sites' max_steps is returned too."""
+    recorded, ended_at = run.recall("max_steps")
+    origins = (Origin(*(round(each.get(x, 0)) for x in Origin._fields)) for each in recorded)
+    origin = max(origins, default=Origin())
+    if ended_at is None or not recorded:
+        return origin, None
+    max_steps = max(round(each["max_steps"]) for each in recorded)
+    step = min(origin.sites_step(int(ended_at), every, overlap), max_steps)
+    return Origin(step, int(ended_at * every) - step), max_steps
 
 
 class Clock:
@@ -15,20 +39,25 @@ class Clock:
     steps apart by it, so max_steps rises with it.
     """
 
-    def __init__(self, trainer: Any, every: int, overlap: int, outer_steps: int) -> None:
+    def __init__(
+        self, trainer: Any, every: int, overlap: int, outer_steps: int, origin: Origin, end: int
+    ) -> None:
         self._trainer, self.every, self._overlap = trainer, every, overlap
-        self._scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        self._scheduler = _inner.scheduler_of(trainer)
         self._outer_steps = outer_steps
         self._held: tuple[Any, list[Any]] | None = None  # the scheduler's state, and the rates
-        self.end: int = trainer.state.max_steps
+        self.origin, self.end = origin, end
         self.epoch_steps: int = _agreement.epoch_steps(trainer) or self.end
         self.step = 0
         trainer.state.num_train_epochs = -(-self.end // self.epoch_steps)
-        self._move_to(max(trainer.state.global_step, outer_steps * every))
+        self._move_to(max(trainer.state.global_step, self.shared_step(outer_steps)))
 
     def sites_step(self, outer_steps: int) -> int:
-        """The step at which sites take an outer step. With overlap, they have trained on since."""
-        return outer_steps * self.every + self._overlap if outer_steps else 0
+        return self.origin.sites_step(outer_steps, self.every, self._overlap)
+
+    def shared_step(self, outer_steps: int) -> int:
+        """The last step whose work that outer step has."""
+        return self.origin.sites_step(outer_steps, self.every, 0)
 
     def _last_step(self) -> int:
         """Before the run's next outer step."""
@@ -51,10 +80,7 @@ class Clock:
             scheduler.load_state_dict(copy.deepcopy(self._held[0]))
             for group, rate in zip(groups, self._held[1], strict=True):
                 group["lr"] = copy.copy(rate)
-        with warnings.catch_warnings():  # a newcomer's optimizer has yet to take a step
-            warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
-            for _ in range(self.step - scheduler.last_epoch):
-                scheduler.step()
+        _inner.advance(scheduler, self.step)
         self._held = None
         if self.step == self._last_step():
             self._held = copy.deepcopy((scheduler.state_dict(), [x["lr"] for x in groups]))

@@ -162,6 +162,9 @@ class JoinedSites:
     def plan_epoch(self, trainer: Any, given: dict[str, Any]) -> dict[str, Any] | None:
         return given
 
+    def place_in_data(self) -> None:
+        return None
+
     def record(self, metrics: Mapping[str, Any]) -> None:
         pass
 

@@ -10,7 +10,7 @@ import transformers
 
 from pulseloco import ArgumentError, sync
 from pulseloco.torch import OuterOptimizer, Run
-from pulseloco.transformers import _refusals, _weights
+from pulseloco.transformers import _inner, _refusals, _weights
 from pulseloco.transformers._checkpoints import Checkpoints
 from pulseloco.transformers._joined import JoinedSites
 from pulseloco.transformers._rounds import Rounds
@@ -71,8 +71,7 @@ class DiLoCoMixin:
         **options: Any,
     ) -> None:
         self._sites: Sites = RunSites(sites) if isinstance(sites, Run) else JoinedSites(sites)
-        if not outer_options.get("every"):
-            raise ArgumentError('outer_options needs "every", the inner steps in an outer step')
+        _refusals.check_options(outer_options)
         self._outer_options, self._publisher = dict(outer_options), publisher
         self._split_data = split_data
         self._rounds: Rounds | None = None
@@ -113,9 +112,10 @@ class DiLoCoMixin:
         return model
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """Collective. With True, resume from the last checkpoint that all sites have, if any.
+        """Collective. Train, and end with the same model as the other sites.
 
-        A site on a run takes its own last checkpoint, if it has one, unless it is given False.
+        A site on a run joins it, from its own last checkpoint if it has one and is not given False.
+        With `join_sites`, True resumes from the last checkpoint that all sites have, if any.
         """
         with self._sites.failing_together():
             self._check_settings()
@@ -134,6 +134,13 @@ class DiLoCoMixin:
         """On a run, a site takes as many epochs as the run lasts."""
         epochs, *rest = super().set_initial_training_values(*arguments, **options)  # type: ignore[misc]
         return epochs if self._sites.is_fixed else sys.maxsize, *rest
+
+    def _load_optimizer_and_scheduler(self, *arguments: Any, **options: Any) -> None:
+        with self._sites.failing_together():
+            if self._rounds and (folder := self._rounds.resume_from):
+                saved = self._rounds.checkpoints.read(folder)
+                _inner.require_same_kind(self, folder, saved.get("optim"))
+        super()._load_optimizer_and_scheduler(*arguments, **options)  # type: ignore[misc]
 
     def _run_epoch(self, **given: Any) -> None:
         if (planned := self._sites.plan_epoch(self, given)) is None:

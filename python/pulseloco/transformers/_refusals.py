@@ -1,11 +1,14 @@
 """The settings of Trainer and TRL that cannot work across sites."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from pulseloco import ArgumentError
+from pulseloco import ArgumentError, Settings
+from pulseloco.torch import OuterOptimizer
+from pulseloco.transformers import _inner
 
 DEEPSPEED = "deepspeed keeps the weights where an outer step cannot reach them; use fsdp"
 # TRL's callbacks that copy the model, each before its base class, and the settings that say when.
@@ -42,7 +45,7 @@ def _of_arguments(args: Any) -> Iterator[str]:
 def _on_a_run(trainer: Any) -> Iterator[str]:
     if not hasattr(trainer, "_run_epoch"):
         yield "a run needs a later version of transformers; upgrade it"
-    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    scheduler = _inner.scheduler_of(trainer)
     is_given = scheduler is not None
     if _class_among(scheduler, ["ReduceLROnPlateau", "GreedyLR"]) or (
         not is_given and trainer.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
@@ -88,6 +91,19 @@ def _of_trainer(
                     f"{name} would copy each site's own weights, and not the shared ones; set "
                     f"{' and '.join(COPIERS[kind])} to a multiple of `every`, with no `overlap`"
                 )
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    taken = {"group": "sites", "resume": "resume_from_checkpoint", "named_parameters": "model"}
+    names = [*inspect.signature(OuterOptimizer).parameters, *Settings.__annotations__]
+    known = [name for name in names if name not in (*taken, "settings")]
+    for name in options:
+        if name in taken:
+            raise ArgumentError(f'outer_options cannot have "{name}"; use `{taken[name]}`')
+        if name not in known:
+            raise ArgumentError(f"{name!r} is not one of the outer_options: {', '.join(known)}")
+    if not options.get("every"):
+        raise ArgumentError('outer_options needs "every", the inner steps in an outer step')
 
 
 def check_arguments(args: Any) -> None:

@@ -8,7 +8,7 @@ import transformers
 
 from pulseloco import Stats, sync
 from pulseloco.torch import OuterOptimizer
-from pulseloco.transformers import _ranks, _seeds
+from pulseloco.transformers import _inner, _ranks, _seeds
 from pulseloco.transformers._checkpoints import Checkpoints, has_weights
 from pulseloco.transformers._publishing import Publishing
 from pulseloco.transformers._sites import Sites
@@ -42,6 +42,8 @@ class Rounds(transformers.TrainerCallback):
         has_publisher = _ranks.gather(publisher is not None)[0]
         with self._sites.failing_together():
             saved = self.resume_from and self.checkpoints.read(self.resume_from)
+            if self.resume_from:
+                _inner.resume_schedule(self._trainer, self.resume_from)
             if has_publisher:
                 turns = self._sites.turns(publisher) if publisher else None
                 self._publishing = Publishing(self._trainer, turns)
@@ -119,7 +121,8 @@ class Rounds(transformers.TrainerCallback):
                 and has_weights(self.checkpoints.folder_of(step), self._trainer.model)
             )[0]
         )
-        self.checkpoints.save(step, self.outer.state_dict(compact=is_compact))
+        own = {"optim": _inner.kind(self._trainer), "place in data": self._sites.place_in_data()}
+        self.checkpoints.save(step, self.outer.state_dict(compact=is_compact) | own)
         self._is_preempted |= is_preempted
         if not is_preempted:  # for then the other sites save at other steps, or not at all
             self.checkpoints.unmark()

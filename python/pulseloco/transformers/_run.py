@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,8 @@ from pulseloco import ArgumentError, MismatchError, NotFoundError, Stats
 from pulseloco.torch import OuterOptimizer, Run
 from pulseloco.transformers import _agreement, _checkpoints, _data, _ranks, _weights
 from pulseloco.transformers._checkpoints import Checkpoints
-from pulseloco.transformers._clock import Clock
+from pulseloco.transformers._clock import Clock, find_origin
+from pulseloco.transformers._place import Place
 from pulseloco.transformers._sigterm import Sigterm
 from pulseloco.transformers._turns import SharedTurns, Turns
 
@@ -32,6 +32,7 @@ def _folder_of(site: str) -> str:
 class RunSites:
     is_fixed = False
     _clock: Clock
+    _place: Place
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -43,7 +44,7 @@ class RunSites:
         self._has_warned_of_ends = False
         self._turns: SharedTurns | None = None
         self._sigterm = Sigterm()
-        self._epoch: tuple[Any, int] | None = None  # the site's batches, and its epoch's number
+        self._batches: Any = None
 
     def pushes_to_hub(self) -> bool:
         raise ArgumentError(
@@ -156,16 +157,26 @@ class RunSites:
             ) from None
         self._outer = outer
         self._sigterm.watch()
-        self.salt, self.has_left, self._epoch = f"{run.joins} {run.round} {run.site}", False, None
-        self._clock = Clock(trainer, options["every"], options.get("overlap", 0), outer.steps)
+        self.salt, self.has_left, self._batches = f"{run.joins} {run.round} {run.site}", False, None
+        self._start_clock(trainer, options["every"], options.get("overlap", 0), outer.steps)
+        self._place = Place(trainer, self._clock.step, saved and saved.get("place in data"))
         if self._turns:
             self._turns.begin(options["every"], self._clock.sites_step(outer.steps))
+        return outer, self._job_prefix() + _ranks.gather(secrets.token_hex(4))[0]
+
+    def _start_clock(self, trainer: Any, every: int, overlap: int, outer_steps: int) -> None:
+        with self.failing_together():
+            found: Any = None if _ranks.rank() else find_origin(self._run, every, overlap)
+        origin, ended_with = _ranks.gather(found)[0]
+        end = trainer.state.max_steps
+        if ended_with is not None and end <= ended_with:  # even if it was stopped before that
+            end = min(end, origin.first_step)
+        self._clock = Clock(trainer, every, overlap, outer_steps, origin, end)
         if self.is_over(trainer.state):
             _ranks.warn(
-                f"the run has reached its step {self._clock.end}, so this site only takes its "
-                f"model. To go on, set max_steps above {self._clock.sites_step(outer.steps)}"
+                f"the run has reached its step {end}, so this site only takes its model. To train "
+                f"further, set max_steps above {ended_with or self._clock.sites_step(outer_steps)}"
             )
-        return outer, self._job_prefix() + _ranks.gather(secrets.token_hex(4))[0]
 
     def _own_batches(self, trainer: Any) -> Any:
         """The Trainer made its loader before the site had joined, and so had a salt."""
@@ -177,23 +188,15 @@ class RunSites:
             trainer.train_dataset = whole
 
     def plan_epoch(self, trainer: Any, given: dict[str, Any]) -> dict[str, Any] | None:
-        """To the Trainer, joining is resuming at the run's step, with no random state to load."""
         if self.is_over(trainer.state):
             return None
-        if self._epoch is None:
-            batches = self._own_batches(trainer) if self._shuffles else given["train_dataloader"]
-            epoch, steps = divmod(trainer.state.global_step, self._clock.epoch_steps)
-            trainer.callback_handler.train_dataloader = batches
-        else:
-            batches, epoch, steps = self._epoch[0], self._epoch[1] + 1, 0
-        self._epoch = batches, epoch
-        return given | {
-            "train_dataloader": batches,
-            "epoch": epoch,
-            "epochs_trained": epoch,
-            "steps_trained_in_current_epoch": steps * trainer.args.gradient_accumulation_steps,
-            "resume_from_checkpoint": os.devnull if steps else None,
-        }
+        if self._batches is None:
+            own = self._own_batches(trainer) if self._shuffles else given["train_dataloader"]
+            self._batches = trainer.callback_handler.train_dataloader = own
+        return self._place.plan_epoch(given, self._batches)
+
+    def place_in_data(self) -> dict[str, int]:
+        return self._place.state(self._clock.step)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         self._run.record({name: each for name, each in metrics.items() if each is not None})
@@ -217,12 +220,14 @@ class RunSites:
 
     def step(self, outer: OuterOptimizer, trainer: Any) -> Stats | None:
         stats = None
-        self._run.record(max_steps=self._clock.end)
+        origin = {name: each for name, each in self._clock.origin._asdict().items() if each}
+        self._run.record(origin, max_steps=self._clock.end)
         with self._sigterm.waiting():
             stats = outer.after_inner_step()
         if stats is not None:
             self._compare_ends()
         self._clock.tick(outer.steps)
+        self._place.steps += 1
         if self._sigterm.is_agreed:
             self.leave(outer)
             control, args = trainer.control, trainer.args
@@ -238,7 +243,7 @@ class RunSites:
         clock = self._clock
         if is_last:
             return min(clock.sites_step(outer.steps), clock.end)
-        return outer.steps * clock.every
+        return clock.shared_step(outer.steps)
 
     def finish(self, outer: OuterOptimizer) -> Stats | None:
         if self._clock.step < self._clock.end and set(self._run.sites) - {self._run.site}:

@@ -47,6 +47,9 @@ class Sites(Protocol):
     def plan_epoch(self, trainer: Any, given: dict[str, Any]) -> dict[str, Any] | None:
         """Return the arguments for the Trainer's `_run_epoch`, or None if no step is left."""
 
+    def place_in_data(self) -> dict[str, int] | None:
+        """Local. Return what a checkpoint keeps of it, beside the Trainer's step."""
+
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Local. Note this rank's loss or reward."""
 

@@ -1,6 +1,7 @@
 """Names a run and a site in it, for an OuterOptimizer to join."""
 
 import collections
+import contextlib
 import ctypes
 import json
 import math
@@ -9,6 +10,7 @@ import statistics
 import weakref
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any, SupportsFloat
 
 import torch.distributed as dist
@@ -17,11 +19,13 @@ from pulseloco import _native, _storage
 from pulseloco._native import signals as _signals
 from pulseloco._native.errors import ArgumentError
 from pulseloco._rounds.run import Member
+from pulseloco._storage.reading import read
 from pulseloco.sync._chains import locate
 from pulseloco.torch._transport import group as _group
 from pulseloco.torch._transport.site import Site
 
 _LONGEST_NAME = 128
+_RECALLED_STEPS = 8  # outer steps
 
 
 class Run:
@@ -50,6 +54,7 @@ class Run:
         self.metrics: dict[str, float] = {}
         self.idle_share = 0.0
         self._location, self._config = location, config
+        self._fragments = 1
         self._ranks: Site | None = None
         self._member: Callable[[], Member | None] = lambda: None
 
@@ -66,6 +71,24 @@ class Run:
         for name, value in {**metrics, **more}.items() if member else ():
             assert member is not None
             member.record(name, float(value.detach() if hasattr(value, "detach") else value))
+
+    def recall(self, name: str) -> tuple[list[dict[str, float]], Fraction | None]:
+        """Local. Search the last few outer steps in the store for the latest round with a metric.
+
+        Returns the metrics of each of its updates that has that name. Also returns the outer steps
+        after which the run has ended since, or None. With overlap, they need not be whole.
+        """
+        ended_at = None
+        for number in range(self.round, 0, -1)[: _RECALLED_STEPS * (self._fragments + 1)]:
+            found = {}
+            with contextlib.suppress(ValueError):  # a snapshot may have made up for a damaged one
+                found = json.loads(read(f"{self.url}/rounds/{number:010}.json") or "{}")
+            if found.get("end") and ended_at is None:
+                ended_at = Fraction(found["count"], self._fragments)
+            metrics = (each["report"].get("metrics", {}) for each in found.get("updates", []))
+            if having := [each for each in metrics if name in each]:
+                return having, ended_at
+        return [], ended_at
 
     def _config_with(self, state: str | None) -> _native.RunConfig:
         config = _native.RunConfig.from_buffer_copy(self._config)
@@ -94,6 +117,7 @@ class Run:
 
     def _take_report(self, report: _native.RunReport) -> None:
         self.joins, self.idle_share = report.joins, report.idle_share
+        self._fragments = max(report.fragments, 1)
         if report.round == self.round and self.sites:
             return
         updates: list[Any] = json.loads(report.last_round).get("updates", [])
