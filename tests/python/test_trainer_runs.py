@@ -141,6 +141,12 @@ def test_a_larger_max_steps_trains_that_many_more_steps(job, every, overlap, end
     assert job.trained("lima", **until(125)).taken == [121, 122, 123, 124, 125]
 
 
+def test_a_run_in_a_bucket_is_trained_further_from_its_end(job, bucket):
+    job.url = bucket.url
+    job.trained(max_steps=5, outer={"overlap": 2})
+    assert job.trained("tokyo", max_steps=7, outer={"overlap": 2}).taken == [6, 7]
+
+
 @pytest.mark.parametrize(("overlap", "at"), [(0, 6), (0, 8), (2, 7)])
 def test_a_run_that_was_stopped_early_is_over(job, overlap, at):
     def stop(step, control):
