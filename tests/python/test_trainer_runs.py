@@ -141,6 +141,13 @@ def test_a_larger_max_steps_trains_that_many_more_steps(job, every, overlap, end
     assert job.trained("lima", **until(125)).taken == [121, 122, 123, 124, 125]
 
 
+def test_a_site_that_left_in_its_last_step_is_told_how_to_train_further(job):
+    job.preempted(6, max_steps=6, **SAVING)
+    with pytest.warns(UserWarning, match="set max_steps above 6"):
+        assert not job.trained(max_steps=6, **SAVING).taken
+    assert job.trained(max_steps=7, **SAVING).taken == [7]
+
+
 def test_a_run_in_a_bucket_is_trained_further_from_its_end(job, bucket):
     job.url = bucket.url
     job.trained(max_steps=5, outer={"overlap": 2})

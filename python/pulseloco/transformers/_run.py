@@ -173,9 +173,10 @@ class RunSites:
             end = min(end, origin.first_step)
         self._clock = Clock(trainer, every, overlap, outer_steps, origin, end)
         if self.is_over(trainer.state):
+            enough = ended_with or max(end, self._clock.sites_step(outer_steps))
             _ranks.warn(
                 f"the run has reached its step {end}, so this site only takes its model. To train "
-                f"further, set max_steps above {ended_with or self._clock.sites_step(outer_steps)}"
+                f"further, set max_steps above {enough}"
             )
 
     def _own_batches(self, trainer: Any) -> Any:
