@@ -192,7 +192,7 @@ static void pass_over(pulse_run *run, const pl_closed_round *round) {
     const pl_offer offer = pl_offer_of(entry);
     const int fragment = pl_fragment_of(&run->manifest, round->file);
     if (pl_note_taken(run, round->file, entry) ||
-        (pl_is_own(run, &offer) &&
+        (pl_still_holds(run, round->file, &offer) &&
          (jump->taken[fragment] ||
           !(jump->taken[fragment] = pl_hold_file(&run->log, pl_update_path(&offer), false)))))
         jump->forgotten |= pl_only(fragment);

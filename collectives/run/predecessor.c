@@ -129,6 +129,7 @@ bool pl_conclude_adopt(pulse_run *run, pl_error *error) {
         const uint64_t steps = pl_count_in(json_object_get(header, "report"), "inner_steps");
         progress->unsent[i] += PL_MAX(steps, 1);
         progress->fresh[i] += PL_MAX(steps, 1);
+        progress->inherited |= pl_only(i);
         const pl_offer offer = {.process = pl_count_in(header, "process"),
                                 .serial = pl_count_in(header, "serial")};
         if (offer.process != progress->lineage[0][0])

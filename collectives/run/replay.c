@@ -48,8 +48,8 @@ static bool add_round(pulse_run *run, const pl_closed_round *round, pl_rank_mess
     }
     return (pl_push(json_object_get(order->head, "rounds"),
                     json_pack("{sO so si sb}", "file", round->file, "sections", sections, "own",
-                              entry && pl_is_own(run, &offer) ? own : -1, "forgets",
-                              entry && must_forget(run, round->file, entry))) &&
+                              entry && pl_still_holds(run, round->file, &offer) ? own : -1,
+                              "forgets", entry && must_forget(run, round->file, entry))) &&
             is_whole) ||
            pl_no_memory(error);
 }
@@ -283,7 +283,7 @@ bool pl_note_taken(pulse_run *run, const json_t *round, const json_t *entry) {
     const pl_offer offer = pl_offer_of(entry);
     const bool forgets = must_forget(run, round, entry);
     const uint64_t steps = pl_count_in(json_object_get(entry, "report"), "inner_steps");
-    if (forgets || pl_is_own(run, &offer))
+    if (forgets || pl_still_holds(run, round, &offer))
         progress->unsent[fragment] -=
             forgets ? progress->unsent[fragment] : PL_MIN(steps, progress->unsent[fragment]);
     if (forgets || offer.process == run->member.process)

@@ -32,6 +32,12 @@ bool pl_is_own(const pulse_run *run, const pl_offer *offer) {
     return offer->process == run->member.process && offer->serial > run->forgotten_serial;
 }
 
+bool pl_still_holds(const pulse_run *run, const json_t *round, const pl_offer *offer) {
+    return pl_is_own(run, offer) &&
+           (offer->process == run->member.process ||
+            run->progress.inherited & pl_only(pl_fragment_of(&run->manifest, round)));
+}
+
 void pl_note_written(pulse_run *run, pl_fragments fragments) {
     for (size_t i = 0; i < run->model.count; i++)
         if (fragments & pl_only(run->manifest.tensors[i].fragment))

@@ -160,6 +160,8 @@ void pl_say(pulse_run *run, pulse_log_level level, const char *format, ...) PL_P
 
 /* Whether an update in the log was selected from the work that this process holds. */
 bool pl_is_own(const pulse_run *run, const pl_offer *offer);
+/* The same for one that a round takes, unless the site has dropped its checkpoint's work since. */
+bool pl_still_holds(const pulse_run *run, const json_t *round, const pl_offer *offer);
 
 /* Sets `written` for the tensors of these fragments. */
 void pl_note_written(pulse_run *run, pl_fragments fragments);
