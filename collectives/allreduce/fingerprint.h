@@ -24,6 +24,7 @@ static inline pl_range pl_block_of_run(const pl_tensor_iter *iter) {
 
 /* Returns the `theta_hash` to give the kernel that selects the iterator's run. */
 static inline uint64_t *pl_hash_of_run(pl_theta_block *block, const pl_tensor_iter *iter) {
+    block->hash = 0;
     return iter->words == pl_block_of_run(iter).count ? &block->hash : NULL;
 }
 

@@ -38,6 +38,35 @@ INLINE void store_word(float *to, const floats *vectors) {
     }
 }
 
+/* Streams words to an array that is not aligned for that. Each is kept until the next has come, and
+ * then written from an aligned address a few floats into it. */
+typedef struct shifted_stream {
+    _Alignas(64) float words[5][PL_WORD]; /* a ring of four, and the start of its first again */
+} shifted_stream;
+
+INLINE void keep_for_stream(shifted_stream *self, size_t word, unsigned lane, floats x) {
+    store(self->words[word % 4] + lane, x);
+    if (lane == 0 && word % 4 == 0)
+        store(self->words[4], x);
+}
+
+/* Call this once `word` has been kept. It runs two words behind, so that its loads do not wait for
+ * the stores that they straddle. The ends of the array are stored plainly. */
+INLINE void advance_stream(const shifted_stream *self, float *to, size_t word, size_t words) {
+    const size_t shift = -(uintptr_t)to % 16 / sizeof(float);
+    const float *ring = (const float *)self->words;
+    if (word == 0)
+        store(to, load(ring));
+    if (word >= 2) {
+        EACH_VECTOR(lane) {
+            stream(to + (word - 2) * PL_WORD + shift + lane,
+                   load(ring + (word - 2) % 4 * PL_WORD + shift + lane));
+        }
+    }
+    for (size_t last = word - (word > 0); word == words - 1 && last < words; last++)
+        memcpy(to + last * PL_WORD, self->words[last % 4], sizeof *self->words);
+}
+
 INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arrays, size_t words,
                         const uint64_t *own, const float *own_values, const uint64_t *mask,
                         const float *sums, double *squares) {
@@ -51,8 +80,10 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
     const floats inverse = splat(1 / rule.divisor);
     const floats mu = splat(rule.mu);
     const floats minus_lr = splat(-rule.lr);
+    const uintptr_t misalignment = (uintptr_t)arrays.output % 16;
     const bool streams = rule.stream && !is_step && arrays.output != arrays.input &&
-                         (uintptr_t)arrays.output % 16 == 0;
+                         misalignment % sizeof(float) == 0;
+    shifted_stream shifted;
     floats sum_of_squares = {0};
     _Alignas(64) float unsent[NORM_WORDS * PL_WORD]; /* a lean step's, for total_squares */
     const float *next = sums;
@@ -99,12 +130,16 @@ INLINE size_t commit_as(pl_form form, bool dithered, pl_rule rule, pl_arrays arr
                 locals[lane / LANES] = thetas[lane / LANES];
                 if (form == PL_FORM_LEAN)
                     locals[lane / LANES] -= (theta - sent) - load(arrays.input + i);
+            } else if (streams && misalignment) {
+                keep_for_stream(&shifted, word, lane, g);
             } else if (streams) {
                 stream(arrays.output + i, g);
             } else {
                 store(arrays.output + i, g);
             }
         }
+        if (streams && misalignment)
+            advance_stream(&shifted, arrays.output, word, words);
         float *left = form == PL_FORM_LEAN ? unsent + word % NORM_WORDS * PL_WORD : NULL;
         if (is_step) {
             store_word(form == PL_FORM_LEAN ? left : arrays.residual + word * PL_WORD, residuals);

@@ -155,6 +155,26 @@ static void check_dither_edges(const pl_kernels *kernels, const pl_kernels *scal
     free(inputs);
 }
 
+/* For every alignment and a few lengths, and with nothing written past either end. */
+static void check_streaming(const pl_kernels *kernels) {
+    trainer data = make_trainer(0, COUNT, DATA_DENSE);
+    const pl_rule rule = {.mantissa_bits = 23, .divisor = 1, .stream = true};
+    uint64_t all[WORDS];
+    memset(all, 0xFF, sizeof all);
+    for (size_t i = 0; i < (size_t)16 * 11; i++) {
+        const size_t offset = 16 + i % 16;
+        const size_t words = 1 + i / 16;
+        memset(data.out, 0, COUNT * sizeof(float));
+        memset(data.local, 0, COUNT * sizeof(float));
+        memcpy((char *)data.local + offset, data.grad, words * PL_WORD * sizeof(float));
+        const pl_arrays arrays = {.input = data.grad,
+                                  .output = (void *)((char *)data.out + offset)};
+        kernels->commit(&rule, arrays, words, all, NULL, all, data.grad, &(double){0});
+        EXPECT(memcmp((void *)data.out, (void *)data.local, COUNT * sizeof(float)) == 0);
+    }
+    free_trainer(&data);
+}
+
 static void check_patches(const pl_kernels *kernels, const pl_kernels *scalar) {
     pulse_sync *sync;
     setenv("PULSELOCO_ISA", kernels->name, 1);
@@ -241,6 +261,7 @@ bool kernels_match_scalar(const pl_kernels *kernels) {
     pl_install_scalar(&scalar);
     check_range_limit(kernels, 0);
     check_range_limit(kernels, PL_DITHER_CODES);
+    check_streaming(kernels);
     check_theta_hashes(kernels);
     check_dither_edges(kernels, &scalar);
     check_patches(kernels, &scalar);
