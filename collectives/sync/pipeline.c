@@ -21,9 +21,12 @@ typedef struct worker_memory {
 _Static_assert(PL_CHUNK_ROOM % 64 == 0, "chunks start on cache lines");
 
 static bool make_worker(pl_sync_worker *worker, const pl_kernels *kernels) {
-    worker_memory *memory = aligned_alloc(_Alignof(worker_memory), sizeof *memory);
-    if (!memory)
+    /* glibc's aligned_alloc does not reuse a freed block of the same size, so making many a
+     * pulse_sync with it would scatter megabytes of holes over the program's heap. */
+    uint8_t *block = malloc(sizeof(worker_memory) + _Alignof(worker_memory));
+    if (!block)
         return false;
+    worker_memory *memory = (void *)(block + -(uintptr_t)block % _Alignof(worker_memory));
     *worker =
         (pl_sync_worker){.kernels = kernels,
                          .raw.plane = memory->chunks[0],
@@ -35,7 +38,7 @@ static bool make_worker(pl_sync_worker *worker, const pl_kernels *kernels) {
                          .mask = memory->mask,
                          .block = memory->block,
                          .block_changes = &memory->block_changes,
-                         .memory = memory};
+                         .memory = block};
     return pl_raw_init(&worker->raw);
 }
 
