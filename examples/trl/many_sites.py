@@ -42,13 +42,9 @@ config = GRPOConfig(
     use_cpu=options.cpu,
     bf16=not options.cpu,
 )
-class Trainer(DiLoCoMixin, GRPOTrainer): ...
-trainer = Trainer(
-    options.model,
-    reward,
-    config,
-    Dataset.from_list([question(seed) for seed in range(4096)]),
-    sites=join_run(*options.run), outer_options={"every": 4, "overlap": 2, "dither": 1},
-)
+questions = Dataset.from_list([question(seed) for seed in range(4096)])
+Trainer = type("Trainer", (DiLoCoMixin, GRPOTrainer), {})  # a subclass of both
+run = {"sites": join_run(*options.run), "outer_options": {"every": 4, "overlap": 2, "dither": 1}}
+trainer = Trainer(options.model, reward, config, questions, **run)
 trainer.train()
 trainer.save_model()

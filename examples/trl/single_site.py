@@ -39,11 +39,7 @@ config = GRPOConfig(
     use_cpu=options.cpu,
     bf16=not options.cpu,
 )
-trainer = GRPOTrainer(
-    options.model,
-    reward,
-    config,
-    Dataset.from_list([question(seed) for seed in range(4096)]),
-)
+questions = Dataset.from_list([question(seed) for seed in range(4096)])
+trainer = GRPOTrainer(options.model, reward, config, questions)
 trainer.train()
 trainer.save_model()
