@@ -13,8 +13,10 @@ endif
 with_fuzzer = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 foreach name, needs : targets
   target = static_library('fuzz_' + name, name + '.c', dependencies: [support, needs])
+  # Each input of 'runs' is a whole simulated run, so that target gets fewer.
+  copies = '-DCOPIES=@0@'.format(name == 'runs' ? 8 : 24)
   test('replayed ' + name,
-    executable('replay_' + name, 'replay.c', link_with: target, dependencies: support),
+    executable('replay_' + name, 'replay.c', c_args: copies, link_with: target, dependencies: support),
     timeout: 300,
     suite: 'fuzz',
   )

@@ -1,7 +1,10 @@
 /* Runs a target without libFuzzer.
  *
  *     TARGET [FILE...]        on its seeds, on some damaged copies of each, and on these files
- *     TARGET --seeds FOLDER   writes the seeds there */
+ *     TARGET --seeds FOLDER   writes the seeds there
+ *
+ * The build sets COPIES, the number of copies of each seed. The first is whole, and the others
+ * have one to three bits flipped. */
 #include <string.h>
 
 #include "fuzz/target.h"
@@ -20,9 +23,9 @@ static void save(const void *data, size_t size) {
 
 static void try_with_damage(const void *data, size_t size) {
     rng random = {inputs};
-    for (size_t flips = 0; flips < 24; flips++, inputs++) {
+    for (size_t number = 0; number < COPIES; number++, inputs++) {
         uint8_t *copy = memcpy(allocate(size, 1), data, size);
-        for (size_t i = 0; i < (flips + 7) / 8; i++)
+        for (size_t i = 0; i < (3 * number + COPIES - 1) / COPIES; i++)
             copy[random_below(&random, size)] ^= (uint8_t)(1 << random_below(&random, 8));
         LLVMFuzzerTestOneInput(copy, size);
         free(copy);
