@@ -412,8 +412,8 @@ def unpickling_in(source):
 UNPICKLING = "pickle", "dill", "marshal", "shelve", "gather_object", "_object_list"
 # These reach only the ranks of one site, or of one vLLM engine.
 WITHIN_A_SITE = {
-    ("site.py", "dist.all_gather_object(values, value, self._group())"),
-    ("transformers.py", "dist.all_gather_object(values, value)"),
+    ("site.py", "dist.all_gather_object(values, value, self.group())"),
+    ("ranks.py", "dist.all_gather_object(values, value)"),
     ("engine.py", "torch.distributed.all_gather_object(parts, outcomes, group=group.cpu_group)"),
 }
 
