@@ -338,8 +338,10 @@ def _callback(call: Callable[..., None]) -> Callable[..., int]:
         except KeyboardInterrupt:
             status, text = _STATUS[AbortedError], "interrupted"
         except BaseException as error:
-            # ArgumentError tells a run that it is no use to try again.
-            kind = ArgumentError if errors.is_permanent(error) else type(error)
+            kind = type(error)
+            if kind is ArgumentError or errors.is_permanent(error):
+                # ArgumentError tells a run that it is no use to try again.
+                kind = ArgumentError if place and place.is_run else FileError
             status = _STATUS.get(kind, _STATUS[FileError])
             text = errors.describe(error, place.clients.secrets if place else ())
         else:
