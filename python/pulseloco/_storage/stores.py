@@ -341,7 +341,7 @@ def _callback(call: Callable[..., None]) -> Callable[..., int]:
             kind = type(error)
             if kind is ArgumentError or errors.is_permanent(error):
                 # ArgumentError tells a run that it is no use to try again.
-                kind = ArgumentError if place and place.is_run else FileError
+                kind = FileError if place and not place.is_run else ArgumentError
             status = _STATUS.get(kind, _STATUS[FileError])
             text = errors.describe(error, place.clients.secrets if place else ())
         else:
