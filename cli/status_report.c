@@ -72,12 +72,12 @@ static int by_name(const void *a, const void *b) {
 /* Takes over the array. Returns NULL if out of memory. */
 static json_t *sorted(json_t *array, int (*compare)(const void *, const void *)) {
     const size_t count = json_array_size(array);
-    json_t **items = (json_t **)calloc(count + 1, sizeof *items);
+    json_t **items = (json_t **)calloc(count + 1, sizeof(json_t *));
     json_t *result = items ? json_array() : NULL;
     for (size_t i = 0; items && i < count; i++)
         items[i] = json_array_get(array, i);
     if (items)
-        qsort((void *)items, count, sizeof *items, compare);
+        qsort((void *)items, count, sizeof(json_t *), compare);
     for (size_t i = 0; items && i < count; i++)
         json_array_append(result, items[i]);
     free((void *)items);
