@@ -129,8 +129,8 @@ def test_the_command_quotes_no_misplaced_url(web, tmp_path):
 
 def test_a_missing_bucket_or_a_refused_key_is_an_error(bucket, monkeypatch):
     publish(bucket.url, [0])
-    assert "NoSuchBucket" in failure(pulseloco.FileError, sync.latest, "s3://absent/run")
-    assert "NoSuchBucket" in command("inspect", "s3://absent/run", status=6)
+    assert "NoSuchBucket" in failure(pulseloco.FileError, sync.latest, "s3://absent/chain")
+    assert "NoSuchBucket" in command("inspect", "s3://absent/chain", status=6)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", HIDDEN)
     assert failure(pulseloco.FileError, sync.latest, bucket.url) == (
         f"cannot read {bucket.url}/.recent: HTTP 403 SignatureDoesNotMatch; check the credentials "
